@@ -8,18 +8,17 @@ mod detect;
 mod discover;
 mod drivers;
 mod explain;
-mod kernel;
+mod fleet;
 mod redact;
 mod render;
-mod replay;
 mod roll;
 mod session;
 #[cfg(any(test, feature = "synthetic"))]
 #[allow(clippy::unwrap_used)]
 mod synthetic;
+mod target;
 #[cfg(test)]
 mod testing;
-mod top;
 mod trace;
 
 pub use cli::main;

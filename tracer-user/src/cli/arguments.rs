@@ -7,12 +7,10 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
-use super::Status;
-use crate::collect::{Attach, Options, Selection};
-use crate::detect::{Scope, Summary};
+use crate::collect::{Attach, Options, Selection, preflight, sysfs};
 use crate::discover::Sources;
-use crate::kernel::layout::file::LayoutFile;
 use crate::render::terminal::printable;
+use crate::target::layout::file::LayoutFile;
 use crate::trace::writer::Destination;
 use crate::trace::{Qpn, Settings, millis};
 
@@ -96,6 +94,11 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// Whether the devices that the user asked for, or any at all, are there.
+    pub fn check_devices(&self) -> anyhow::Result<()> {
+        preflight::check_devices(&self.devices, &sysfs::rdma_devices())
+    }
+
     pub fn options(&self, probing: &Probing, recording: bool) -> Options {
         Options {
             settings: Settings {
@@ -160,36 +163,6 @@ impl Recording {
             max_size: self.max_size.0,
             overwrite: self.force,
         })
-    }
-}
-
-#[derive(clap::Args, Clone, Default)]
-#[command(next_help_heading = "Results")]
-pub struct Results {
-    /// Print JSON Lines: each finding when it is made or changes, and last a summary
-    #[arg(long)]
-    pub json: bool,
-    /// List every queue in the table
-    #[arg(long, conflicts_with = "json")]
-    pub all: bool,
-    /// Act and exit with status 1 only on findings of these scopes
-    #[arg(long, value_name = "SCOPE", value_delimiter = ',')]
-    fail_on: Vec<Scope>,
-}
-
-impl Results {
-    pub fn counts(&self, scope: Scope) -> bool {
-        self.fail_on.is_empty() || self.fail_on.contains(&scope)
-    }
-
-    pub fn status(&self, summary: &Summary) -> Status {
-        if summary.scopes.iter().any(|scope| self.counts(*scope)) {
-            Status::Findings
-        } else if summary.is_complete() {
-            Status::Clean
-        } else {
-            Status::Unobserved
-        }
     }
 }
 

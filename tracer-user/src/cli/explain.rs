@@ -9,10 +9,10 @@ use anyhow::{Context, bail};
 use super::progress::Progress;
 use super::{Quiet, Status, warn};
 use crate::explain::{self, Explainer};
-use crate::kernel::kmsg::Kmsg;
 use crate::redact::Redactor;
 use crate::render::explain::{self as render, Detail};
 use crate::render::terminal::printable;
+use crate::target::live::kmsg::Kmsg;
 
 #[derive(clap::Args)]
 pub struct Args {

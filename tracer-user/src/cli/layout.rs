@@ -10,10 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Quiet, Status, say, warn};
 use crate::drivers;
-use crate::kernel::btf::Btf;
-use crate::kernel::layout::file::{LayoutFile, ModuleLayout};
-use crate::kernel::layout::module_file::{self, ModuleFile};
-use crate::kernel::modules::read_text;
+use crate::target::btf::Btf;
+use crate::target::layout::file::{LayoutFile, ModuleLayout};
+use crate::target::layout::module_file::{self, ModuleFile};
+use crate::target::modules::read_text;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

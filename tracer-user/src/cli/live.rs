@@ -10,13 +10,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
 use super::Status;
-use super::arguments::Results;
-use crate::collect::Options;
+use super::results::Results;
 use crate::detect::{Detector, Finding};
 use crate::render::story::Story;
 use crate::render::{json, text};
 use crate::session::outlet::Outlet;
-use crate::session::{Ended, Session, StartError, Update};
+use crate::session::{Ended, Options, Session, StartError, Update};
 use crate::trace::writer::{Destination, Writer};
 
 /// How long the end of a run waits for a reader that takes nothing.

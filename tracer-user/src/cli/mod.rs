@@ -9,6 +9,7 @@ mod manuals;
 mod peek;
 mod progress;
 mod report;
+mod results;
 mod scan;
 mod top;
 mod watch;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::collect::ports;
+use crate::collect::{ports, preflight};
 use crate::render::terminal::printable;
 
 /// Tells which RDMA queue stopped completing, since when, and why
@@ -84,6 +85,11 @@ impl Status {
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 struct Blind(anyhow::Error);
+
+/// What must hold before anything is loaded into the kernel.
+fn check_node() -> Result<(), Blind> {
+    preflight::check().map_err(Blind)
+}
 
 /// An output whose reader may leave once it has seen enough.
 struct Quiet<W>(W);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Status, arguments};
 use crate::collect::{preflight, read_symbols};
-use crate::kernel::{KernelAddress, KernelMemory, peek};
+use crate::target::{KernelAddress, KernelMemory, peek};
 
 const MAX_BYTES: u64 = 4096;
 

@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::arguments::Results;
 use super::progress::Progress;
+use super::results::Results;
 use super::{Quiet, Status, say, warn};
+use crate::fleet::{Fleet, Node};
 use crate::redact::Redactor;
 use crate::render::csv::Csv;
 use crate::render::html::Html;
 use crate::render::perfetto::Perfetto;
 use crate::render::report::{Json, Text};
-use crate::replay::fleet::{Fleet, Node};
-use crate::replay::{Player, Replayed, View};
+use crate::session::replay::{Player, Replayed, View};
 use crate::trace::reader::{self, NotJson, Piece, Reader, Run};
 
 #[derive(clap::Args)]

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 
 use super::Status;
-use super::arguments::{Probing, Recording, Results, Sampling};
+use super::arguments::{Probing, Recording, Sampling};
 use super::live::{self, Live};
+use super::results::Results;
 use crate::collect::{preflight, sysfs};
 use crate::session::Update;
 
@@ -21,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    preflight::check().map_err(super::Blind)?;
+    super::check_node()?;
     live::block_on(scan(args))
 }
 

@@ -11,11 +11,11 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::Status;
-use super::arguments::{Probing, Recording, Results, Sampling};
+use super::arguments::{Probing, Recording, Sampling};
 use super::live::{self, Live};
-use crate::collect::{preflight, sysfs};
+use super::results::Results;
+use crate::render::top::{self, Snapshot};
 use crate::session::{Session, Update};
-use crate::top::{self, Snapshot};
 use crate::trace::BootTime;
 
 /// News is shown at once.
@@ -39,7 +39,7 @@ pub fn run(args: Args) -> Result<Status> {
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
         "top needs a terminal; over ssh, add -t, and in a script, use \"qptrace watch\" or \"qptrace scan\""
     );
-    preflight::check().map_err(super::Blind)?;
+    super::check_node()?;
     live::block_on(top(args))
 }
 
@@ -67,7 +67,7 @@ fn feed(
 
 async fn top(args: Args) -> Result<Status> {
     let mut live = Live::new(Results::default())?;
-    if let Err(error) = preflight::check_devices(&args.sampling.devices, &sysfs::rdma_devices()) {
+    if let Err(error) = args.sampling.check_devices() {
         live.stderr
             .warn(&format!("{error}; watching for it to appear"));
     }

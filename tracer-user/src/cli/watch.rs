@@ -17,9 +17,9 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::Status;
-use super::arguments::{self, Probing, Recording, Results, Sampling};
+use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
-use crate::collect::{preflight, sysfs};
+use super::results::Results;
 use crate::detect::{Detector, FindingId, Outcome};
 use crate::render::names::{self, counted};
 use crate::session::Update;
@@ -66,7 +66,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    preflight::check().map_err(super::Blind)?;
+    super::check_node()?;
     live::block_on(watch(args))
 }
 
@@ -77,7 +77,7 @@ async fn watch(args: Args) -> Result<Status> {
         asked => asked.filter(|duration| !duration.is_zero()),
     };
     // The driver may be about to load, so a device that is not there yet is waited for.
-    if let Err(error) = preflight::check_devices(&args.sampling.devices, &sysfs::rdma_devices()) {
+    if let Err(error) = args.sampling.check_devices() {
         live.stderr
             .warn(&format!("{error}; watching for it to appear"));
     }

@@ -9,7 +9,8 @@ use super::ports::{self, Answer};
 use super::sampler::Pass;
 use super::{IpoibModes, sysfs};
 use crate::drivers::ib_core::Device;
-use crate::kernel::{KernelAddress, clock};
+use crate::target::KernelAddress;
+use crate::target::live::clock;
 use crate::trace::{Adapter, BootTime, DeviceFault, Record};
 
 /// A sick adapter is asked about a port no more often than this, however many queues stop.

@@ -6,8 +6,8 @@ use super::layouts::Layouts;
 use super::node::Node;
 use super::sampler::{Pass, Sampler, Selection};
 use crate::drivers::ib_core;
-use crate::kernel::btf::Btf;
-use crate::kernel::{KernelMemory, Layout, Symbols};
+use crate::target::btf::Btf;
+use crate::target::{KernelMemory, Layout, Symbols};
 use crate::trace::{BootTime, Module, Record, Settings};
 
 pub struct FakeCollector {

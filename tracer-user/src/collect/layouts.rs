@@ -9,8 +9,9 @@ use anyhow::{Context, Result};
 use super::sysfs;
 use crate::discover::{self, Host, Miss, Resolver, Sources, Urgency};
 use crate::drivers;
-use crate::kernel::btf::Btf;
-use crate::kernel::{KernelMemory, Layout, Symbols, clock, modules};
+use crate::target::btf::Btf;
+use crate::target::live::clock;
+use crate::target::{KernelMemory, Layout, Symbols, modules};
 use crate::trace::{BootTime, Module};
 
 /// A round is followed by this many times its length without one.

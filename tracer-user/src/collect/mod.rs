@@ -27,9 +27,10 @@ use self::sampler::Sampler;
 pub use self::sampler::Selection;
 use crate::discover::Sources;
 use crate::drivers::{self, ib_core};
-use crate::kernel::kmsg::Kmsg;
-use crate::kernel::peek::{self, LiveMemory};
-use crate::kernel::{clock, modules};
+use crate::target::live::clock;
+use crate::target::live::kmsg::Kmsg;
+use crate::target::modules;
+use crate::target::peek::{self, LiveMemory};
 use crate::trace::{
     BlindSpot, BootTime, Coverage, Event, FORMAT, Header, Record, Settings, millis,
 };

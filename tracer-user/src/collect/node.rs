@@ -13,9 +13,9 @@ use crate::drivers::mlx5::netdev::{self as mlx5_netdev, Mlx5Netdevs};
 use crate::drivers::netdev::{self, Netdevs};
 use crate::drivers::rdma_cm::RdmaCm;
 use crate::drivers::{self, DRIVERS, Driver, hooks};
-use crate::kernel::btf::Btf;
-use crate::kernel::peek::LiveMemory;
-use crate::kernel::{
+use crate::target::btf::Btf;
+use crate::target::peek::LiveMemory;
+use crate::target::{
     KernelAddress, KernelMemory, MissingField, ReadResult, Symbols, modules, process,
 };
 use crate::trace::BlindSpot;

@@ -12,8 +12,8 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::sysfs::DEVICES;
-use crate::kernel::clock;
-use crate::kernel::modules::read_text;
+use crate::target::live::clock;
+use crate::target::modules::read_text;
 use crate::trace::PortReading;
 
 /// The hidden command that runs [`serve`].

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use nix::sys::mman::{MlockAllFlags, mlockall};
 
-use crate::kernel::modules::read_text;
+use crate::target::modules::read_text;
 
 pub const NO_DEVICE: &str = "this node has no RDMA device; if it has a card, load its driver (as in \"modprobe mlx5_ib\") and run \"dmesg | qptrace explain\"";
 

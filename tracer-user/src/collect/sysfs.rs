@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::kernel::modules::read_text;
+use crate::target::modules::read_text;
 use crate::trace::UnboundCard;
 
 pub const DEVICES: &str = "/sys/class/infiniband";

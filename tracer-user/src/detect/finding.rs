@@ -117,6 +117,19 @@ pub struct Finding {
     pub evidence: Evidence,
 }
 
+impl Finding {
+    /// Of two findings, the one with more of this matters more to the reader.
+    pub fn gravity(&self) -> impl Ord + Copy + use<> {
+        (
+            self.verdict == Verdict::DeviceFatal,
+            self.severity,
+            self.scope == Scope::Node,
+            self.parent.is_none(),
+            self.outcome == Outcome::Ongoing,
+        )
+    }
+}
+
 /// Each verdict fills in what it rests on. The rest is left out of the JSON.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

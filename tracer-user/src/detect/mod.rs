@@ -195,7 +195,13 @@ impl Detector {
                 cpu_ms,
                 ..
             } => self.end = Some((*command_status, *cpu_ms)),
+            Record::Clock { wall_offset_ns, .. } => self.header.wall_offset_ns = *wall_offset_ns,
+            Record::Missing { reason } => self.blind_spells.past.push(Unobserved {
+                reason: reason.clone(),
+                ..Unobserved::default()
+            }),
             Record::Header(_)
+            | Record::KernelMessagesLost { .. }
             | Record::KernelMessage { .. }
             | Record::Continued
             | Record::Unknown => {}

@@ -68,6 +68,11 @@ impl From<&BlindSpot> for Unobserved {
 }
 
 impl Summary<'_> {
+    /// All that were made, those left out too.
+    pub fn finding_count(&self) -> u64 {
+        self.findings.len() as u64 + self.findings_left_out
+    }
+
     /// Whether "nothing found" would mean that all is well.
     pub fn is_complete(&self) -> bool {
         self.unobserved.iter().all(|unobserved| unobserved.user)

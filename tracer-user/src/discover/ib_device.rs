@@ -4,7 +4,7 @@ use super::object::{Object, Samples, most, only, words};
 use super::scene::{Scene, both_ends};
 use super::{Found, Miss, Step, beside, pinned};
 use crate::drivers::ib_core::{MODULE, Table, driver_module};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 
 pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["ib_device.name"], name_and_driver),

@@ -5,7 +5,7 @@ use super::object::{Object, Samples, most, only, words};
 use super::scene::{Scene, both_ends};
 use super::{Found, Miss, Step, beside, pinned};
 use crate::drivers::ib_core::{MODULE, QpType, Table};
-use crate::kernel::Field;
+use crate::target::Field;
 
 pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["ib_qp.qp_num"], queue_pair),

@@ -5,7 +5,7 @@ use super::scene::{Link, Scene};
 use super::{Found, Miss, Step, beside, pinned};
 use crate::drivers::ib_core::QpType;
 use crate::drivers::ipoib::{Interface, MODULE};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 
 pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["rdma_netdev.hca"], rdma_netdev),

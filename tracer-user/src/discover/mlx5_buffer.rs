@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::object::{Object, only, words};
 use super::{Found, pinned};
-use crate::kernel::{Field, KernelAddress, KernelMemory, ReadResult};
+use crate::target::{Field, KernelAddress, KernelMemory, ReadResult};
 
 /// What the list of a ring's pages is made of.
 pub const FRAGMENT: &str = "mlx5_buf_list";
@@ -103,7 +103,7 @@ pub fn members(memory: &dyn KernelMemory, rings: impl IntoIterator<Item = Geomet
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::fake::FakeMemory;
+    use crate::target::fake::FakeMemory;
 
     /// The words after the first two hold pointers that happen to be aligned like pages.
     fn discovered_size(size: u64, pages: u32) -> Option<u32> {

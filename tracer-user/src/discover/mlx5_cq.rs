@@ -7,7 +7,7 @@ use super::mlx5_qp::{MODULE, real_qps};
 use super::object::{Object, Samples, most, only, words};
 use super::scene::Scene;
 use super::{Found, Member, Miss, Step, pinned};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 
 pub const CORE_MODULE: &str = "mlx5_core";
 

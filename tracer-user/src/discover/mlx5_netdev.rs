@@ -5,7 +5,7 @@ use super::mlx5_cq::{self, CORE_MODULE, CoreCq, INDEX_RECORD};
 use super::object::{Object, Samples, most, only, words};
 use super::scene::{Link, Scene};
 use super::{Found, Member, Miss, Proof, Step, beside, pinned};
-use crate::kernel::{Field, KernelAddress, ReadResult};
+use crate::target::{Field, KernelAddress, ReadResult};
 
 const TABLE: &str = "mlx5e_priv.txq2sq";
 const UNDER_IPOIB: &str = "mlx5i_priv.mlx5e_priv";

@@ -5,7 +5,7 @@ use super::object::{Object, Samples, only, words};
 use super::scene::Scene;
 use super::{Found, Miss, Step, beside, pinned};
 use crate::drivers::ib_core::{Qp, QpType};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 
 pub const MODULE: &str = "mlx5_ib";
 

@@ -10,8 +10,8 @@ use super::scene::Scene;
 use super::{Found, Member, Miss, Step, beside, pinned};
 use crate::drivers::ib_core::{Qp, QpType, Table};
 use crate::drivers::mlx5::UMEM_OF_RECORD_PAGE;
-use crate::kernel::process::ProcessMemory;
-use crate::kernel::{Field, KernelAddress};
+use crate::target::process::ProcessMemory;
+use crate::target::{Field, KernelAddress};
 
 pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["mlx5_ib_qp.db"], user_queue),

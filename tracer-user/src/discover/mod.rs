@@ -25,7 +25,7 @@ pub use self::mlx5_netdev::INDEXES as NETDEV_INDEXES;
 pub use self::resolver::{Resolver, Sources, Urgency};
 use self::scene::Scene;
 pub use self::scene::{FIELDS, Host};
-use crate::kernel::{Field, Layout, MissingField, ReadError};
+use crate::target::{Field, Layout, MissingField, ReadError};
 
 /// Objects change while they are read, so one misfit proves little.
 const ATTEMPTS: usize = 3;

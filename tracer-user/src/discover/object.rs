@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Miss;
-use crate::kernel::{KernelAddress, KernelMemory};
+use crate::target::{KernelAddress, KernelMemory};
 
 const PAGE: u64 = 4096;
 const LOWEST_KERNEL_ADDRESS: u64 = 0xff00_0000_0000_0000;
@@ -183,7 +183,7 @@ impl<'a> Samples<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::fake::FakeMemory;
+    use crate::target::fake::FakeMemory;
 
     const MARK: KernelAddress = KernelAddress(0x5eed);
 

@@ -4,7 +4,7 @@ use super::object::{Object, only, words};
 use super::scene::Scene;
 use super::{Found, Miss, Step, pinned};
 use crate::drivers::ib_core::Table;
-use crate::kernel::Field;
+use crate::target::Field;
 
 pub const STEPS: &[Step] = &[Step::new("rdma_cm", &["rdma_id_private.res"], connection)];
 

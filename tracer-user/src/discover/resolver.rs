@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::validate::{self, Fit};
 use super::{Discovery, Host, Miss, Proof};
 use crate::drivers;
-use crate::kernel::Layout;
-use crate::kernel::layout::file::LayoutFile;
+use crate::target::Layout;
+use crate::target::layout::file::LayoutFile;
 use crate::trace::Module;
 
 /// Where the user said that layouts may come from.

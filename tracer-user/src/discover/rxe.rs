@@ -4,7 +4,7 @@ use super::object::{Object, Samples, only, words};
 use super::scene::Scene;
 use super::{Found, Miss, Step, pinned};
 use crate::drivers::ib_core::QpType;
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 
 const MODULE: &str = "rdma_rxe";
 

@@ -8,9 +8,9 @@ use crate::drivers::ib_core::{Device, IbCore, Qp, Table};
 use crate::drivers::ipoib::{self, Interface, Ipoib};
 use crate::drivers::mlx5::netdev::ethernet_ops;
 use crate::drivers::netdev::{Netdev, Netdevs};
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::xarray::Xarrays;
-use crate::kernel::{KernelAddress, KernelMemory, Layout, MissingField, Symbols};
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::xarray::Xarrays;
+use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, Symbols};
 
 offsets! {
     /// The kernel's own structs, which drivers embed and cannot change.

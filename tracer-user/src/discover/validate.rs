@@ -9,7 +9,7 @@ use super::{Discovery, Miss, Proof};
 use crate::drivers::ib_core::{self, Qp, QpType};
 use crate::drivers::mlx5::netdev::{self as mlx5_netdev, Mlx5Netdevs};
 use crate::drivers::{DRIVERS, Driver, DriverSpec, OpenedQp, ipoib};
-use crate::kernel::{KernelAddress, Layout, ReadResult};
+use crate::target::{KernelAddress, Layout, ReadResult};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fit {

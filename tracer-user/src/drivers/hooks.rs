@@ -1,6 +1,6 @@
 //! What there is to hook, and the hooks that belong to no driver.
 
-use crate::kernel::layout::{FieldSet, offsets};
+use crate::target::layout::{FieldSet, offsets};
 
 offsets! {
     pub struct PciFields in "vmlinux" {

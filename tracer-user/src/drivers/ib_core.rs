@@ -5,9 +5,9 @@ use std::net::Ipv6Addr;
 use tracer_common::{ABSENT, QpOffsets};
 
 use super::hooks::{HookSpec, Role};
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::xarray::Xarrays;
-use crate::kernel::{
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::xarray::Xarrays;
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
 use crate::trace::Qpn;

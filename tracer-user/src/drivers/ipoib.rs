@@ -5,8 +5,8 @@ use std::net::Ipv6Addr;
 
 use super::hooks::{HookSpec, Role};
 use super::netdev::Netdev;
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols};
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols};
 
 pub const MODULE: &str = "ib_ipoib";
 

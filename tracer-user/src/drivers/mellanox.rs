@@ -3,7 +3,7 @@
 use super::ib_core::{Qp, QpType};
 use super::slots::{OVERFULL, Slots, be32};
 use super::{Outstanding, RingReading};
-use crate::kernel::{KernelMemory, ReadResult};
+use crate::target::{KernelMemory, ReadResult};
 use crate::trace::{QpState, Qpn, Ring, WcStatus};
 
 const NUMBER_MASK: u32 = 0xff_ffff;

@@ -12,8 +12,8 @@ use super::{
     Completion, CompletionQueue, Driver, DriverSpec, Notification, OpenedQp, Outstanding,
     RingReading, SendRing,
 };
-use crate::kernel::layout::offsets;
-use crate::kernel::{Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
+use crate::target::layout::offsets;
+use crate::target::{Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
 use crate::trace::{DeviceFault, EqState, Side};
 
 const MODULE: &str = "mlx4_ib";

@@ -23,8 +23,8 @@ use tracer_common::RingOffsets;
 use self::hooks::{HookSpec, Role};
 use self::ib_core::Qp;
 pub use self::readers::*;
-use crate::kernel::layout::FieldSet;
-use crate::kernel::{
+use crate::target::layout::FieldSet;
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use crate::trace::{DeviceFault, Qpn};

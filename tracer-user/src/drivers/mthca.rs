@@ -12,8 +12,8 @@ use super::{
     Completion, CompletionQueue, Driver, DriverSpec, Notification, OpenedQp, Outstanding,
     RingReading, SendRing,
 };
-use crate::kernel::layout::offsets;
-use crate::kernel::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult};
+use crate::target::layout::offsets;
+use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult};
 use crate::trace::{DeviceFault, EqState, Side};
 
 const MODULE: &str = "ib_mthca";

@@ -1,7 +1,7 @@
 //! Network interfaces, found in memory: netlink and most of sysfs would take `rtnl_lock`.
 
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::{
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use rustc_hash::FxHashMap;
 
 use super::ib_core::{Device, IbCore, Table};
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::{KernelAddress, KernelMemory};
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::{KernelAddress, KernelMemory};
 use crate::trace::Qpn;
 
 offsets! {

@@ -1,7 +1,7 @@
 //! What the sampler asks of any queue. Memory may be freed at any time, so a reader bounds every
-//! walk, and calls what cannot be true [`Implausible`](crate::kernel::ReadError::Implausible).
+//! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
 
-use crate::kernel::{KernelMemory, ReadResult};
+use crate::target::{KernelMemory, ReadResult};
 use crate::trace::{EqState, QpState, Qpn, Ring, Side, WcStatus};
 
 pub trait SendRing {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use crate::kernel::{Field, KernelAddress, KernelMemory, ReadError, ReadResult, Span};
+use crate::target::{Field, KernelAddress, KernelMemory, ReadError, ReadResult, Span};
 
 pub const PAGE: u64 = 4096;
 /// A scan ends here however large the queue, so that one pass stays short.
@@ -200,7 +200,7 @@ pub fn be32(entry: &[u8], offset: usize) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::fake::FakeMemory;
+    use crate::target::fake::FakeMemory;
 
     /// mlx5's grew from 16 bytes to 24 by Linux 7.3.
     #[test]

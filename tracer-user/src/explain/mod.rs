@@ -7,7 +7,6 @@
 
 mod anchors;
 mod clock;
-mod codes;
 mod conclude;
 mod cqe;
 mod device;

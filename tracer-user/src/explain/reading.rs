@@ -2,12 +2,12 @@
 
 use serde::Serialize;
 
-use super::codes;
 use super::explanation::{AdapterRole, Confidence, Impact, Step};
 use super::facts::{Facts, Value};
 use super::fold::Tally;
 use super::node::Boot;
 use super::rule::{Kind, Layer};
+use crate::trace::codes;
 
 /// Whether an event concerns RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,8 +8,8 @@ use super::moments::Moment;
 use super::terminal::printable;
 use super::{json, prose, text};
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
-use crate::replay::fleet::Fleet;
-use crate::replay::{Replayed, View};
+use crate::fleet::Fleet;
+use crate::session::replay::{Replayed, View};
 use crate::trace::{BootTime, Qpn, QueueId, Record, RingUnit, Sample};
 
 /// Text from outside. A spreadsheet would run a cell that begins like a formula.

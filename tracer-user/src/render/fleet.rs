@@ -8,7 +8,7 @@ use serde_json::json;
 use super::names::{self, counted};
 use super::table::table;
 use super::terminal::printable;
-use crate::replay::fleet::{Doubt, Fleet, Node, gap};
+use crate::fleet::{Doubt, Fleet, Node, gap};
 
 const NAMED_HOSTS: usize = 4;
 const NAMED_PEERS: usize = 3;
@@ -202,7 +202,7 @@ mod tests {
 
     use super::*;
     use crate::detect::{Outcome, Verdict};
-    use crate::replay::fleet::Onset;
+    use crate::fleet::Onset;
 
     fn at(millis: i64) -> Timestamp {
         Timestamp::from_millisecond(millis).unwrap()

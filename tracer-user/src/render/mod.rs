@@ -18,3 +18,5 @@ pub(crate) mod story;
 mod table;
 pub(crate) mod terminal;
 pub(crate) mod text;
+mod timeline;
+pub(crate) mod top;

@@ -11,8 +11,8 @@ use super::moments::{Moment, Source};
 use super::terminal::printable;
 use super::{names, prose, text};
 use crate::detect::{Detector, Finding};
-use crate::replay::fleet::Fleet;
-use crate::replay::{Replayed, View};
+use crate::fleet::Fleet;
+use crate::session::replay::{Replayed, View};
 use crate::trace::{BootTime, Header, QueueId, Record};
 
 /// The few fields of Perfetto's `trace.proto` that are used, under their numbers there.

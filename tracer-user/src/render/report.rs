@@ -7,8 +7,8 @@ use super::story::Story;
 use super::terminal::printable;
 use super::{fleet, json, text};
 use crate::detect::{Detector, Finding};
-use crate::replay::fleet::Fleet;
-use crate::replay::{Replayed, View};
+use crate::fleet::Fleet;
+use crate::session::replay::{Replayed, View};
 use crate::trace::Header;
 
 pub struct Text<W> {

@@ -2,6 +2,7 @@
 
 pub mod on_finding;
 pub mod outlet;
+pub mod replay;
 pub mod textfile;
 
 use std::ops::ControlFlow;
@@ -12,9 +13,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::oneshot;
 
-use crate::collect::{Collector, Options, preflight};
+pub use crate::collect::Options;
+use crate::collect::{Collector, preflight};
 use crate::detect::{Detector, Finding};
-use crate::kernel::clock;
+use crate::target::live::clock;
 use crate::trace::writer::{Destination, Writer};
 use crate::trace::{Record, millis};
 

@@ -2,9 +2,9 @@
 
 use crate::collect::fake::FakeCollector;
 use crate::drivers::ib_core::{QpType, Table};
-use crate::kernel::fake::FakeMemory;
-use crate::kernel::xarray::Xarrays;
-use crate::kernel::{Field, KernelAddress, Layout, Symbols};
+use crate::target::fake::FakeMemory;
+use crate::target::xarray::Xarrays;
+use crate::target::{Field, KernelAddress, Layout, Symbols};
 
 const ENTRIES: u32 = 16;
 const ENTRY_BYTES: usize = 64;

@@ -9,8 +9,8 @@ use clap::Parser;
 
 use super::Watch;
 use super::adapter::Adapter;
-use crate::kernel::clock;
 use crate::render::json;
+use crate::target::live::clock;
 use crate::trace::{FORMAT, Header, Record};
 
 const PASSES: usize = 15;

@@ -1,5 +1,6 @@
 //! The [`Record`] type and its file format, which docs/trace-format.md describes.
 
+pub mod codes;
 mod node;
 mod pieces;
 mod queue;
@@ -10,6 +11,7 @@ mod tests;
 mod units;
 pub mod writer;
 
+pub use codes::{WcStatus, errno_name};
 pub use node::*;
 pub use queue::*;
 pub use record::Record;

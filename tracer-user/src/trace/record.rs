@@ -52,6 +52,16 @@ pub enum Record {
         level: u8,
         text: String,
     },
+    /// The kernel overwrote this many messages before they could be read.
+    KernelMessagesLost {
+        t: BootTime,
+        count: u64,
+    },
+    /// The wall clock was set. This replaces the header's offset, for earlier times too.
+    Clock {
+        t: BootTime,
+        wall_offset_ns: i64,
+    },
     Coverage(Box<Coverage>),
     /// Ends the pass that began at `t`: every open queue was looked at, and its last sample holds.
     Tick {
@@ -64,6 +74,11 @@ pub enum Record {
         t: BootTime,
         dropped: u64,
         open: Vec<QueueId>,
+    },
+    /// Part of the run is missing here. Whoever reads a trace states this where it is cut short,
+    /// is damaged or lacks a piece; `reason` is a sentence for the user.
+    Missing {
+        reason: String,
     },
     /// The trace goes on in the next piece.
     Continued,

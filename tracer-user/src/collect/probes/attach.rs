@@ -8,8 +8,8 @@ use tracer_common::Config;
 
 use super::plan::{Part, Plan};
 use crate::collect::preflight;
-use crate::kernel::bpf::{self, Link, Object, Place, Program, Target};
-use crate::kernel::btf::Btf;
+use crate::target::bpf::{self, Link, Object, Place, Program, Target};
+use crate::target::btf::Btf;
 
 /// Any struct of the kernel's that begins with plain words.
 const CAST_STRUCT: &str = "pt_regs";

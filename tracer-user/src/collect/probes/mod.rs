@@ -20,7 +20,7 @@ use self::tallies::TallyTable;
 use super::node::Node;
 use crate::drivers::hooks::Role;
 use crate::drivers::netdev::TxQueue;
-use crate::kernel::bpf::{MAX_TALLY_ROWS, Object};
+use crate::target::bpf::{MAX_TALLY_ROWS, Object};
 use crate::trace::{self, BootTime, HookStatus};
 
 /// The table is kept at most a quarter full, so that a queue finds a slot among its few choices.

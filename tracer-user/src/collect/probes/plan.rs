@@ -7,7 +7,7 @@ use crate::collect::node::Node;
 use crate::drivers::hooks::{HookSpec, KERNEL_HOOKS, PciFields, Role};
 use crate::drivers::ib_core::IbCore;
 use crate::drivers::{DRIVERS, ib_core, ipoib, mlx5};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 use crate::trace::HookStatus;
 
 /// The control path comes first, so that no queue is counted before its end can be seen.

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 
 use tracer_common::{Polls, Posts, SLOT_CHOICES, Slot, UNLINKED, slot_hash};
 
-use crate::kernel::KernelAddress;
-use crate::kernel::bpf::Mapped;
+use crate::target::KernelAddress;
+use crate::target::bpf::Mapped;
 
 pub struct SlotTable(Mapped<Slot>);
 

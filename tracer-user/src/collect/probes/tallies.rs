@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tracer_common::{HookTally, MAX_HOOKS, Tallies};
 
 use super::attach::Probe;
-use crate::kernel::bpf::Mapped;
+use crate::target::bpf::Mapped;
 
 pub struct TallyTable(pub Mapped<Tallies>);
 

@@ -7,7 +7,7 @@ use super::tally::Counted;
 use super::{Pass, Sampler};
 use crate::drivers::BypassingQp;
 use crate::drivers::ib_core::{Device, IbCore, Table};
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 use crate::trace::{BootTime, QueueInfo};
 
 /// Finding them takes a walk over every object of every process, and they show no progress anyway.

@@ -13,7 +13,7 @@ use crate::drivers::hooks::Role;
 use crate::drivers::ib_core::{Device, IbCore, Qp};
 use crate::drivers::mlx5::netdev::{self as mlx5_netdev, Mlx5Netdevs, SendQueue};
 use crate::drivers::{Driver, OpenedQp, SendRing, ipoib};
-use crate::kernel::{KernelAddress, ReadResult};
+use crate::target::{KernelAddress, ReadResult};
 use crate::trace::{BlindSpot, QueueInfo, Record};
 
 /// Past this many numbers that are no longer in use, their generations start over.

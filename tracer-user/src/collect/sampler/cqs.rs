@@ -4,8 +4,8 @@ use super::ByAddress;
 use super::by_queue::ByQueue;
 use crate::drivers::ib_core::{IbCore, Qp};
 use crate::drivers::{Completion, CompletionQueue, Driver, Notification};
-use crate::kernel::prefetch::{self, Script};
-use crate::kernel::{KernelAddress, KernelMemory};
+use crate::target::prefetch::{self, Script};
+use crate::target::{KernelAddress, KernelMemory};
 use crate::trace::{CqState, Failure, Qpn, Side, WcStatus};
 
 /// A failed QP's last entries are all errors, so this many show whether to look further back.

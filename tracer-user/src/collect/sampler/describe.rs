@@ -8,7 +8,7 @@ use super::Pass;
 use super::interfaces::Interfaces;
 use crate::drivers::ib_core::{Device, Qp, QpType};
 use crate::drivers::netdev::TxQueue;
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 use crate::trace::{Qpn, QueueInfo};
 
 /// Lives for one pass, and reads a device's peers only if one of its QPs asks.

@@ -6,7 +6,7 @@ use super::queue::Queue;
 use super::{Pass, Sampler};
 use crate::drivers::hooks::{RDMA_PCI_DRIVERS, Role};
 use crate::drivers::ib_core;
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 use crate::trace::{BootTime, Event, QpState, QueueId, Record, millis};
 
 /// The driver will be asked again, so this is no failure.

@@ -3,7 +3,7 @@
 use tracer_common::{HISTORY_STEPS, History, Slot};
 
 use super::Pass;
-use crate::kernel::clock::Jiffies;
+use crate::target::live::clock::Jiffies;
 use crate::trace::{BootTime, Call, Settings, Step};
 
 #[derive(Default)]

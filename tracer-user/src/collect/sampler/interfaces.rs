@@ -6,7 +6,7 @@ use super::Pass;
 use crate::collect::{IpoibModes, sysfs};
 use crate::drivers::ipoib;
 use crate::drivers::netdev::{Netdev, Netdevs};
-use crate::kernel::{KernelAddress, ReadResult};
+use crate::target::{KernelAddress, ReadResult};
 use crate::trace::{BlindSpot, BootTime};
 
 /// A host with more interfaces than this, as for containers, is searched less often.

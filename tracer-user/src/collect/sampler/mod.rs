@@ -24,9 +24,9 @@ use super::IpoibModes;
 use super::node::Node;
 use super::probes::{Probes, SlotHead};
 use crate::drivers::ib_core::Device;
-use crate::kernel::clock::Jiffies;
-use crate::kernel::{KernelAddress, KernelMemory, ReadResult, prefetch};
 use crate::roll::Roll;
+use crate::target::live::clock::Jiffies;
+use crate::target::{KernelAddress, KernelMemory, ReadResult, prefetch};
 use crate::trace::{BlindSpot, BootTime, Qpn, QueueId, QueueInfo, Record, Settings};
 
 type ByAddress<T> = Roll<KernelAddress, T>;

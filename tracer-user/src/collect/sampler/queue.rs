@@ -13,8 +13,8 @@ use crate::collect::probes::SlotTable;
 use crate::drivers::ib_core::Qp;
 use crate::drivers::netdev::TxQueue;
 use crate::drivers::{Outstanding, RingReading, SendRing};
-use crate::kernel::prefetch::Script;
-use crate::kernel::{KernelAddress, KernelMemory, ReadError, ReadResult};
+use crate::target::prefetch::Script;
+use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{
     BootTime, Failure, ProcessState, QpState, QueueId, QueueInfo, Record, Sample, Settings, Side,
     WcStatus,

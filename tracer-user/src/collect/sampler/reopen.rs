@@ -5,7 +5,7 @@ use crate::collect::layouts::Revision;
 use crate::collect::node::Node;
 use crate::drivers::OpenedQp;
 use crate::drivers::ib_core::Qp;
-use crate::kernel::KernelMemory;
+use crate::target::KernelMemory;
 
 impl Sampler {
     /// Lets go of the queues that were read wrongly, or can now be read, so that the next census

@@ -7,7 +7,7 @@ use super::tally::Counted;
 use super::{Pass, Sampler};
 use crate::collect::probes::{Probes, SlotHead};
 use crate::drivers::ib_core::QpType;
-use crate::kernel::KernelAddress;
+use crate::target::KernelAddress;
 use crate::trace::{BootTime, Qpn, QueueInfo, Record};
 
 fn is_for(queue: &Queue, head: &SlotHead, slot: &Slot) -> bool {

@@ -3,8 +3,8 @@
 use crate::drivers::Outstanding;
 use crate::drivers::mellanox;
 use crate::drivers::slots::{BAD_GEOMETRY, Pages, Slots, be32};
-use crate::kernel::layout::offsets;
-use crate::kernel::{KernelAddress, KernelMemory, ReadResult};
+use crate::target::layout::offsets;
+use crate::target::{KernelAddress, KernelMemory, ReadResult};
 use crate::trace::Qpn;
 
 offsets! {

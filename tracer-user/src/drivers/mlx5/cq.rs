@@ -5,8 +5,8 @@ use std::rc::Rc;
 use super::buffer::{BufferFields, last_block};
 use crate::drivers::slots::{Pages, Slots};
 use crate::drivers::{Completion, CompletionQueue, Notification, mellanox};
-use crate::kernel::layout::offsets;
-use crate::kernel::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
+use crate::target::layout::offsets;
+use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
 use crate::trace::{EqState, Qpn, Side};
 
 offsets! {

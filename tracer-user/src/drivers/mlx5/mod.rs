@@ -22,9 +22,9 @@ use super::{
     BypassingQp, CompletionQueue, Driver, DriverSpec, OpenedQp, Outstanding, RingReading, SendRing,
     Sight,
 };
-use crate::kernel::layout::offsets;
-use crate::kernel::process::PageFields;
-use crate::kernel::{
+use crate::target::layout::offsets;
+use crate::target::process::PageFields;
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use crate::trace::DeviceFault;

@@ -10,8 +10,8 @@ use crate::drivers::hooks::{HookSpec, Role};
 use crate::drivers::netdev::{Netdev, TxQueue};
 use crate::drivers::slots::OVERFULL;
 use crate::drivers::{CompletionQueue, Outstanding, RingReading, SendRing, Sight};
-use crate::kernel::layout::{FieldSet, offsets};
-use crate::kernel::{
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
 use crate::trace::{Ring, RingUnit};

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::drivers::slots::MAX_SCAN;
-use crate::kernel::ReadError;
+use crate::target::ReadError;
 
 /// Overwrites some of the bytes that each read returns.
 struct Scribbled<'a> {

@@ -20,8 +20,8 @@ use std::{env, fs};
 
 use super::ib_core::{IbCore, Qp, QpType};
 use super::*;
-use crate::kernel::btf::Btf;
-use crate::kernel::fake::FakeMemory;
+use crate::target::btf::Btf;
+use crate::target::fake::FakeMemory;
 use crate::trace::{Qpn, Side, WcStatus};
 
 /// What the tests need besides the readers' own fields. Where a reader knows the adapter's formats

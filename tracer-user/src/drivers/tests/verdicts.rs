@@ -5,7 +5,7 @@ use super::*;
 use crate::collect::fake::FakeCollector;
 use crate::detect::Verdict::*;
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
-use crate::kernel::xarray::Xarrays;
+use crate::target::xarray::Xarrays;
 use crate::trace::Header;
 
 pub const FIELDS: FieldSet = FieldSet {

@@ -12,9 +12,9 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::fleet;
 use super::terminal::printable;
 use crate::detect::{Detector, Finding};
-use crate::replay::fleet::{Fleet, Node};
-use crate::replay::timeline::Timeline;
-use crate::replay::{Replayed, View};
+use crate::fleet::{Fleet, Node};
+use crate::render::timeline::Timeline;
+use crate::session::replay::{Replayed, View};
 use crate::trace::Record;
 
 /// Of a fleet, the nodes that stopped first are shown in full, and the rest have a row each.

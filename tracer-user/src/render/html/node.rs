@@ -12,9 +12,9 @@ use crate::explain::Explanation;
 use crate::render::explain::{self, Detail};
 use crate::render::moments::Source;
 use crate::render::names::{self, counted};
+use crate::render::timeline::Plot;
 use crate::render::{json, prose, recorder};
-use crate::replay::Replayed;
-use crate::replay::timeline::Plot;
+use crate::session::replay::Replayed;
 
 const TOLD_IN_FULL: usize = 3;
 const LISTED: usize = 200;

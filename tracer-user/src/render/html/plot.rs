@@ -8,10 +8,10 @@ use maud::{Markup, html};
 
 use super::plain;
 use crate::detect::Finding;
+use crate::fleet::Fleet;
 use crate::render::moments::Source;
 use crate::render::names;
-use crate::replay::fleet::Fleet;
-use crate::replay::timeline::{Plot, Point};
+use crate::render::timeline::{Plot, Point};
 use crate::trace::{BootTime, Header, Ring, RingUnit};
 
 const WIDTH: f64 = 940.0;

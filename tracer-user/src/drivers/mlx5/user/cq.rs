@@ -11,7 +11,7 @@ use crate::drivers::mlx5::buffer::last_block;
 use crate::drivers::mlx5::cq::{decode, is_unwritten, is_valid};
 use crate::drivers::slots::{BAD_GEOMETRY, MAX_SCAN, Slots, be32};
 use crate::drivers::{Completion, CompletionQueue, Notification};
-use crate::kernel::{KernelAddress, KernelMemory, ReadError, ReadResult};
+use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{Qpn, Side};
 
 /// The doorbell record holds this much of the consumer index.

@@ -4,8 +4,8 @@
 use rustc_hash::FxHashSet;
 
 use crate::drivers::BypassingQp;
-use crate::kernel::layout::offsets;
-use crate::kernel::{KernelAddress, KernelMemory};
+use crate::target::layout::offsets;
+use crate::target::{KernelAddress, KernelMemory};
 use crate::trace::Qpn;
 
 offsets! {

@@ -5,7 +5,7 @@
 //! that it gave the kernel. They are taken only if they agree with the ring and the doorbell record.
 
 use super::Reader;
-use crate::kernel::{KernelAddress, KernelMemory};
+use crate::target::{KernelAddress, KernelMemory};
 
 /// How far beyond the handle they may lie.
 const SEARCHED_WORDS: usize = 384;

@@ -16,9 +16,9 @@ use self::ring::UserRing;
 use crate::drivers::ib_core::{Qp, QpType};
 use crate::drivers::slots::{PAGE, Pages, Slots};
 use crate::drivers::{CompletionQueue, OpenedQp};
-use crate::kernel::layout::offsets;
-use crate::kernel::process::ProcessMemory;
-use crate::kernel::{
+use crate::target::layout::offsets;
+use crate::target::process::ProcessMemory;
+use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
 

@@ -8,7 +8,7 @@ use super::{Reader, SendPages, library};
 use crate::drivers::ib_core::QpIdentity;
 use crate::drivers::mlx5::buffer::{self, WorkRequest};
 use crate::drivers::{Outstanding, RingReading, SendRing};
-use crate::kernel::{KernelMemory, ReadError, ReadResult};
+use crate::target::{KernelMemory, ReadError, ReadResult};
 use crate::trace::{QpState, Ring, RingUnit};
 
 /// The send counter follows the receive counter.

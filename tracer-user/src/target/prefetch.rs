@@ -87,7 +87,7 @@ pub fn for_each<'a, T: 'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::fake::FakeMemory;
+    use crate::target::fake::FakeMemory;
 
     fn chase(memory: &FakeMemory, script: &mut Script, start: KernelAddress) -> u64 {
         let mut value = 0;

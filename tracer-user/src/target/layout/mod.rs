@@ -120,19 +120,19 @@ macro_rules! offsets {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug)]
         $vis struct $name {
-            $($(#[$field_meta])* $field_vis $field: $crate::kernel::Field,)*
-            $($($(#[$optional_meta])* $optional_vis $optional: Option<$crate::kernel::Field>,)*)?
+            $($(#[$field_meta])* $field_vis $field: $crate::target::Field,)*
+            $($($(#[$optional_meta])* $optional_vis $optional: Option<$crate::target::Field>,)*)?
         }
 
         impl $name {
-            pub const FIELDS: $crate::kernel::layout::FieldSet = $crate::kernel::layout::FieldSet {
+            pub const FIELDS: $crate::target::layout::FieldSet = $crate::target::layout::FieldSet {
                 module: $module,
                 names: &[$($path,)* $($($optional_path,)*)?],
             };
 
             pub fn resolve(
-                layout: &$crate::kernel::Layout,
-            ) -> Result<Self, $crate::kernel::MissingField> {
+                layout: &$crate::target::Layout,
+            ) -> Result<Self, $crate::target::MissingField> {
                 Ok(Self {
                     $($field: layout.require($path)?,)*
                     $($($optional: layout.get($optional_path),)*)?

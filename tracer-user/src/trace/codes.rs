@@ -1,6 +1,7 @@
 //! Names for the numbers that drivers print. Vendor syndromes have no public names, and get none.
 
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
 
 pub const WC_FLUSHED: i64 = 5;
 pub const ENOMEM: i64 = -12;
@@ -147,4 +148,89 @@ pub fn cm_reject(code: i64) -> Option<&'static str> {
         (12, "invalid GID"), (26, "invalid MTU"), (28, "consumer defined"),
     ];
     look_up(NAMES, code)
+}
+
+/// An `ib_wc_status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WcStatus(pub u32);
+
+impl WcStatus {
+    pub const FLUSHED: Self = Self(5);
+    pub const RETRIES_EXCEEDED: Self = Self(12);
+    pub const GENERAL_ERROR: Self = Self(21);
+
+    const NAMES: [(&str, &str); 22] = [
+        ("SUCCESS", "success"),
+        ("LOC_LEN_ERR", "a message did not fit its local buffer"),
+        (
+            "LOC_QP_OP_ERR",
+            "the adapter rejected a request as malformed",
+        ),
+        ("LOC_EEC_OP_ERR", "a local end-to-end context failed"),
+        ("LOC_PROT_ERR", "a local buffer was not validly registered"),
+        ("WR_FLUSH_ERR", "the request was flushed"),
+        ("MW_BIND_ERR", "a memory registration or bind failed"),
+        ("BAD_RESP_ERR", "the peer sent an unexpected response"),
+        ("LOC_ACCESS_ERR", "an incoming write hit protected memory"),
+        ("REM_INV_REQ_ERR", "the peer rejected a request as invalid"),
+        ("REM_ACCESS_ERR", "the peer refused access to its memory"),
+        ("REM_OP_ERR", "the peer could not carry out a request"),
+        ("RETRY_EXC_ERR", "transport retries ran out with no answer"),
+        (
+            "RNR_RETRY_EXC_ERR",
+            "retries ran out with the peer not ready",
+        ),
+        (
+            "LOC_RDD_VIOL_ERR",
+            "a reliable datagram domain did not match",
+        ),
+        (
+            "REM_INV_RD_REQ_ERR",
+            "the peer rejected a reliable datagram",
+        ),
+        ("REM_ABORT_ERR", "the peer aborted the operation"),
+        ("INV_EECN_ERR", "an end-to-end context number was invalid"),
+        (
+            "INV_EEC_STATE_ERR",
+            "an end-to-end context's state was invalid",
+        ),
+        ("FATAL_ERR", "the adapter reported a fatal error"),
+        ("RESP_TIMEOUT_ERR", "a response timed out"),
+        (
+            "GENERAL_ERR",
+            "the adapter reported an error of no known kind",
+        ),
+    ];
+
+    /// The kernel's name for it, less `IB_WC_`.
+    pub fn name(self) -> String {
+        match Self::NAMES.get(self.0 as usize) {
+            Some((name, _)) => (*name).to_owned(),
+            None => format!("STATUS_{}", self.0),
+        }
+    }
+
+    pub fn meaning(self) -> &'static str {
+        Self::NAMES
+            .get(self.0 as usize)
+            .map_or("a status that qptrace does not know", |(_, words)| words)
+    }
+
+    /// Whether the request was wrong before it left this node.
+    pub fn is_local(self) -> bool {
+        matches!(self.0, 2 | 4 | 6)
+    }
+
+    /// Whether the peer itself said that it would not or could not.
+    pub fn is_peers_answer(self) -> bool {
+        matches!(self.0, 7 | 9..=11 | 13 | 15 | 16)
+    }
+}
+
+/// `ENOMEM` for 12.
+pub fn errno_name(errno: i32) -> String {
+    match nix::errno::Errno::from_raw(errno) {
+        nix::errno::Errno::UnknownErrno => format!("errno {errno}"),
+        known => format!("{known:?}"),
+    }
 }

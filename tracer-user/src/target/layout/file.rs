@@ -87,7 +87,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::kernel::Field;
+    use crate::target::Field;
 
     /// What `qptrace layout` wrote for Debian's 5.10.0-32-amd64.
     const FORMAT_1: &str = include_str!("format-1.json");

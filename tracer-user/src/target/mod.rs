@@ -2,12 +2,11 @@
 
 pub mod bpf;
 pub mod btf;
-pub mod clock;
 #[cfg(any(test, feature = "synthetic"))]
 pub mod fake;
 pub mod gate;
-pub mod kmsg;
 pub mod layout;
+pub mod live;
 mod memory;
 pub mod modules;
 pub mod peek;

@@ -14,8 +14,8 @@ use aya_obj::generated::{
 };
 
 use super::functions::Functions;
-use crate::kernel::KernelAddress;
-use crate::kernel::modules::read_text;
+use crate::target::KernelAddress;
+use crate::target::modules::read_text;
 
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
 const PERF_EVENT_IOC_ENABLE: libc::Ioctl = 0x2400;

@@ -8,8 +8,8 @@ use bytemuck::Zeroable;
 use tracer_common::{Config, PEEK_BYTES, PEEK_SPAN_BYTES, PEEK_SPANS, PeekBuffer, PeekSpan};
 
 use super::bpf::{Mapped, Object, Program, Target};
-use super::clock::Jiffies;
 use super::gate::{RamGate, system_ram};
+use super::live::clock::Jiffies;
 use super::{KernelAddress, KernelMemory, ReadError, ReadResult, Span, Symbols};
 use crate::trace::BootTime;
 

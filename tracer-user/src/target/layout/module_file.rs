@@ -10,7 +10,7 @@ use object::{Architecture, Object, ObjectSection};
 
 use super::file::ModuleLayout;
 use super::{Layout, dwarf};
-use crate::kernel::btf::Btf;
+use crate::target::btf::Btf;
 
 /// Twice the largest kernel with all its DWARF.
 const MAX_BYTES: u64 = 2 << 30;

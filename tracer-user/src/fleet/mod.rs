@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Replayed;
 use crate::detect::{Finding, Outcome, Verdict};
 use crate::render::prose;
+use crate::session::replay::Replayed;
 use crate::trace::reader::Ending;
 
 /// All that is kept of one run.

@@ -114,8 +114,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::kernel::Field;
-    use crate::kernel::fake::FakeMemory;
+    use crate::target::Field;
+    use crate::target::fake::FakeMemory;
 
     const XARRAYS: Xarrays = Xarrays {
         size: Field::new(0, 16),

@@ -1,8 +1,5 @@
 //! Plays a saved run through the detector, and shows each step to one of `report`'s formats.
 
-pub mod fleet;
-pub mod timeline;
-
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -10,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use self::fleet::Fleet;
 use crate::detect::{Detector, Finding};
 use crate::explain::{Explainer, Explanation};
+use crate::fleet::Fleet;
 use crate::redact::Redactor;
 use crate::render::json;
 use crate::trace::reader::{Ending, Piece, Reader, Run};

@@ -1,0 +1,34 @@
+//! How results are told, and which exit status they give.
+
+use super::Status;
+use crate::detect::{Scope, Summary};
+
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Results")]
+pub struct Results {
+    /// Print JSON Lines: each finding when it is made or changes, and last a summary
+    #[arg(long)]
+    pub json: bool,
+    /// List every queue in the table
+    #[arg(long, conflicts_with = "json")]
+    pub all: bool,
+    /// Act and exit with status 1 only on findings of these scopes
+    #[arg(long, value_name = "SCOPE", value_delimiter = ',')]
+    fail_on: Vec<Scope>,
+}
+
+impl Results {
+    pub fn counts(&self, scope: Scope) -> bool {
+        self.fail_on.is_empty() || self.fail_on.contains(&scope)
+    }
+
+    pub fn status(&self, summary: &Summary) -> Status {
+        if summary.scopes.iter().any(|scope| self.counts(*scope)) {
+            Status::Findings
+        } else if summary.is_complete() {
+            Status::Clean
+        } else {
+            Status::Unobserved
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The kernel that we run on.
+
+pub mod clock;
+pub mod kmsg;
