@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::trace::codes;
+use crate::explain::codes;
 
 const REQUESTER_ERROR: u8 = 0xd;
 const RESPONDER_ERROR: u8 = 0xe;

@@ -7,6 +7,7 @@
 
 mod anchors;
 mod clock;
+mod codes;
 mod conclude;
 mod cqe;
 mod device;

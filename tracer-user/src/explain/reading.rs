@@ -7,7 +7,7 @@ use super::facts::{Facts, Value};
 use super::fold::Tally;
 use super::node::Boot;
 use super::rule::{Kind, Layer};
-use crate::trace::codes;
+use crate::explain::codes;
 
 /// Whether an event concerns RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

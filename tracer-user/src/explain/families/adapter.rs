@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use super::platform::pcie_steps;
+use crate::explain::codes;
 use crate::explain::device;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::facts::pci_slot;
 use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
-use crate::trace::codes;
 
 static HEALTH: Kind = Kind::new("mlx5-health", Layer::Adapter, health);
 static MLX5_TIMEOUT: Kind = Kind::new("mlx5-cmd-timeout", Layer::Adapter, mlx5_timeout);

@@ -1,10 +1,10 @@
 //! Work that completed with an error, as consumers and drivers report it.
 
+use crate::explain::codes::{self, WC_FLUSHED};
 use crate::explain::cqe::ErrorCqe;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
-use crate::trace::codes::{self, WC_FLUSHED};
 
 static WC_ERROR: Kind = Kind::new("wc-error", Layer::Queue, wc_error);
 /// For messages that say "flushed". One that gives only a number is a `wc-error`, decoded.

@@ -1,9 +1,9 @@
 //! Connections that could not be made.
 
+use crate::explain::codes;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
-use crate::trace::codes;
 
 static CONNECT: Kind = Kind::new("rdma-connect-failed", Layer::Connection, connect);
 static CM: Kind = Kind::new("ib-cm-error", Layer::Connection, cm);

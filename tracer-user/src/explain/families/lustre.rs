@@ -1,9 +1,9 @@
 //! Lustre and LNet. Their messages name the function that printed them, which outlasts their wording.
 
+use crate::explain::codes;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Rule, context, event};
-use crate::trace::codes;
 
 static TIMEOUT: Kind = Kind::new("lustre-o2ib-timeout", Layer::Consumer, timeout);
 static ERROR: Kind = Kind::new("lustre-o2ib-error", Layer::Consumer, error);

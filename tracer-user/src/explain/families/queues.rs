@@ -1,9 +1,9 @@
 //! Queues that refused work, overflowed, or would not change state.
 
+use crate::explain::codes::{self, ENOMEM};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
-use crate::trace::codes::{self, ENOMEM};
 
 static POST_SEND: Kind = Kind::new("post-send-failed", Layer::Queue, post_send);
 static POST_RECV: Kind = Kind::new("post-recv-failed", Layer::Queue, post_recv);
