@@ -119,14 +119,15 @@ pub struct Finding {
 
 impl Finding {
     /// Of two findings, the one with more of this matters more to the reader.
-    pub fn gravity(&self) -> impl Ord + Copy + use<> {
-        (
+    pub fn gravity(&self) -> u8 {
+        let facts = [
             self.verdict == Verdict::DeviceFatal,
-            self.severity,
+            self.severity == Severity::Error,
             self.scope == Scope::Node,
             self.parent.is_none(),
             self.outcome == Outcome::Ongoing,
-        )
+        ];
+        facts.iter().fold(0, |sum, fact| sum << 1 | u8::from(*fact))
     }
 }
 
