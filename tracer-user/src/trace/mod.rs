@@ -1,6 +1,7 @@
 //! The [`Record`] type and its file format, which docs/trace-format.md describes.
 
 pub mod codes;
+mod decompress;
 mod node;
 mod pieces;
 mod queue;
@@ -12,6 +13,7 @@ mod units;
 pub mod writer;
 
 pub use codes::{WcStatus, errno_name};
+pub use decompress::*;
 pub use node::*;
 pub use queue::*;
 pub use record::Record;

@@ -1,18 +1,13 @@
 //! Reads a trace file, record by record, in bounded memory.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{FORMAT, Header, Record};
+use super::{FORMAT, Header, Record, decompress};
 
-const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const XZ_MAGIC: [u8; 6] = [0xfd, b'7', b'z', b'X', b'Z', 0];
-/// What `xz -9` needs, with room to spare.
-const XZ_MEMORY_KIB: u32 = 128 << 10;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// The longest record is a frame, at about ten bytes for each queue.
 const MAX_LINE: u64 = 16 << 20;
@@ -50,28 +45,10 @@ impl Reader {
         open().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Compression is told from the content, since files get renamed on their way to a vendor.
-    pub fn new(mut input: impl Read + 'static) -> Result<Self> {
-        let mut start = Vec::new();
-        input
-            .by_ref()
-            .take(XZ_MAGIC.len() as u64)
-            .read_to_end(&mut start)?;
+    pub fn new(input: impl Read + 'static) -> Result<Self> {
+        let mut lines = decompress(input).context("its start is damaged")?;
+        let start = lines.fill_buf().context("its start is damaged")?;
         ensure!(!start.is_empty(), "it is empty");
-        let input = BufReader::with_capacity(1 << 16, Cursor::new(start.clone()).chain(input));
-        let lines: Box<dyn BufRead> = if start.starts_with(&ZSTD_MAGIC) {
-            Box::new(BufReader::new(zstd::Decoder::with_buffer(input)?))
-        } else if start.starts_with(&GZIP_MAGIC) {
-            Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(input)))
-        } else if start.starts_with(&XZ_MAGIC) {
-            Box::new(BufReader::new(lzma_rust2::XzReader::new_mem_limit(
-                input,
-                true,
-                XZ_MEMORY_KIB,
-            )))
-        } else {
-            Box::new(input)
-        };
         let mut reader = Self {
             header: Header::default(),
             lines,
@@ -96,11 +73,18 @@ impl Reader {
     }
 }
 
+/// Whether these first bytes of a file, unpacked, are a trace's. A few dozen are enough.
+pub fn starts_with_header(start: &[u8]) -> bool {
+    let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start);
+    let mut dense = start.iter().filter(|byte| !byte.is_ascii_whitespace());
+    (br#"{"type":"header""#.iter()).all(|byte| dense.next() == Some(byte))
+}
+
 fn parse_header(line: &[u8]) -> Result<Header> {
     let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
     let value: serde_json::Value = match serde_json::from_slice(line) {
         Ok(value) => value,
-        Err(_) if line.starts_with(br#"{"type":"header""#) => {
+        Err(_) if starts_with_header(line) => {
             bail!("its first record is damaged or cut short")
         }
         Err(_) => bail!(NotJson),
