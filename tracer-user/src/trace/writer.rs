@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::statfs::statfs;
 
-pub use super::pieces::Destination;
+pub use super::Destination;
 use super::pieces::Pieces;
 use super::{Header, Record};
 
@@ -131,8 +131,13 @@ impl Writer {
     }
 
     pub fn send(&mut self, frame: Vec<Record>, records: Vec<Record>, has_finding: bool) {
+        self.save(frame, records, has_finding.then_some(0));
+    }
+
+    /// `gravity` is that of the gravest finding that these records made or changed.
+    pub fn save(&mut self, frame: Vec<Record>, records: Vec<Record>, gravity: Option<u8>) {
         let is_full = self.shared.queued.load(Relaxed) > QUEUE_RECORDS + self.largest_batch;
-        self.has_unsent_finding |= has_finding;
+        self.has_unsent_finding |= gravity.is_some();
         if !self.is_behind && frame.is_empty() && is_full {
             self.is_behind = true;
             self.shared.warn(
