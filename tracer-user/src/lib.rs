@@ -3,9 +3,11 @@
 //! The command line and its JSON are the interface. This library exists for the binary alone.
 
 mod cli;
-mod collect;
 mod detect;
-mod discover;
+mod probes;
+mod rdma;
+mod sampler;
+
 mod drivers;
 mod explain;
 mod fleet;

@@ -7,12 +7,14 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
-use crate::collect::{Attach, Options, Selection, preflight, sysfs};
-use crate::discover::Sources;
+use crate::drivers::Sources;
+use crate::probes::Attach;
 use crate::render::terminal::printable;
+use crate::sampler::Selection;
+use crate::session::Options;
 use crate::target::layout::file::LayoutFile;
-use crate::trace::writer::Destination;
-use crate::trace::{Qpn, Settings, millis};
+use crate::target::live::{preflight, sysfs};
+use crate::trace::{Destination, Qpn, Settings, millis};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);

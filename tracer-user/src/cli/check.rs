@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 
 use super::Status;
 use super::arguments::{Probing, Sampling};
-use crate::collect::{Collector, preflight};
-use crate::detect::Detector;
-use crate::render::{check, json, reach};
+use crate::drivers::report;
+use crate::render::{check, json};
+use crate::session::Run;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,25 +23,17 @@ pub struct Args {
 
 /// It really attaches and samples, once: nothing less shows that it can.
 pub fn run(args: Args) -> Result<Status> {
-    preflight::check().map_err(super::Blind)?;
-    let mut collector =
-        Collector::start(args.sampling.options(&args.probing, false)).map_err(super::Blind)?;
-    let (mut detector, mut records) = (
-        Detector::new(collector.header()),
-        collector.opening_records(),
-    );
-    collector.pass(true, &mut records);
-    records.iter().for_each(|record| detector.push(record));
-    collector
-        .take_warnings()
-        .iter()
-        .for_each(|warning| super::warn(warning));
-    let (summary, mut out) = (detector.summary(), super::Quiet(io::stdout().lock()));
-    let layouts = collector.reach();
+    super::check_node()?;
+    let options = args.sampling.options(&args.probing, false);
+    let mut run = Run::live(options, None).map_err(super::live::start_error)?;
+    for warning in run.pass(true).warnings {
+        super::warn(&warning);
+    }
+    let (summary, mut out) = (run.detector.summary(), super::Quiet(io::stdout().lock()));
+    let layouts = report::of(&run.readers);
     let written = match args.json {
-        true => {
-            reach::json(&mut out, &layouts).and_then(|()| json::summary(&mut out, &summary, None))
-        }
+        true => check::layouts_json(&mut out, &layouts)
+            .and_then(|()| json::summary(&mut out, &summary, None)),
         false => check::text(&mut out, &summary, &layouts),
     };
     written

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use walkdir::{DirEntry, WalkDir};
 
 use super::{Quiet, Status, say, warn};
 use crate::drivers;
 use crate::target::btf::Btf;
 use crate::target::layout::file::{LayoutFile, ModuleLayout};
 use crate::target::layout::module_file::{self, ModuleFile};
-use crate::target::modules::read_text;
+use crate::target::live::sysfs;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -41,24 +42,21 @@ pub struct Args {
 }
 
 fn running_release() -> String {
-    read_text("/proc/sys/kernel/osrelease").unwrap_or_default()
+    sysfs::host().kernel
 }
 
-/// Appends the files under `directory` that are named for one of `modules`. Links to directories,
-/// such as a kernel's `build`, are not followed.
-fn search(directory: &Path, modules: &[&str], files: &mut Vec<PathBuf>) -> Result<()> {
-    let list = || fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>();
-    let mut entries = list().with_context(|| format!("cannot list {}", directory.display()))?;
-    entries.sort_by_key(fs::DirEntry::file_name);
-    for entry in entries {
-        let path = entry.path();
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            search(&path, modules, files).unwrap_or_else(|error| warn(&format!("{error:#}")));
-        } else if module_file::module_name(&path).is_some_and(|name| modules.contains(&&*name)) {
-            files.push(path);
-        }
-    }
-    Ok(())
+/// The files under `directory` that are named for one of `modules`. Links to directories, such as
+/// a kernel's `build`, are not followed.
+fn search(directory: &Path, modules: &[&str]) -> Result<Vec<PathBuf>> {
+    fs::read_dir(directory).with_context(|| format!("cannot list {}", directory.display()))?;
+    let entries = WalkDir::new(directory).sort_by_file_name().into_iter();
+    let entries = entries.filter_map(|entry| entry.map_err(|error| warn(&error.to_string())).ok());
+    let files = entries.filter(|entry| !entry.file_type().is_dir());
+    let paths = files.map(DirEntry::into_path);
+    let is_wanted = |name: String| modules.contains(&&*name);
+    Ok(paths
+        .filter(|path| module_file::module_name(path).is_some_and(is_wanted))
+        .collect())
 }
 
 /// The layouts so far, by module and build id.
@@ -139,7 +137,7 @@ pub fn run(args: Args) -> Result<Status> {
     let (directories, named): (Vec<_>, Vec<_>) = paths.iter().partition(|path| path.is_dir());
     let mut found = Vec::new();
     for directory in directories {
-        search(directory, &builder.modules, &mut found)?;
+        found.extend(search(directory, &builder.modules)?);
     }
     for path in found {
         let added = builder.add(&path);
@@ -165,15 +163,8 @@ pub fn run(args: Args) -> Result<Status> {
     let file = LayoutFile::new(builder.layouts.into_values().collect());
     write(&file, args.output.as_deref(), args.force)?;
     for module in &file.modules {
-        let (
-            count,
-            ModuleLayout {
-                name,
-                build_id,
-                made_from,
-                ..
-            },
-        ) = (module.fields.iter().count(), module);
+        let (name, made_from, build_id) = (&module.name, &module.made_from, &module.build_id);
+        let count = module.fields.iter().count();
         say(&format!(
             "{name}: {count} offsets from {made_from}, for build id {build_id}"
         ));
@@ -188,10 +179,9 @@ fn write(file: &LayoutFile, output: Option<&Path>, force: bool) -> Result<()> {
             .write_all(text.as_bytes())
             .context("cannot write the layout");
     };
-    let opened = if force {
-        File::create(path)
-    } else {
-        File::create_new(path)
+    let opened = match force {
+        true => File::create(path),
+        false => File::create_new(path),
     };
     match opened.and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {

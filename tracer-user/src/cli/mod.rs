@@ -19,8 +19,9 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::collect::{ports, preflight};
 use crate::render::terminal::printable;
+use crate::session::helper;
+use crate::target::live::preflight;
 
 /// Tells which RDMA queue stopped completing, since when, and why
 #[derive(Parser)]
@@ -57,7 +58,7 @@ enum Command {
     Peek(peek::Args),
     #[command(hide = true)]
     WriteManuals(manuals::Args),
-    #[command(hide = true, name = ports::COMMAND)]
+    #[command(hide = true, name = helper::COMMAND)]
     AskAdapter { device: String, port: Option<u32> },
 }
 
@@ -154,7 +155,7 @@ fn run(command: Command) -> anyhow::Result<Status> {
         Command::Peek(args) => peek::run(args),
         Command::WriteManuals(args) => manuals::run(args),
         Command::AskAdapter { device, port } => {
-            Ok(ports::serve(&device, port).map(|()| Status::Clean)?)
+            Ok(helper::serve(&device, port).map(|()| Status::Clean)?)
         }
     }
 }

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, ensure};
 
 use super::{Status, arguments};
-use crate::collect::{preflight, read_symbols};
-use crate::target::{KernelAddress, KernelMemory, peek};
+use crate::drivers;
+use crate::target::live::LiveTarget;
+use crate::target::{KernelAddress, Target};
 
 const MAX_BYTES: u64 = 4096;
 
@@ -20,10 +21,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Status> {
     ensure!(args.len <= MAX_BYTES, "it reads at most {MAX_BYTES} bytes");
-    let memory = preflight::check()
-        .and_then(|()| peek::open(&read_symbols()?))
-        .map_err(super::Blind)?;
-    let (memory, address): (&dyn KernelMemory, _) = (&memory, KernelAddress(args.address));
+    super::check_node()?;
+    let target = LiveTarget::open(drivers::wanted()).map_err(super::Blind)?;
+    let (memory, address) = (target.memory(), KernelAddress(args.address));
     let bytes = memory
         .bytes(address, args.len as usize)
         .with_context(|| format!("cannot read {address:?}"))?;

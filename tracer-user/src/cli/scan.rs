@@ -8,8 +8,8 @@ use super::Status;
 use super::arguments::{Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
-use crate::collect::{preflight, sysfs};
 use crate::session::Update;
+use crate::target::live::{preflight, sysfs};
 
 #[derive(clap::Args)]
 pub struct Args {

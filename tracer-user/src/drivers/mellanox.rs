@@ -1,8 +1,8 @@
 //! What mthca, mlx4 and mlx5 have kept the same over their generations.
 
-use super::ib_core::{Qp, QpType};
-use super::slots::{OVERFULL, Slots, be32};
-use super::{Outstanding, RingReading};
+use crate::rdma::ib_core::{Qp, QpType};
+use crate::rdma::ring_buffer::{OVERFULL, RingBuffer, be32};
+use crate::rdma::{Outstanding, RingReading};
 use crate::target::{KernelMemory, ReadResult};
 use crate::trace::{QpState, Qpn, Ring, WcStatus};
 
@@ -23,29 +23,11 @@ pub fn number(entry: &[u8], offset: usize) -> u32 {
 
 /// A failed completion's status, with the vendor's own syndrome.
 pub fn failure(syndrome: u8, vendor: u8) -> (WcStatus, Option<u32>) {
-    let status = match u32::from(syndrome) {
-        // In each of these runs, the adapter's list and the kernel's go side by side.
-        same @ 0x01..=0x06 => WcStatus(same),
-        remote @ 0x10..=0x16 => WcStatus(remote - 0x10 + 7),
-        rare @ 0x20..=0x24 => WcStatus(rare - 0x20 + 14),
-        _ => WcStatus::GENERAL_ERROR,
-    };
-    (status, Some(vendor.into()))
-}
-
-pub fn async_event(code: u32) -> (&'static str, bool) {
-    match code {
-        0x01 => ("PATH_MIG", false),
-        0x02 => ("COMM_EST", false),
-        0x03 => ("SQ_DRAINED", false),
-        0x04 => ("CQ_ERR", true),
-        0x05 => ("QP_FATAL", true),
-        0x07 => ("PATH_MIG_ERR", false),
-        0x10 => ("QP_REQ_ERR", true),
-        0x11 => ("QP_ACCESS_ERR", true),
-        0x13 => ("QP_LAST_WQE_REACHED", false),
-        _ => ("UNKNOWN", false),
-    }
+    let status = WcStatus::from_mellanox_syndrome(syndrome);
+    (
+        status.unwrap_or(WcStatus::GENERAL_ERROR),
+        Some(vendor.into()),
+    )
 }
 
 /// From a send ring's head, tail and capacity, which count requests and run free.
@@ -65,8 +47,8 @@ pub fn reading(
     })
 }
 
-/// Tallies the flags of `expected` requests. `None` if only some of them could be read.
-pub fn tally(signaled: &[bool], expected: u32) -> Option<Outstanding> {
+/// Counts the flags of `expected` requests. `None` if only some of them could be read.
+pub fn count_requests(signaled: &[bool], expected: u32) -> Option<Outstanding> {
     (signaled.len() == expected as usize).then(|| Outstanding {
         requests: expected,
         signaled: signaled.iter().filter(|signaled| **signaled).count() as u32,
@@ -77,7 +59,7 @@ pub fn tally(signaled: &[bool], expected: u32) -> Option<Outstanding> {
 /// `cqn_offset` is where it holds its CQ's number.
 pub fn event_waits(
     memory: &dyn KernelMemory,
-    eq: &Slots,
+    eq: &RingBuffer,
     consumer_index: u32,
     (cqn, cqn_offset): (u32, usize),
     event: impl Fn(u32, &[u8]) -> Option<&[u8]>,

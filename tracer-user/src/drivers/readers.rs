@@ -1,121 +1,169 @@
-//! What the sampler asks of any queue. Memory may be freed at any time, so a reader bounds every
-//! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
+//! The readers for the modules that are loaded now, and what stands in the way of the others.
 
-use crate::target::{KernelMemory, ReadResult};
-use crate::trace::{EqState, QpState, Qpn, Ring, Side, WcStatus};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-pub trait SendRing {
-    /// Called on every pass, so it makes few reads, and the same ones each time.
-    fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading>;
+use anyhow::Result;
 
-    /// Looks into the requests that the last `read` found outstanding. `None` if it cannot.
-    fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>>;
+use super::layouts::{Layouts, Revision};
+use super::{DRIVERS, Sources};
+use crate::rdma::ib_core::{self, Device, IbCore};
+use crate::rdma::netdev::Netdevs;
+use crate::rdma::rdma_cm::RdmaCm;
+use crate::rdma::{Driver, DriverKind, DriverSpec, NetdevDriver, UlpDriver, netdev_owners};
+use crate::target::btf::Btf;
+use crate::target::{
+    KernelAddress, KernelMemory, LoadedModules, MissingField, ReadResult, Symbols, Target,
+};
+use crate::trace::BlindSpot;
+
+/// By module: its reader, or why there is none although it is loaded.
+type ByModule<T> = BTreeMap<&'static str, Result<Box<T>, String>>;
+
+pub struct Readers {
+    pub layouts: Layouts,
+    pub symbols: Symbols,
+    /// The modules that they were last opened for, whether or not that worked.
+    loaded: LoadedModules,
+    pub netdev_owners: BTreeMap<KernelAddress, &'static str>,
+    pub core: Option<IbCore>,
+    pub rdma_cm: Option<RdmaCm>,
+    pub netdevs: Option<Netdevs>,
+    pub verbs: ByModule<dyn Driver>,
+    pub ulps: ByModule<dyn UlpDriver>,
+    netdev_drivers: ByModule<dyn NetdevDriver>,
+    pub blind_spots: Vec<BlindSpot>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RingReading {
-    pub ring: Ring,
-    pub qp_state: Option<QpState>,
-    /// The receive ring's free-running head and tail. `None` with an SRQ.
-    pub recv: Option<(u32, u32)>,
-    /// The ring began anew since the last read. A driver need not say so where its indexes run
-    /// free in 32 bits, since they then go backwards.
-    pub restarted: bool,
-    /// Changes whenever the queue gets on, for a ring so short that its tail may lap between reads.
-    pub progress: Option<u32>,
-    /// A request leaves the ring once it is done, signaled or not, polled or not.
-    pub frees_unsignaled: bool,
-    /// Why the ring, though it could be read, does not tell whether the queue is stuck.
-    pub doubt: Option<&'static str>,
+fn explained<T>(
+    layouts: &Layouts,
+    module: &str,
+    reader: Result<T, MissingField>,
+) -> Result<T, String> {
+    reader.map_err(|missing| {
+        let why = match layouts.misses.get(module).and_then(|misses| misses.first()) {
+            Some(miss) if layouts.awaits_objects(module) => {
+                return format!("cannot discover {module}'s struct layout: {miss}");
+            }
+            Some(miss) => miss.to_string(),
+            None => missing.to_string(),
+        };
+        format!("cannot read {module}'s struct layout: {why}; run \"qptrace layout --help\"")
+    })
 }
 
-impl RingReading {
-    pub fn new(ring: Ring) -> Self {
-        Self {
-            ring,
-            qp_state: None,
-            recv: None,
-            restarted: false,
-            progress: None,
-            frees_unsignaled: false,
-            doubt: None,
+impl Readers {
+    /// `vmlinux` is the kernel's BTF, if that was read before.
+    pub fn open(target: &dyn Target, sources: &Sources, vmlinux: Option<Arc<Btf>>) -> Result<Self> {
+        let (loaded, symbols) = (target.loaded_modules(), target.symbols()?);
+        let mut readers = Self {
+            layouts: Layouts::new(target, &loaded, sources, vmlinux)?,
+            netdev_owners: netdev_owners(DRIVERS, &symbols),
+            symbols,
+            loaded,
+            core: None,
+            rdma_cm: None,
+            netdevs: None,
+            verbs: ByModule::new(),
+            ulps: ByModule::new(),
+            netdev_drivers: ByModule::new(),
+            blind_spots: Vec::new(),
+        };
+        readers.layouts.revise(target, &readers.symbols);
+        readers.make();
+        Ok(readers)
+    }
+
+    /// Opens them anew if modules have come or gone, and names those.
+    pub fn follow_modules(
+        &mut self,
+        target: &dyn Target,
+        sources: &Sources,
+    ) -> Option<Vec<&'static str>> {
+        let loaded = Some(target.loaded_modules()).filter(|loaded| *loaded != self.loaded)?;
+        let before = std::mem::replace(&mut self.loaded, loaded);
+        match Self::open(target, sources, Some(self.layouts.vmlinux.clone())) {
+            Ok(readers) => *self = readers,
+            // Nothing that we knew of the modules holds.
+            Err(error) => {
+                (self.core, self.netdevs, self.verbs) = (None, None, ByModule::new());
+                self.layouts.abandon();
+                self.blind_spots = vec![blind_spot(None, format!("{error:#}"))];
+            }
+        }
+        let mut changed = super::modules();
+        changed.retain(|name| self.loaded.get(name) != before.get(name));
+        Some(changed)
+    }
+
+    /// Takes up what has been learnt of the layouts since the last pass, if anything has.
+    pub fn revise(&mut self, target: &dyn Target) -> Option<Revision> {
+        let revision = self.layouts.revise(target, &self.symbols)?;
+        self.make();
+        Some(revision)
+    }
+
+    fn make(&mut self) {
+        let (layouts, layout, symbols) = (&self.layouts, &self.layouts.layout, &self.symbols);
+        for &DriverSpec {
+            module, ref kind, ..
+        } in DRIVERS
+        {
+            match kind {
+                _ if !self.is_loaded(module) => {}
+                DriverKind::Verbs(open) => {
+                    let reader = explained(layouts, module, open(layout, symbols));
+                    self.verbs.insert(module, reader);
+                }
+                DriverKind::Netdev(spec, _) => {
+                    let reader = explained(layouts, module, (spec.open)(layout, symbols));
+                    self.netdev_drivers.insert(module, reader);
+                }
+                DriverKind::Ulp(spec) => {
+                    let reader = explained(layouts, module, (spec.open)(layout, symbols));
+                    self.ulps.insert(module, reader);
+                }
+            }
+        }
+        let mut blind_spots = Vec::new();
+        let mut go_without = |reason| blind_spots.push(blind_spot(None, reason));
+        let core = || explained(layouts, ib_core::MODULE, IbCore::new(layout, symbols));
+        let core = self.is_loaded(ib_core::MODULE).then(core);
+        self.core = core.and_then(|core| core.map_err(&mut go_without).ok());
+        let netdevs = explained(layouts, "vmlinux", Netdevs::new(layout, symbols));
+        self.netdevs = netdevs.map_err(go_without).ok();
+        self.rdma_cm = RdmaCm::resolve(layout).ok();
+        self.blind_spots = blind_spots;
+    }
+
+    pub fn is_loaded(&self, module: &str) -> bool {
+        self.layouts.modules.iter().any(|own| own.name == module)
+    }
+
+    pub fn devices(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<Device>> {
+        let core = self.core.as_ref();
+        core.map_or(Ok(Vec::new()), |core| core.devices(memory))
+    }
+
+    pub fn driver(&self, module: Option<&str>) -> Result<&dyn Driver, String> {
+        match module.and_then(|module| self.verbs.get(module)) {
+            Some(driver) => driver.as_deref().map_err(String::clone),
+            None => {
+                let name = module.unwrap_or("this driver");
+                Err(format!("qptrace cannot read the rings of {name}"))
+            }
         }
     }
-}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Outstanding {
-    /// Not counting padding.
-    pub requests: u32,
-    pub signaled: u32,
-}
-
-pub trait CompletionQueue {
-    /// Changes whenever an entry is taken. Called on every pass.
-    fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32>;
-
-    /// The entries from `consumer_index` on that are written and not taken. Called on every pass
-    /// in which the index stood still, so finding none must be cheap.
-    fn waiting(
-        &self,
-        memory: &dyn KernelMemory,
-        consumer_index: u32,
-    ) -> ReadResult<Vec<Completion>>;
-
-    /// Up to `count` entries that were taken before `consumer_index` and are not yet overwritten,
-    /// oldest first.
-    fn taken(
-        &self,
-        _: &dyn KernelMemory,
-        _consumer_index: u32,
-        _count: u32,
-    ) -> ReadResult<Vec<Completion>> {
-        Ok(Vec::new())
+    /// `None` if it has no netdev queues, or none has been open yet to learn their layout from.
+    pub fn netdev_driver(&self, module: &str) -> Option<Result<&dyn NetdevDriver, String>> {
+        let driver = self.netdev_drivers.get(module)?;
+        let is_early = driver.is_err() && self.layouts.awaits_objects(module);
+        (!is_early).then(|| driver.as_deref().map_err(String::clone))
     }
-
-    /// Asked only of a CQ that bears on a stalled queue.
-    fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Completion {
-    /// `None` in a CQ that serves one queue only.
-    pub qpn: Option<Qpn>,
-    pub side: Side,
-    /// The entry does not tell its side, and its CQ serves both.
-    pub side_is_a_guess: bool,
-    /// The status and the vendor's syndrome, unless it succeeded.
-    pub error: Option<(WcStatus, Option<u32>)>,
-}
-
-/// How a CQ tells its consumer of new entries, as far as host memory shows.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Notification {
-    pub cqn: Option<u32>,
-    pub armed: Option<bool>,
-    /// Its consumer does not expect an event for every entry.
-    pub polled_directly: bool,
-    pub eq: Option<EqState>,
-}
-
-/// What a driver and its layout let us read, besides the send ring.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sight {
-    pub completions: bool,
-    /// Whether a CQ waits for an event.
-    pub arming: bool,
-    /// Whether an event was lost on its way.
-    pub interrupts: bool,
-    pub qp_state: bool,
-    pub health: bool,
-}
-
-impl Sight {
-    pub const FULL: Self = Self {
-        completions: true,
-        arming: true,
-        interrupts: true,
-        qp_state: true,
-        health: true,
-    };
+pub fn blind_spot(device: Option<&str>, reason: String) -> BlindSpot {
+    let device = device.map(str::to_owned);
+    BlindSpot { device, reason }
 }

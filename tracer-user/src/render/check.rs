@@ -1,15 +1,17 @@
-//! The result of `check` as text.
+//! The result of `check`: devices, hooks, layouts, and the verdicts that those allow.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use serde::Serialize;
+
 use super::names::counted;
 use super::table::table;
 use super::terminal::printable;
-use super::{reach, text};
-use crate::collect::preflight::NO_DEVICE;
-use crate::collect::reach::Reach;
-use crate::detect::{QueueStatus, Summary};
+use super::{json, text};
+use crate::detect::{QueueStatus, Summary, Verdict};
+use crate::drivers::report::{LayoutReport, Queues};
+use crate::target::live::preflight::NO_DEVICE;
 use crate::trace::HookStatus;
 
 fn row<const N: usize>(cells: [Option<&str>; N]) -> Vec<String> {
@@ -29,7 +31,7 @@ fn section(
     Ok(())
 }
 
-pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[Reach]) -> io::Result<()> {
+pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[LayoutReport]) -> io::Result<()> {
     let header = summary.header;
     writeln!(
         out,
@@ -98,9 +100,9 @@ pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[Reach]) -> io::R
         row(["MODULE", "VERSION", "ORIGIN", "LAYOUT", "CHECKED"].map(Some)),
         modules,
     )?;
-    let within_reach = reach::lines(layouts);
-    if !within_reach.is_empty() {
-        writeln!(out, "{}\n", within_reach.join("\n"))?;
+    let verdicts = layout_lines(layouts);
+    if !verdicts.is_empty() {
+        writeln!(out, "{}\n", verdicts.join("\n"))?;
     }
     let hooks = &summary.coverage.hooks;
     let probes = hooks.iter().map(|hook| {
@@ -154,4 +156,88 @@ pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[Reach]) -> io::R
     lines
         .iter()
         .try_for_each(|line| writeln!(out, "{}", printable(line)))
+}
+
+/// Each verdict that applies to these queues, and whether what can be read of them allows it.
+fn verdicts(queues: Queues) -> Vec<(Verdict, bool)> {
+    let (Queues::Verbs(visible) | Queues::Netdev(visible)) = queues else {
+        return Vec::new();
+    };
+    let mut all = vec![
+        (Verdict::NoCompletions, visible.completions),
+        (
+            Verdict::MissedInterrupt,
+            visible.completions && visible.interrupts,
+        ),
+        (Verdict::NotPolled, visible.completions && visible.arming),
+        (Verdict::NoProgress, true),
+        (Verdict::DeviceStalled, visible.completions),
+    ];
+    match queues {
+        Queues::Netdev(_) => all.push((Verdict::TxTimeout, true)),
+        _ => all.extend([
+            (Verdict::UnsignaledFull, true),
+            (Verdict::QpError, visible.completions),
+            (Verdict::DrainStuck, visible.qp_state),
+            (Verdict::DeviceFatal, visible.health),
+        ]),
+    }
+    all
+}
+
+fn those(queues: Queues, possible: bool) -> Vec<&'static str> {
+    let chosen = verdicts(queues)
+        .into_iter()
+        .filter(|(_, is)| *is == possible);
+    chosen.map(|(verdict, _)| verdict.name()).collect()
+}
+
+/// The lines that follow the table of modules.
+fn layout_lines(all: &[LayoutReport]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for report in all {
+        let module = &report.module;
+        match report.queues {
+            None => {}
+            Some(Queues::Unreadable) => {
+                lines.push(format!("No verdict is within reach on {module}'s queues."))
+            }
+            Some(queues) => {
+                let kind = if matches!(queues, Queues::Netdev(_)) {
+                    "netdev queues"
+                } else {
+                    "QPs"
+                };
+                lines.push(format!("Verdicts within reach on {module}'s {kind}:"));
+                lines.extend(
+                    those(queues, true)
+                        .chunks(5)
+                        .map(|names| format!("  {}", names.join(", "))),
+                );
+                let beyond = those(queues, false);
+                lines.extend(
+                    (!beyond.is_empty()).then(|| format!("  but not {}", beyond.join(", "))),
+                );
+            }
+        }
+    }
+    for report in all {
+        let gaps = report.gaps.iter();
+        lines.extend(gaps.map(|gap| format!("Not discovered in {}: {gap}.", report.module)));
+    }
+    lines
+}
+
+pub fn layouts_json(out: &mut impl Write, all: &[LayoutReport]) -> io::Result<()> {
+    #[derive(Serialize)]
+    #[serde(tag = "type", rename = "layout")]
+    struct Line<'a> {
+        #[serde(flatten)]
+        report: &'a LayoutReport,
+        verdicts: Option<Vec<&'static str>>,
+    }
+    all.iter().try_for_each(|report| {
+        let verdicts = report.queues.map(|queues| those(queues, true));
+        json::line(out, &Line { report, verdicts })
+    })
 }

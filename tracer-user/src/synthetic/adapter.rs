@@ -1,10 +1,9 @@
 //! An mlx5 adapter with any number of QPs, laid out in memory as Debian's 6.12 would have it.
 
-use crate::collect::fake::FakeCollector;
-use crate::drivers::ib_core::{QpType, Table};
-use crate::target::fake::FakeMemory;
+use crate::rdma::ib_core::{QpType, Table};
+use crate::target::fake::{FakeMemory, FakeTarget};
 use crate::target::xarray::Xarrays;
-use crate::target::{Field, KernelAddress, Layout, Symbols};
+use crate::target::{Field, KernelAddress, Layout};
 
 const ENTRIES: u32 = 16;
 const ENTRY_BYTES: usize = 64;
@@ -26,7 +25,7 @@ struct Qp {
 }
 
 pub struct Adapter {
-    pub memory: FakeMemory,
+    memory: FakeMemory,
     layout: Layout,
     devices: KernelAddress,
     qps: Vec<Qp>,
@@ -62,10 +61,11 @@ impl Adapter {
         adapter
     }
 
-    pub fn collector(&self) -> FakeCollector {
-        let kallsyms = format!("{:x} d devices\t[ib_core]\n", self.devices.0);
-        let symbols = Symbols::parse(kallsyms.as_bytes(), &["devices"], &[]);
-        FakeCollector::new(self.layout.clone(), symbols, "mlx5_ib")
+    pub fn target(&self) -> FakeTarget {
+        FakeTarget {
+            device_names: vec!["mlx5_0".to_owned()],
+            ..super::target(&self.memory, &self.layout, self.devices, "mlx5_ib")
+        }
     }
 
     fn field(&self, path: &str) -> Field {

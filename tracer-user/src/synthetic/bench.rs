@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use super::Watch;
 use super::adapter::Adapter;
 use crate::render::json;
+use crate::session::Run;
 use crate::target::live::clock;
-use crate::trace::{FORMAT, Header, Record};
+use crate::trace::Record;
 
 const PASSES: usize = 15;
 const POSTS_PER_PASS: u32 = 4;
@@ -38,11 +38,11 @@ pub fn main() -> Result<()> {
         return write_trace(&mut adapter, args.busy, path, bytes);
     }
     let before = peak_megabytes()?;
-    let (mut watch, mut times) = (Watch::new(&adapter), Vec::new());
+    let (mut watch, mut times) = (super::run(adapter.target()), Vec::new());
     for _ in 0..PASSES {
         adapter.work(args.busy, POSTS_PER_PASS, 1);
         let start = clock::cpu_time();
-        watch.pass(&adapter);
+        watch.pass(false);
         times.push(clock::cpu_time() - start);
     }
     let megabytes = peak_megabytes()? - before;
@@ -53,7 +53,7 @@ pub fn main() -> Result<()> {
 }
 
 /// A pass that skipped queues would be quick, too.
-fn check(watch: &Watch, args: &Args) -> Result<()> {
+fn check(watch: &Run, args: &Args) -> Result<()> {
     let last_head = POSTS_PER_PASS * PASSES as u32;
     let rings = (watch.detector.queues()).filter_map(|queue| queue.sample.ring);
     let heads: Vec<_> = rings.map(|ring| ring.head).collect();
@@ -79,15 +79,12 @@ fn peak_megabytes() -> Result<f64> {
 
 fn write_trace(adapter: &mut Adapter, busy: u32, path: &Path, bytes: u64) -> Result<()> {
     let mut out = BufWriter::with_capacity(1 << 20, File::create(path)?);
-    let header = Header {
-        format: FORMAT,
-        ..Header::default()
-    };
-    json::line(&mut out, &Record::Header(Box::new(header)))?;
-    let mut watch = Watch::new(adapter);
+    let mut watch = super::run(adapter.target());
+    let header = Box::new(watch.detector.header().clone());
+    json::line(&mut out, &Record::Header(header))?;
     while out.stream_position()? < bytes {
         adapter.work(busy, POSTS_PER_PASS, 1);
-        for record in watch.pass(adapter) {
+        for record in watch.pass(false).records {
             json::line(&mut out, &record)?;
         }
     }

@@ -1,48 +1,105 @@
-//! The real sampler and detector on made-up kernel memory, for tests and `cargo xtask bench`.
+//! The real run on made-up kernel memory, for tests and `cargo xtask bench`.
 
 mod adapter;
 #[cfg(feature = "synthetic")]
 pub mod bench;
 
-use self::adapter::Adapter;
-use crate::collect::fake::FakeCollector;
-use crate::detect::Detector;
-use crate::trace::{Header, Record};
+use crate::drivers::Sources;
+use crate::probes::Attach;
+use crate::rdma::netdev::NAMESPACES;
+use crate::sampler::Selection;
+use crate::session::{Options, Run};
+use crate::target::fake::{FakeMemory, FakeTarget};
+use crate::target::{KernelAddress, Layout, Symbols};
+use crate::trace::Settings;
 
-struct Watch {
-    collector: FakeCollector,
-    detector: Detector,
+/// `devices` is the RDMA core's table of them.
+pub fn target(
+    memory: &FakeMemory,
+    layout: &Layout,
+    devices: KernelAddress,
+    driver: &'static str,
+) -> FakeTarget {
+    let namespaces = memory.allocate(16);
+    memory.set_pointer(namespaces, namespaces);
+    let [devices, namespaces] = [devices.0, namespaces.0];
+    let kallsyms = format!("{devices:x} d devices\t[ib_core]\n{namespaces:x} D {NAMESPACES}\n");
+    FakeTarget {
+        memory: memory.clone(),
+        layout: layout.clone(),
+        symbols: Symbols::parse(kallsyms.as_bytes(), &["devices", NAMESPACES], &[]),
+        modules: vec!["ib_core", "mlx5_core", driver],
+        ..FakeTarget::default()
+    }
 }
 
-impl Watch {
-    fn new(adapter: &Adapter) -> Self {
-        Self {
-            collector: adapter.collector(),
-            detector: Detector::new(Header::default()),
-        }
-    }
-
-    fn pass(&mut self, adapter: &Adapter) -> Vec<Record> {
-        let records = self.collector.pass(&adapter.memory);
-        records.iter().for_each(|record| self.detector.push(record));
-        records
-    }
+/// Of every queue, with no probes.
+pub fn run(target: FakeTarget) -> Run {
+    let options = Options {
+        settings: Settings::default(),
+        selection: Selection {
+            max_queues: usize::MAX,
+            ..Selection::default()
+        },
+        layouts: Sources::default(),
+        attach: Attach::None,
+        exact_errors: false,
+        recording: false,
+    };
+    Run::start(Box::new(target), options).unwrap()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::adapter::Adapter;
     use super::*;
     use crate::detect::Verdict;
+    use crate::trace::Record;
+
+    fn clocks(records: Vec<Record>) -> Vec<i64> {
+        let offset = |record| match record {
+            Record::Clock { wall_offset_ns, .. } => Some(wall_offset_ns),
+            _ => None,
+        };
+        records.into_iter().filter_map(offset).collect()
+    }
+
+    #[test]
+    fn the_wall_clock_is_recorded_once_it_has_moved_and_in_every_frame() {
+        const MS: i64 = 1_000_000;
+        let target = Adapter::new(1).target();
+        let offset = target.wall_offset_ns.clone();
+        let mut watch = run(target);
+        let mut at = |now| {
+            offset.set(now);
+            (clocks(watch.pass(false).records), clocks(watch.frame(0)))
+        };
+        assert_eq!(at(3 * MS), (vec![], vec![0]));
+        assert_eq!(
+            at(6 * MS),
+            (vec![6 * MS], vec![6 * MS]),
+            "small steps add up"
+        );
+        assert_eq!(at(6 * MS), (vec![], vec![6 * MS]));
+        assert_eq!(at(-900 * MS), (vec![-900 * MS], vec![-900 * MS]));
+    }
 
     #[test]
     fn an_idle_queue_adds_no_record() {
         let mut adapter = Adapter::new(1000);
-        let mut watch = Watch::new(&adapter);
-        watch.pass(&adapter);
+        let mut watch = run(adapter.target());
+        watch.pass(false);
         adapter.work(10, 4, 0);
-        assert_eq!(watch.pass(&adapter).len(), 100 + 1, "the busy, and a tick");
+        assert_eq!(
+            watch.pass(false).records.len(),
+            100 + 1,
+            "the busy, and a tick"
+        );
         for _ in 0..20 {
-            assert!(matches!(watch.pass(&adapter)[..], [Record::Tick { .. }]));
+            assert!(matches!(
+                watch.pass(false).records[..],
+                [Record::Tick { .. }]
+            ));
         }
         assert_eq!(watch.detector.queues().count(), 1000);
     }
@@ -50,12 +107,12 @@ mod tests {
     #[test]
     fn a_queue_that_stops_after_a_long_rest_is_found_among_idle_ones() {
         let mut adapter = Adapter::new(100);
-        let mut watch = Watch::new(&adapter);
+        let mut watch = run(adapter.target());
         for pass in 0..40 {
             if pass == 20 {
                 adapter.work(1, 4, 1);
             }
-            watch.pass(&adapter);
+            watch.pass(false);
         }
         let findings = watch.detector.findings();
         let found: Vec<_> = findings.map(|f| (f.verdict, f.lqpn.unwrap().0)).collect();

@@ -3,14 +3,12 @@
 //! This only indexes the types. btf-rs, which decodes them, took 240 to 380 million instructions
 //! and up to 43 MB for the same lookups, and that would be most of a `scan`'s start.
 
-use std::path::Path;
 use std::sync::Arc;
-use std::{fs, io};
 
 use bytes::Buf;
 use rustc_hash::FxHashMap;
 
-use super::Field;
+use super::{Field, Layout};
 
 const MAGIC: u16 = 0xeb9f;
 /// Typedefs and anonymous members nest no deeper in any kernel; damaged BTF may loop.
@@ -92,12 +90,7 @@ fn hash(name: &[u8]) -> u64 {
 }
 
 impl Btf {
-    /// `name` is `vmlinux`, or a module together with vmlinux's BTF as `base`.
-    pub fn of_running(name: &str, base: Option<Arc<Btf>>) -> io::Result<Self> {
-        let bytes = fs::read(Path::new("/sys/kernel/btf").join(name))?;
-        Self::parse(&bytes, base).ok_or_else(|| io::Error::other("its BTF is of an unknown form"))
-    }
-
+    /// A module's BTF needs vmlinux's as `base`.
     pub fn parse(bytes: &[u8], base: Option<Arc<Btf>>) -> Option<Self> {
         let [
             magic,
@@ -236,6 +229,18 @@ impl Btf {
     pub fn own_field(&self, path: &str) -> Option<Field> {
         let id = self.struct_id(path.split('.').next()?)?;
         self.field(path).filter(|_| id >= self.first_id)
+    }
+
+    /// Those of `paths` that it describes.
+    pub fn layout<'a>(&self, paths: impl Iterator<Item = &'a str>, out_of_tree: bool) -> Layout {
+        let lookup = if out_of_tree {
+            Self::own_field
+        } else {
+            Self::field
+        };
+        paths
+            .filter_map(|path| Some((path, lookup(self, path)?)))
+            .collect()
     }
 
     /// Whether these bytes go on from a kernel's BTF, whose strings begin with the empty one.

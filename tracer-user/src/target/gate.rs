@@ -11,27 +11,19 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::paging::{PAGE, PRESENT, Paging};
 use super::{KernelAddress, KernelMemory, ReadError, ReadResult, Span, Symbols};
 
 /// The kernel's image and its modules. The fixmap, which holds registers, lies above.
 const IMAGES: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_ff00_0000;
-pub(super) const FOUR_LEVEL_START: u64 = 0xffff_8000_0000_0000;
-const FIVE_LEVEL_START: u64 = 0xff00_0000_0000_0000;
-/// Where the direct map lies in a kernel that cannot move it.
-pub(super) const FIXED_DIRECT_MAP: u64 = 0xffff_8880_0000_0000;
-
-pub(super) const PAGE: u64 = 4096;
-pub(super) const PRESENT: u64 = 1;
-pub(super) const HUGE: u64 = 1 << 7;
-pub(super) const FRAME: u64 = 0x000f_ffff_ffff_f000;
+pub const SYMBOLS: [&str; 3] = ["page_offset_base", "physical_mask", "init_top_pgt"];
 
 pub struct RamGate<M> {
     raw: M,
     ram: Vec<Range<u64>>,
-    direct_map: u64,
+    paging: Paging,
     top_table: KernelAddress,
-    /// Leaves out the bits that mark a page as encrypted.
-    frame_mask: u64,
+
     table_entries: RefCell<FxHashMap<KernelAddress, u64>>,
 }
 
@@ -57,21 +49,15 @@ pub fn system_ram(iomem: &str) -> Vec<Range<u64>> {
 }
 
 impl<M: KernelMemory> RamGate<M> {
-    pub const SYMBOLS: [&str; 3] = ["page_offset_base", "init_top_pgt", "physical_mask"];
-
     pub fn new(raw: M, ram: Vec<Range<u64>>, symbols: &Symbols) -> ReadResult<Self> {
-        let [direct_map, top_table, frame_mask] = Self::SYMBOLS.map(|name| {
+        let in_image = |name| {
             symbols
                 .address(None, name)
-                .filter(|address| IMAGES.contains(&address.0))
-        });
-        let variable = |address: Option<KernelAddress>, default| match address {
-            Some(address) => Ok((&raw as &dyn KernelMemory).pointer(address)?.0),
-            None => Ok(default),
+                .filter(|at| IMAGES.contains(&at.0))
         };
+        let [base, mask, top_table] = SYMBOLS.map(in_image);
         Ok(Self {
-            direct_map: variable(direct_map, FIXED_DIRECT_MAP)?,
-            frame_mask: variable(frame_mask, FRAME)? & FRAME,
+            paging: Paging::read(&raw, [base, mask])?,
             top_table: top_table.ok_or(ReadError::Implausible(
                 "the kernel lists no data symbols (CONFIG_KALLSYMS_ALL is off)",
             ))?,
@@ -101,49 +87,35 @@ impl<M: KernelMemory> RamGate<M> {
         let (start, len) = (span.address.0, span.len as u64);
         (IMAGES.contains(&start) && len <= IMAGES.end - start)
             || start
-                .checked_sub(self.direct_map)
+                .checked_sub(self.paging.direct_map.0)
                 .is_some_and(|physical| self.is_ram(physical, len))
-    }
-
-    fn through_direct_map(&self, physical: u64, len: u64) -> ReadResult<KernelAddress> {
-        if !self.is_ram(physical, len) {
-            return Err(ReadError::NotRam);
-        }
-        Ok(KernelAddress(self.direct_map) + physical)
     }
 
     fn table_entry(&self, address: KernelAddress) -> ReadResult<u64> {
         if let Some(&entry) = self.table_entries.borrow().get(&address) {
             return Ok(entry);
         }
-        let entry = (&self.raw as &dyn KernelMemory).pointer(address)?.0;
-        if entry & PRESENT == 0 {
-            return Err(ReadError::Unmapped);
+        if !self.admits_as_is(Span { address, len: 8 }) {
+            return Err(ReadError::NotRam);
         }
-        self.table_entries.borrow_mut().insert(address, entry);
+        let entry = (&self.raw as &dyn KernelMemory).pointer(address)?.0;
+        if entry & PRESENT != 0 {
+            self.table_entries.borrow_mut().insert(address, entry);
+        }
         Ok(entry)
     }
 
     /// The direct map's address for `len` bytes within one page.
     fn translate(&self, address: u64, len: u64) -> ReadResult<KernelAddress> {
-        let (lowest, mut shift) = match self.direct_map {
-            FOUR_LEVEL_START.. => (FOUR_LEVEL_START, 39),
-            _ => (FIVE_LEVEL_START, 48),
-        };
+        let ((lowest, _), entry) = (self.paging.top(), |at| self.table_entry(at));
         if address < lowest {
             return Err(ReadError::NotRam);
         }
-        let mut table = self.top_table;
-        loop {
-            let entry = self.table_entry(table + (address >> shift & 511) * 8)?;
-            let frame = entry & self.frame_mask;
-            if shift == 12 || (shift <= 30 && entry & HUGE != 0) {
-                let within = (1 << shift) - 1;
-                return self.through_direct_map(frame & !within | address & within, len);
-            }
-            table = self.through_direct_map(frame, PAGE)?;
-            shift -= 9;
-        }
+        let physical = self.paging.walk(self.top_table, address, entry)?;
+        let place = self
+            .is_ram(physical, len)
+            .then(|| self.paging.direct_map + physical);
+        place.ok_or(ReadError::NotRam)
     }
 
     /// Appends the admitted spans that together show `span`.

@@ -3,6 +3,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::*;
+use crate::target::paging::FIXED_DIRECT_MAP;
 
 const TOP_TABLE: u64 = 0xffff_ffff_8200_0000;
 const DIRECT_MAP_VARIABLE: u64 = 0xffff_ffff_8300_0000;
@@ -41,7 +42,7 @@ fn gate(direct_map: u64, levels: u64) -> RamGate<Machine> {
     words.extend([(table, 0x9000 | PRESENT), (table + 8, BAR | PRESENT)]);
     let kallsyms =
         format!("{TOP_TABLE:x} D init_top_pgt\n{DIRECT_MAP_VARIABLE:x} D page_offset_base\n");
-    let symbols = Symbols::parse(kallsyms.as_bytes(), &RamGate::<Machine>::SYMBOLS, &[]);
+    let symbols = Symbols::parse(kallsyms.as_bytes(), &SYMBOLS, &[]);
     let machine = Machine {
         words,
         ..Machine::default()

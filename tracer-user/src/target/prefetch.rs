@@ -19,7 +19,7 @@ pub struct Script(Vec<Span>);
 
 struct Replay<'a> {
     memory: &'a dyn KernelMemory,
-    script: RefCell<&'a mut Vec<Span>>,
+    script: RefCell<Vec<Span>>,
     fetched: Cell<(&'a [u8], &'a [ReadResult<()>])>,
     position: Cell<usize>,
 }
@@ -50,36 +50,36 @@ impl KernelMemory for Replay<'_> {
 /// Calls `visit` on each object, with memory that has its usual reads at hand.
 pub fn for_each<'a, T: 'a>(
     memory: &dyn KernelMemory,
-    objects: impl Iterator<Item = (&'a mut Script, T)>,
-    mut visit: impl FnMut(&dyn KernelMemory, T),
+    objects: impl Iterator<Item = &'a mut T>,
+    script: impl Fn(&mut T) -> &mut Script,
+    mut visit: impl FnMut(&dyn KernelMemory, &mut T),
 ) {
     let mut objects = objects.peekable();
     let (mut batch, mut spans, mut bytes, mut results) = (vec![], vec![], vec![], vec![]);
     while objects.peek().is_some() {
         batch.extend(objects.by_ref().take(OBJECTS_PER_BATCH));
         spans.clear();
-        spans.extend(batch.iter().flat_map(|(script, _)| &script.0));
+        spans.extend(batch.iter_mut().flat_map(|object| &script(object).0));
         let size = |spans: &[Span]| spans.iter().map(|span| span.len).sum();
         bytes.resize(size(&spans), 0);
         results.clear();
         memory.read_batch(&spans, &mut bytes, &mut results);
         let (mut bytes, mut results) = (&bytes[..], &results[..]);
-        for (Script(script), object) in batch.drain(..) {
-            let fetched;
-            (fetched, bytes, results) = {
-                let (own_bytes, bytes) = bytes.split_at(size(script));
-                let (own_results, results) = results.split_at(script.len());
-                ((own_bytes, own_results), bytes, results)
-            };
+        for object in batch.drain(..) {
+            let own = std::mem::take(&mut script(object).0);
+            let (own_bytes, own_results);
+            (own_bytes, bytes) = bytes.split_at(size(&own));
+            (own_results, results) = results.split_at(own.len());
             let replay = Replay {
                 memory,
-                script: RefCell::new(script),
-                fetched: Cell::new(fetched),
+                script: RefCell::new(own),
+                fetched: Cell::new((own_bytes, own_results)),
                 position: Cell::new(0),
             };
             visit(&replay, object);
-            let used = replay.position.get();
-            script.truncate(used);
+            let mut used = replay.script.into_inner();
+            used.truncate(replay.position.get());
+            script(object).0 = used;
         }
     }
 }
@@ -91,9 +91,14 @@ mod tests {
 
     fn chase(memory: &FakeMemory, script: &mut Script, start: KernelAddress) -> u64 {
         let mut value = 0;
-        for_each(memory, [(script, ())].into_iter(), |memory, ()| {
-            value = memory.pointer(memory.pointer(start).unwrap()).unwrap().0;
-        });
+        for_each(
+            memory,
+            [script].into_iter(),
+            |own| own,
+            |memory, _| {
+                value = memory.pointer(memory.pointer(start).unwrap()).unwrap().0;
+            },
+        );
         value
     }
 

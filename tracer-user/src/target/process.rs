@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use bytes::Buf;
 
-use super::gate::{FIXED_DIRECT_MAP, FOUR_LEVEL_START, FRAME, HUGE, PAGE, PRESENT};
 use super::layout::offsets;
+use super::paging::{FIXED_DIRECT_MAP, PAGE, Paging, variable};
 use super::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols};
 
 offsets! {
@@ -19,7 +19,7 @@ offsets! {
     }
 }
 
-pub const SYMBOLS: [&str; 2] = ["page_offset_base", "vmemmap_base"];
+pub const SYMBOLS: [&str; 3] = ["page_offset_base", "physical_mask", "vmemmap_base"];
 
 /// Where the array of `struct page` lies in a kernel that cannot move it.
 const FIXED_PAGE_ARRAY: u64 = 0xffff_ea00_0000_0000;
@@ -33,20 +33,15 @@ const BAD_LIST: ReadError = ReadError::Implausible("the list of pinned pages doe
 pub struct ProcessMemory {
     fields: PageFields,
     /// The kernel's variables for [`SYMBOLS`].
-    bases: [Option<KernelAddress>; 2],
+    variables: [Option<KernelAddress>; 3],
 }
 
 impl ProcessMemory {
     pub fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
         Ok(Self {
             fields: PageFields::resolve(layout)?,
-            bases: SYMBOLS.map(|name| symbols.address(None, name)),
+            variables: SYMBOLS.map(|name| symbols.address(None, name)),
         })
-    }
-
-    fn base(&self, memory: &dyn KernelMemory, which: usize) -> ReadResult<KernelAddress> {
-        let fixed = KernelAddress([FIXED_DIRECT_MAP, FIXED_PAGE_ARRAY][which]);
-        self.bases[which].map_or(Ok(fixed), |variable| memory.pointer(variable))
     }
 
     /// The pages that hold the first `len` bytes of a scatterlist. They stay the ones that the
@@ -57,8 +52,9 @@ impl ProcessMemory {
         mut piece: KernelAddress,
         len: u64,
     ) -> ReadResult<Rc<[KernelAddress]>> {
-        let f = &self.fields;
-        let (direct_map, page_array) = (self.base(memory, 0)?, self.base(memory, 1)?);
+        let (f, [base, _, vmemmap]) = (&self.fields, self.variables);
+        let direct_map = variable(memory, base, FIXED_DIRECT_MAP)?;
+        let page_array = variable(memory, vmemmap, FIXED_PAGE_ARRAY)?;
         let (wanted, mut pages) = (len.div_ceil(PAGE) as usize, Vec::new());
         if wanted > MAX_PAGES {
             return Err(BAD_LIST);
@@ -115,23 +111,38 @@ impl ProcessMemory {
         mm: KernelAddress,
         address: u64,
     ) -> ReadResult<KernelAddress> {
-        let direct_map = self.base(memory, 0)?;
-        let mut shift = if direct_map.0 < FOUR_LEVEL_START {
-            48
-        } else {
-            39
-        };
-        let mut table = memory.pointer(mm + self.fields.top_table)?;
-        loop {
-            let entry = memory.pointer(table + (address >> shift & 511) * 8)?.0;
-            if entry & PRESENT == 0 {
-                return Err(ReadError::Unmapped);
-            }
-            if shift == 12 || (shift <= 30 && entry & HUGE != 0) {
-                let within = (1 << shift) - 1;
-                return Ok(direct_map + (entry & FRAME & !within | address & within));
-            }
-            (table, shift) = (direct_map + (entry & FRAME), shift - 9);
+        let [base, mask, _] = self.variables;
+        let paging = Paging::read(memory, [base, mask])?;
+        let table = memory.pointer(mm + self.fields.top_table)?;
+        Ok(paging.direct_map + paging.walk(table, address, |at| Ok(memory.pointer(at)?.0))?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::Field;
+    use crate::target::fake::FakeMemory;
+
+    #[test]
+    fn a_process_is_read_where_page_table_entries_are_marked_as_encrypted() {
+        const ENCRYPTED: u64 = 1 << 47;
+        let memory = FakeMemory::default();
+        let pages = [(); 5].map(|()| memory.allocate(PAGE as usize));
+        for pair in pages.windows(2) {
+            let entry = (pair[1].0 - FakeMemory::BASE) | ENCRYPTED | 1;
+            memory.set_pointer(pair[0], KernelAddress(entry));
         }
+        let [mm, mask] = [8; 2].map(|size| memory.allocate(size));
+        memory.set_pointer(mm, pages[0]);
+        memory.set_pointer(mask, KernelAddress(!ENCRYPTED));
+        memory.write(pages[4] + 40, &[7]);
+        let fields = PageFields::FIELDS
+            .paths()
+            .map(|path| (path, Field::new(0, 8)));
+        let kallsyms = format!("{:x} D physical_mask\n", mask.0);
+        let symbols = Symbols::parse(kallsyms.as_bytes(), &SYMBOLS, &[]);
+        let processes = ProcessMemory::new(&fields.collect(), &symbols).unwrap();
+        assert_eq!(processes.words(&memory, mm, 40, 1), [7]);
     }
 }

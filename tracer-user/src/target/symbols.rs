@@ -1,8 +1,5 @@
-//! The few symbols that we need, from `/proc/kallsyms`.
+//! The few symbols that we need, from text in the form of `/proc/kallsyms`.
 
-use std::fs;
-
-use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::KernelAddress;
@@ -13,17 +10,6 @@ pub struct Symbols(FxHashMap<String, Vec<(Option<String>, KernelAddress)>>);
 
 impl Symbols {
     /// Keeps the symbols called `names`, and all of those in `modules`.
-    pub fn read(names: &[&str], modules: &[&str]) -> Result<Self> {
-        let kallsyms = fs::read("/proc/kallsyms").context("cannot read /proc/kallsyms")?;
-        let symbols = Self::parse(&kallsyms, names, modules);
-        ensure!(
-            symbols.0.values().flatten().any(|(_, at)| !at.is_null()),
-            "/proc/kallsyms hides the kernel's addresses; allow root to see them with \
-             \"sysctl kernel.kptr_restrict=1\""
-        );
-        Ok(symbols)
-    }
-
     pub fn parse(kallsyms: &[u8], names: &[&str], modules: &[&str]) -> Self {
         let mut symbols = Self::default();
         let mut start = 0;
@@ -52,6 +38,11 @@ impl Symbols {
             places.push((module.map(text), KernelAddress(address)));
         }
         Some(())
+    }
+
+    /// Without privilege they all read as zero.
+    pub fn has_addresses(&self) -> bool {
+        self.0.values().flatten().any(|(_, at)| !at.is_null())
     }
 
     /// Whether the module was loaded, if it is one whose symbols were kept.

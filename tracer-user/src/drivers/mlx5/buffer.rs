@@ -1,8 +1,8 @@
 //! mlx5's rings, which lie in pages that need not be neighbours.
 
-use crate::drivers::Outstanding;
 use crate::drivers::mellanox;
-use crate::drivers::slots::{BAD_GEOMETRY, Pages, Slots, be32};
+use crate::rdma::Outstanding;
+use crate::rdma::ring_buffer::{BAD_GEOMETRY, Pages, RingBuffer, be32};
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory, ReadResult};
 use crate::trace::Qpn;
@@ -32,7 +32,11 @@ pub struct WorkRequest {
 }
 
 impl BufferFields {
-    pub fn open(&self, memory: &dyn KernelMemory, control: KernelAddress) -> ReadResult<Slots> {
+    pub fn open(
+        &self,
+        memory: &dyn KernelMemory,
+        control: KernelAddress,
+    ) -> ReadResult<RingBuffer> {
         let [fragments, mask, first, log_stride, log_per_fragment] = memory.fields(
             control,
             [
@@ -47,7 +51,7 @@ impl BufferFields {
             return Err(BAD_GEOMETRY);
         }
         let pages = Pages::Listed(KernelAddress(fragments), self.fragment);
-        Slots::masked(pages, (first & 0xffff) << log_stride, mask, log_stride)
+        RingBuffer::masked(pages, (first & 0xffff) << log_stride, mask, log_stride)
     }
 }
 
@@ -60,7 +64,7 @@ pub fn last_block(entry: &[u8]) -> &[u8] {
 /// them, as when the ring moved on while it was read.
 pub fn work_requests(
     memory: &dyn KernelMemory,
-    ring: &Slots,
+    ring: &RingBuffer,
     span: (u16, u16),
 ) -> ReadResult<Option<Vec<WorkRequest>>> {
     chain(memory, ring, span, None)
@@ -69,7 +73,7 @@ pub fn work_requests(
 /// The same where `from` need not begin a request: the chain starts at the first that is `qpn`'s.
 pub fn whole_requests(
     memory: &dyn KernelMemory,
-    ring: &Slots,
+    ring: &RingBuffer,
     span: (u16, u16),
     qpn: Qpn,
 ) -> ReadResult<Option<Vec<WorkRequest>>> {
@@ -78,7 +82,7 @@ pub fn whole_requests(
 
 fn chain(
     memory: &dyn KernelMemory,
-    ring: &Slots,
+    ring: &RingBuffer,
     (from, to): (u16, u16),
     sought: Option<Qpn>,
 ) -> ReadResult<Option<Vec<WorkRequest>>> {
@@ -112,7 +116,7 @@ fn chain(
     Ok((next == to).then_some(requests))
 }
 
-pub fn tally(requests: &[WorkRequest]) -> Outstanding {
+pub fn count_requests(requests: &[WorkRequest]) -> Outstanding {
     let count = |test: fn(&&WorkRequest) -> bool| requests.iter().filter(test).count() as u32;
     Outstanding {
         requests: count(|request| request.opcode != NOP),

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 
 use super::buffer::{BufferFields, last_block};
-use crate::drivers::slots::{Pages, Slots};
-use crate::drivers::{Completion, CompletionQueue, Notification, mellanox};
+use crate::drivers::mellanox;
+use crate::rdma::ring_buffer::{Pages, RingBuffer};
+use crate::rdma::{Completion, CompletionQueue, Notification};
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
 use crate::trace::{EqState, Qpn, Side};
@@ -69,11 +70,11 @@ pub struct Cq {
 }
 
 /// The adapter flips the last bit of an entry on each lap, in CQs and EQs alike.
-fn is_written(ring: &Slots, index: u32, entry: &[u8]) -> bool {
+fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
     (last_block(entry)[63] & 1 != 0) == ring.is_odd_lap(index)
 }
 
-pub fn is_valid(ring: &Slots, index: u32, entry: &[u8]) -> bool {
+pub fn is_valid(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
     !is_unwritten(entry) && is_written(ring, index, entry)
 }
 
@@ -101,7 +102,7 @@ pub fn decode(entry: &[u8]) -> Option<Completion> {
 }
 
 impl Cq {
-    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<Slots> {
+    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
         let ring = self.fields.buffers.open(memory, self.buffer)?;
         match self.mask {
             Some(mask) => ring.with_mask(u32::from_le_bytes(memory.array(mask)?).into()),
@@ -133,7 +134,7 @@ impl Cq {
             None => {
                 let [piece, entries] = memory.fields(eq, [fields.piece?, fields.entries?]).ok()?;
                 let pages = Pages::Contiguous(memory.pointer(KernelAddress(piece)).ok()?);
-                Slots::masked(pages, 0, entries.wrapping_sub(1), LOG_EVENT_SIZE).ok()?
+                RingBuffer::masked(pages, 0, entries.wrapping_sub(1), LOG_EVENT_SIZE).ok()?
             }
         };
         let waits =

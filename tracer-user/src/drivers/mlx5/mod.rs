@@ -3,6 +3,7 @@
 
 mod buffer;
 mod cq;
+mod discovery;
 pub mod netdev;
 mod user;
 
@@ -12,15 +13,14 @@ use tracer_common::{ABSENT, RingOffsets};
 
 use self::buffer::BufferFields;
 use self::cq::{CoreCqFields, Cq, EqFields};
-pub use self::user::UMEM_OF_RECORD_PAGE;
 use self::user::devx::DevxFields;
 use self::user::{UserFields, UserQueues};
-use super::hooks::{HookSpec, Role};
-use super::ib_core::{Qp, QpType};
-use super::mellanox::{self, async_event};
-use super::{
-    BypassingQp, CompletionQueue, Driver, DriverSpec, OpenedQp, Outstanding, RingReading, SendRing,
-    Sight,
+use super::mellanox;
+use crate::rdma::hooks::{HookSpec, Role};
+use crate::rdma::ib_core::{Qp, QpType};
+use crate::rdma::{
+    CompletionQueue, Driver, DriverKind, DriverSpec, OpenedQp, Outstanding, RingReading, SendRing,
+    UntrackedQp, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::process::PageFields;
@@ -28,6 +28,7 @@ use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use crate::trace::DeviceFault;
+use crate::trace::codes::IbEvent;
 
 const MODULE: &str = "mlx5_ib";
 
@@ -48,10 +49,19 @@ pub const SPEC: DriverSpec = DriverSpec {
         // The ops table holds a wrapper with no hook site, and drains do not go through it.
         HookSpec::new(MODULE, "mlx5_ib_post_send", Role::Post),
         HookSpec::new(MODULE, "mlx5_ib_poll_cq", Role::Poll),
-        HookSpec::new(MODULE, "mlx5_ib_qp_event", Role::QpAsync(async_event)),
-        HookSpec::new(MODULE, "mlx5_ib_cq_event", Role::CqAsync(async_event)),
+        HookSpec::new(
+            MODULE,
+            "mlx5_ib_qp_event",
+            Role::QpAsync(IbEvent::from_mellanox),
+        ),
+        HookSpec::new(
+            MODULE,
+            "mlx5_ib_cq_event",
+            Role::CqAsync(IbEvent::from_mellanox),
+        ),
     ],
-    open: |layout, symbols| Ok(Box::new(Mlx5::new(layout, symbols)?)),
+    discovery: discovery::VERBS_STEPS,
+    kind: DriverKind::Verbs(|layout, symbols| Ok(Box::new(Mlx5::new(layout, symbols)?))),
 };
 
 offsets! {
@@ -200,22 +210,22 @@ impl Driver for Mlx5 {
         })
     }
 
-    fn bypassing_qps(
+    fn untracked_qps(
         &self,
         memory: &dyn KernelMemory,
         device: KernelAddress,
         domains: &[KernelAddress],
-    ) -> Vec<BypassingQp> {
+    ) -> Vec<UntrackedQp> {
         let qps = self.devx.map(|devx| devx.qps(memory, device, domains));
         qps.unwrap_or_default()
     }
 
-    fn sight(&self) -> Sight {
+    fn visibility(&self) -> Visibility {
         let arming = self
             .cq
             .as_ref()
             .is_some_and(|(_, shared)| shared.shows_arming());
-        Sight {
+        Visibility {
             completions: self.cq.is_some(),
             arming,
             interrupts: arming,
@@ -284,6 +294,6 @@ impl SendRing for KernelRing {
         if entries.iter().all(|entry| entry.opcode != buffer::SET_PSV) {
             entries.drain(..entries.len().saturating_sub(self.outstanding as usize));
         }
-        Ok(Some(buffer::tally(&entries)))
+        Ok(Some(buffer::count_requests(&entries)))
     }
 }

@@ -2,21 +2,25 @@
 
 use std::rc::Rc;
 
-use tracer_common::{RingAddresses, RingOffsets};
+use tracer_common::RingOffsets;
 
 use super::buffer::{self, BufferFields};
 use super::cq::{self, CoreCqFields, Cq, EqFields};
-use crate::drivers::hooks::{HookSpec, Role};
-use crate::drivers::netdev::{Netdev, TxQueue};
-use crate::drivers::slots::OVERFULL;
-use crate::drivers::{CompletionQueue, Outstanding, RingReading, SendRing, Sight};
-use crate::target::layout::{FieldSet, offsets};
+use super::discovery;
+use crate::rdma::hooks::{HookSpec, Role};
+use crate::rdma::netdev::{Netdev, TxQueue};
+use crate::rdma::ring_buffer::OVERFULL;
+use crate::rdma::{
+    CompletionQueue, DriverKind, DriverSpec, InterfaceSpec, NetdevDriver, Outstanding, RingReading,
+    SendQueue, SendQueueSpec, SendRing, Visibility,
+};
+use crate::target::layout::offsets;
 use crate::target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
+    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult,
 };
 use crate::trace::{Ring, RingUnit};
 
-pub const MODULE: &str = "mlx5_core";
+const MODULE: &str = "mlx5_core";
 
 offsets! {
     struct SqFields in "mlx5_core" {
@@ -39,34 +43,36 @@ offsets! {
     }
 }
 
-pub const FIELDS: &[FieldSet] = &[
-    SqFields::FIELDS,
-    BufferFields::FIELDS,
-    CoreCqFields::FIELDS,
-    EqFields::FIELDS,
-];
-
-pub const HOOKS: &[HookSpec] = &[
-    HookSpec::new(MODULE, "mlx5i_sq_xmit", Role::Transmit),
-    HookSpec::new(MODULE, "mlx5e_poll_tx_cq", Role::TxPoll),
-    HookSpec::new(MODULE, "mlx5e_activate_txqsq", Role::TxOpen),
-];
+pub const SPEC: DriverSpec = DriverSpec {
+    module: MODULE,
+    fields: &[
+        SqFields::FIELDS,
+        BufferFields::FIELDS,
+        CoreCqFields::FIELDS,
+        EqFields::FIELDS,
+    ],
+    hooks: &[
+        HookSpec::new(MODULE, "mlx5i_sq_xmit", Role::Transmit),
+        HookSpec::new(MODULE, "mlx5e_poll_tx_cq", Role::TxPoll),
+        HookSpec::new(MODULE, "mlx5e_activate_txqsq", Role::TxOpen),
+    ],
+    discovery: &[discovery::netdev::STEPS],
+    kind: DriverKind::Netdev(
+        InterfaceSpec {
+            // Ethernet ports, and their representors.
+            ops: &["mlx5e_netdev_ops", "mlx5e_netdev_ops_rep"],
+            check: discovery::netdev::check,
+            open: |layout, _| Ok(Box::new(Mlx5Netdevs::new(layout)?)),
+        },
+        SendQueueSpec {
+            verbs_module: super::MODULE,
+            offloaded_send: "mlx5i_xmit",
+            indexes: discovery::netdev::INDEXES,
+        },
+    ),
+};
 
 const ENABLED: u64 = 1;
-
-/// The `net_device_ops` of mlx5's Ethernet ports and of their representors.
-pub fn ethernet_ops(symbols: &Symbols) -> Vec<KernelAddress> {
-    let names = ["mlx5e_netdev_ops", "mlx5e_netdev_ops_rep"];
-    let ops = names.map(|name| symbols.address(Some(MODULE), name));
-    ops.into_iter().flatten().collect()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SendQueue {
-    pub address: KernelAddress,
-    pub number: u32,
-    pub tx_queue: TxQueue,
-}
 
 #[derive(Clone)]
 pub struct Mlx5Netdevs {
@@ -81,8 +87,10 @@ impl Mlx5Netdevs {
             cq: cq::Fields::resolve(layout)?,
         })
     }
+}
 
-    pub fn ring_offsets(&self) -> RingOffsets {
+impl NetdevDriver for Mlx5Netdevs {
+    fn ring_offsets(&self) -> RingOffsets {
         RingOffsets {
             head: self.fields.0.head.offset,
             tail: self.fields.0.tail.offset,
@@ -91,30 +99,21 @@ impl Mlx5Netdevs {
         }
     }
 
-    pub fn sight(&self) -> Sight {
+    fn visibility(&self) -> Visibility {
         let arming = self.fields.0.core_cq.is_some() && self.cq.shows_arming();
-        Sight {
+        Visibility {
             arming,
             interrupts: arming,
-            ..Sight::FULL
+            ..Visibility::FULL
         }
     }
 
-    /// Where in a send queue its CQ lies.
-    pub fn cq_member(&self) -> Field {
+    fn cq_member(&self) -> Field {
         self.fields.0.cq
     }
 
-    pub fn ring_addresses(&self, queue: &SendQueue) -> RingAddresses {
-        RingAddresses {
-            head: (queue.address + self.fields.0.head).0,
-            tail: (queue.address + self.fields.0.tail).0,
-            width: 2,
-        }
-    }
-
-    /// The queues that are open. A closed interface's table still points at its freed ones.
-    pub fn send_queues(
+    /// A closed interface's table still points at its freed ones.
+    fn send_queues(
         &self,
         memory: &dyn KernelMemory,
         netdev: &Netdev,
@@ -147,7 +146,7 @@ impl Mlx5Netdevs {
         Ok(open.collect())
     }
 
-    pub fn open(&self, queue: SendQueue) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>) {
+    fn open(&self, queue: SendQueue) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>) {
         let (fields, _) = &*self.fields;
         let ring = NetdevRing {
             fields: self.fields.clone(),
@@ -226,6 +225,6 @@ impl SendRing for NetdevRing {
         let (fields, buffers) = &*self.fields;
         let buffer = buffers.open(memory, self.queue.address + fields.buffer)?;
         let requests = buffer::work_requests(memory, &buffer, self.blocks)?;
-        Ok(requests.as_deref().map(buffer::tally))
+        Ok(requests.as_deref().map(buffer::count_requests))
     }
 }

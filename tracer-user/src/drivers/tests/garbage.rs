@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use proptest::prelude::*;
 
 use super::*;
-use crate::drivers::slots::MAX_SCAN;
+use crate::rdma::ring_buffer::MAX_SCAN;
 use crate::target::ReadError;
 
 /// Overwrites some of the bytes that each read returns.

@@ -1,8 +1,9 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::drivers::mlx5::netdev::{Mlx5Netdevs, SendQueue};
-use crate::drivers::netdev::TxQueue;
+use crate::drivers::mlx5::netdev::Mlx5Netdevs;
+use crate::rdma::SendQueue;
+use crate::rdma::netdev::TxQueue;
 use crate::trace::EqState;
 
 pub const FIELDS: FieldSet = FieldSet {
@@ -209,7 +210,7 @@ pub fn requests() -> impl Strategy<Value = Vec<Request>> {
     prop::collection::vec((Just(SEND), 1..=3u16, any::<bool>()), 0..=85)
 }
 
-pub fn tally(requests: &[Request]) -> Option<Outstanding> {
+pub fn count_requests(requests: &[Request]) -> Option<Outstanding> {
     let signaled = requests.iter().filter(|(.., signaled)| *signaled).count();
     outstanding(requests.len() as u32, signaled as u32)
 }
@@ -373,7 +374,7 @@ proptest! {
         let card = Card::new(64);
         card.post(tail, block, &requests);
         let (reading, found) = card.node.look(&card.qp);
-        prop_assert_eq!(found, tally(&requests));
+        prop_assert_eq!(found, count_requests(&requests));
         prop_assert_eq!(reading.ring.full, requests.len() == 85);
     }
 

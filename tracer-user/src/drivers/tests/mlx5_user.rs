@@ -1,6 +1,8 @@
 use proptest::prelude::*;
 
-use super::mlx5::{BLOCKS, ENTRIES, FIRST_BLOCK, QPN, Request, Rings, SEND, requests, tally};
+use super::mlx5::{
+    BLOCKS, ENTRIES, FIRST_BLOCK, QPN, Request, Rings, SEND, count_requests, requests,
+};
 use super::*;
 
 pub const FIELDS: FieldSet = FieldSet {
@@ -394,7 +396,7 @@ fn a_devx_qp_is_found_among_its_processs_objects() {
     let entry = domain + field("ib_pd.res");
     let found = node
         .driver
-        .bypassing_qps(&node.memory, node.device, &[entry, entry]);
+        .untracked_qps(&node.memory, node.device, &[entry, entry]);
     assert_eq!(
         found
             .iter()
@@ -440,7 +442,7 @@ proptest! {
         job.post(&requests);
         job.neighbours_complete(ENTRIES - 1);
         let (reading, found) = job.node.look(&job.qp);
-        prop_assert_eq!((reading.doubt, found), (None, tally(&requests)));
+        prop_assert_eq!((reading.doubt, found), (None, count_requests(&requests)));
     }
 
     #[test]

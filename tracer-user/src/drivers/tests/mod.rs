@@ -18,11 +18,13 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::{env, fs};
 
-use super::ib_core::{IbCore, Qp, QpType};
 use super::*;
+use crate::rdma::ib_core::{IbCore, Qp, QpType};
+use crate::rdma::*;
 use crate::target::btf::Btf;
 use crate::target::fake::FakeMemory;
-use crate::trace::{Qpn, Side, WcStatus};
+use crate::target::{Field, KernelAddress, KernelMemory, Layout, ReadResult, Symbols};
+use crate::trace::{DeviceFault, Qpn, Side, WcStatus};
 
 /// What the tests need besides the readers' own fields. Where a reader knows the adapter's formats
 /// by number, the tests write them by the driver's names.
@@ -44,12 +46,12 @@ static LAYOUT: LazyLock<Layout> = LazyLock::new(|| match env::var_os("QPTRACE_TE
 fn layout_from_btf(dir: &Path) -> Layout {
     let parse = |name, base| Btf::parse(&fs::read(dir.join(name)).unwrap(), base).unwrap();
     let (kernel, mut layout) = (Arc::new(parse("vmlinux", None)), Layout::default());
-    for set in field_sets().chain(&TEST_FIELDS) {
+    for set in field_sets("").chain(&TEST_FIELDS) {
         let btf = match set.module {
             "vmlinux" => kernel.clone(),
             module => Arc::new(parse(module, Some(kernel.clone()))),
         };
-        layout.add(set, |path| btf.field(path));
+        layout.extend(btf.layout(set.paths(), false).iter());
     }
     if env::var_os("QPTRACE_TEST_SAVE_LAYOUT").is_some() {
         let json = serde_json::to_string(&layout)
@@ -65,6 +67,13 @@ fn field(path: &str) -> Field {
     LAYOUT
         .get(path)
         .unwrap_or_else(|| panic!("{path} is not in the layout"))
+}
+
+fn open(spec: &DriverSpec, layout: &Layout) -> Box<dyn Driver> {
+    let DriverKind::Verbs(open) = spec.kind else {
+        panic!("{} is no verbs driver", spec.module)
+    };
+    open(layout, &Symbols::default()).unwrap()
 }
 
 fn core() -> IbCore {
@@ -104,10 +113,10 @@ impl Node {
     fn new(module: &'static str, device_struct: &str) -> Self {
         let spec = DRIVERS.iter().find(|spec| spec.module == module).unwrap();
         let memory = FakeMemory::default();
-        let symbols = Symbols::default();
+
         Self {
             device: memory.allocate(field(device_struct).size as usize),
-            driver: (spec.open)(&LAYOUT, &symbols).unwrap(),
+            driver: open(spec, &LAYOUT),
             module,
             memory,
         }
@@ -263,6 +272,7 @@ fn failure(qpn: u32, side: Side, status: WcStatus, vendor: Option<u32>) -> Compl
 fn every_field_of_every_driver_is_in_the_kernels_types() {
     let names = DRIVERS
         .iter()
+        .filter(|spec| matches!(spec.kind, DriverKind::Verbs(_)))
         .flat_map(|spec| spec.fields)
         .flat_map(|set| set.names);
     let missing: Vec<_> = names.filter(|name| LAYOUT.get(name).is_none()).collect();

@@ -2,21 +2,18 @@
 
 use super::mlx5::SEND;
 use super::*;
-use crate::collect::fake::FakeCollector;
-use crate::detect::Verdict::*;
-use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
+use crate::detect::Verdict::{self, *};
+use crate::detect::{Finding, Outcome, Scope, Severity};
+use crate::session::Run;
+use crate::synthetic;
 use crate::target::xarray::Xarrays;
-use crate::trace::Header;
 
 pub const FIELDS: FieldSet = FieldSet {
     module: "vmlinux",
     names: &["task_struct"],
 };
 
-struct Watch {
-    collector: FakeCollector,
-    detector: Detector,
-}
+struct Watch(Run);
 
 impl Watch {
     fn new(node: &Node, qp: &Qp) -> Self {
@@ -51,32 +48,32 @@ impl Watch {
                 ("name", b'a'.into()),
             ],
         );
-        let kallsyms = format!("{:016x} d devices\t[ib_core]\n", devices.0);
-        let symbols = Symbols::parse(kallsyms.as_bytes(), &["devices"], &[]);
-        Self {
-            collector: FakeCollector::new(LAYOUT.clone(), symbols, node.module),
-            detector: Detector::new(Header::default()),
-        }
+        Self(synthetic::run(synthetic::target(
+            &node.memory,
+            &LAYOUT,
+            devices,
+            node.module,
+        )))
     }
 
     /// The findings so far, after this much more time.
-    fn after(&mut self, node: &Node, seconds: u32) -> Vec<Finding> {
-        for record in (0..seconds * 4).flat_map(|_| self.collector.pass(&node.memory)) {
-            self.detector.push(&record);
+    fn after(&mut self, seconds: u32) -> Vec<Finding> {
+        for _ in 0..seconds * 4 {
+            self.0.pass(false);
         }
-        self.detector.findings().cloned().collect()
+        self.0.detector.findings().cloned().collect()
     }
 }
 
 fn verdicts(node: &Node, qp: &Qp) -> Vec<Verdict> {
-    let findings = Watch::new(node, qp).after(node, 3);
+    let findings = Watch::new(node, qp).after(3);
     findings.iter().map(|finding| finding.verdict).collect()
 }
 
 #[test]
 fn mthcas_full_ipoib_ring_has_no_completions_unless_an_event_waits() {
     let card = mthca::Card::with_a_full_ring();
-    let findings = Watch::new(&card.node, &card.qp).after(&card.node, 3);
+    let findings = Watch::new(&card.node, &card.qp).after(3);
     let [finding] = &findings[..] else {
         panic!("{findings:?}")
     };
@@ -145,7 +142,7 @@ fn on_soft_roce_only_a_poll_ends_a_wait_to_be_polled() {
     card.complete(0, 0);
     let mut story = |seconds| -> Vec<_> {
         watch
-            .after(&card.node, seconds)
+            .after(seconds)
             .iter()
             .map(|found| (found.verdict, found.outcome))
             .collect()
@@ -165,9 +162,9 @@ fn a_resting_queue_wakes_when_only_its_ring_or_only_its_cq_changes() {
     for (fault, verdict) in [(in_ring, NoCompletions), (in_cq, NotPolled)] {
         let card = rxe::Card::new();
         let mut watch = Watch::new(&card.node, &card.qp);
-        assert_eq!(watch.after(&card.node, 5), []);
+        assert_eq!(watch.after(5), []);
         fault(&card);
-        assert_eq!(watch.after(&card.node, 3)[0].verdict, verdict);
+        assert_eq!(watch.after(3)[0].verdict, verdict);
     }
 }
 
@@ -175,12 +172,12 @@ fn a_resting_queue_wakes_when_only_its_ring_or_only_its_cq_changes() {
 fn a_resting_queue_that_can_no_longer_be_read_is_unobserved() {
     let card = mlx4::Card::new(64, true);
     let mut watch = Watch::new(&card.node, &card.qp);
-    watch.after(&card.node, 5);
+    watch.after(5);
     let nonsense = [("sq.head", 1 << 20)];
     (card.node).set(card.qp.identity.address, "mlx4_ib_qp", &nonsense);
-    watch.after(&card.node, 3);
-    let queue = watch.detector.queues().next().unwrap();
-    assert!(queue.why_unobserved(watch.detector.now()).is_some());
+    watch.after(3);
+    let queue = watch.0.detector.queues().next().unwrap();
+    assert!(queue.why_unobserved(watch.0.detector.now()).is_some());
 }
 
 #[test]
@@ -197,14 +194,14 @@ fn a_process_gets_a_minute_to_poll_unless_it_is_stopped() {
     job.post(&[(SEND, 1, true)]);
     job.complete(0);
     let mut watch = Watch::new(&job.node, &job.qp);
-    assert_eq!(watch.after(&job.node, 59), []);
+    assert_eq!(watch.after(59), []);
     let Finding {
         verdict,
         severity,
         scope,
         pid,
         ..
-    } = watch.after(&job.node, 2)[0];
+    } = watch.after(2)[0];
     assert_eq!(
         (verdict, severity, scope, pid),
         (NotPolled, Severity::Warning, Scope::Job, Some(77))
@@ -232,15 +229,12 @@ fn the_pages_of_a_dead_qp_are_not_taken_for_those_of_one_that_has_its_address_an
         let mut job = mlx5_user::Job::new();
         job.post(&[(SEND, 1, true)]);
         let mut watch = Watch::new(&job.node, &job.qp);
-        watch
-            .collector
-            .pass(&job.node.memory)
-            .iter()
-            .for_each(|record| watch.detector.push(record));
+        watch.0.pass(false);
         job.node
             .set(job.qp.identity.address, "mlx5_ib_qp", &[(member, value)]);
-        assert_eq!(watch.after(&job.node, 1), []);
+        assert_eq!(watch.after(1), []);
         let generations = watch
+            .0
             .detector
             .queues()
             .map(|queue| (queue.info.generation, queue.is_closed));
@@ -254,11 +248,11 @@ fn a_user_qp_whose_evidence_is_overwritten_is_unobserved() {
     job.post(&[(SEND, 1, true)]);
     job.neighbours_complete(500);
     let mut watch = Watch::new(&job.node, &job.qp);
-    assert_eq!(watch.after(&job.node, 3), []);
-    let queue = watch.detector.queues().next().unwrap();
+    assert_eq!(watch.after(3), []);
+    let queue = watch.0.detector.queues().next().unwrap();
     assert!(
         queue
-            .why_unobserved(watch.detector.now())
+            .why_unobserved(watch.0.detector.now())
             .unwrap()
             .contains("overwritten")
     );

@@ -63,15 +63,6 @@ impl Layout {
         self.0.insert(path.to_owned(), field);
     }
 
-    /// Adds whichever of `set`'s fields `find` knows.
-    pub fn add(&mut self, set: &FieldSet, mut find: impl FnMut(&str) -> Option<Field>) {
-        for path in set.paths() {
-            if let Some(field) = find(path) {
-                self.insert(path, field);
-            }
-        }
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = (&str, Field)> {
         self.0.iter().map(|(path, field)| (path.as_str(), *field))
     }

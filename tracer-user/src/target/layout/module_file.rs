@@ -1,7 +1,7 @@
 //! A module on disk, or its separate debuginfo: its name, its build id and its types.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,10 +11,11 @@ use object::{Architecture, Object, ObjectSection};
 use super::file::ModuleLayout;
 use super::{Layout, dwarf};
 use crate::target::btf::Btf;
+use crate::trace::decompress;
 
 /// Twice the largest kernel with all its DWARF.
 const MAX_BYTES: u64 = 2 << 30;
-const XZ_MEMORY_KIB: u32 = 256 * 1024;
+
 const ELF: &[u8] = b"\x7fELF";
 const RAW_BTF: &[u8] = &[0x9f, 0xeb];
 
@@ -27,19 +28,9 @@ pub fn module_name(path: &Path) -> Option<String> {
         .then(|| name.replace('-', "_"))
 }
 
-/// Tells the compression from the first bytes, and reads no further if they promise no types.
+/// Reads no further than the first bytes if they promise no types.
 fn unpack(path: &Path) -> Result<Vec<u8>> {
-    let mut file = BufReader::new(File::open(path)?);
-    let mut source: Box<dyn Read> = match file.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::GzDecoder::new(file)),
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new_mem_limit(
-            file,
-            false,
-            XZ_MEMORY_KIB,
-        )),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-        _ => Box::new(file),
-    };
+    let mut source = decompress(File::open(path)?)?;
     let mut bytes = Vec::new();
     source.by_ref().take(4).read_to_end(&mut bytes)?;
     ensure!(
@@ -151,12 +142,5 @@ fn btf_fields(
     // Its own structs can be found by name only through the right kernel's strings.
     let btf = btf.filter(|btf| paths.iter().any(|path| btf.own_field(path).is_some()));
     let btf = btf.context("its BTF is damaged, or does not go on from that kernel's")?;
-    let lookup = match modinfo(file, "intree") {
-        Some(_) => Btf::field,
-        None => Btf::own_field,
-    };
-    let fields = paths
-        .iter()
-        .filter_map(|path| Some((*path, lookup(&btf, path)?)));
-    Ok(fields.collect())
+    Ok(btf.layout(paths.iter().copied(), modinfo(file, "intree").is_none()))
 }

@@ -15,9 +15,17 @@ pub fn now() -> BootTime {
     BootTime(0) + read(ClockId::CLOCK_MONOTONIC)
 }
 
-/// Nanoseconds from 1970 to the boot.
+/// Nanoseconds from 1970 to the boot. Being preempted between two clocks would look like a step,
+/// so the quickest of a few readings counts.
 pub fn wall_offset_ns() -> i64 {
-    read(ClockId::CLOCK_REALTIME).as_nanos() as i64 - now().0 as i64
+    let measure = |_| {
+        let (before, wall) = (now(), read(ClockId::CLOCK_REALTIME));
+        (
+            now().since(before),
+            wall.as_nanos() as i64 - before.0 as i64,
+        )
+    };
+    (0..3).map(measure).min().map_or(0, |(_, offset)| offset)
 }
 
 /// The CPU time that this process has used.
@@ -25,24 +33,8 @@ pub fn cpu_time() -> Duration {
     read(ClockId::CLOCK_PROCESS_CPUTIME_ID)
 }
 
-/// Ties jiffies, in which the flight recorder keeps time, to boot time.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Jiffies {
-    pub jiffies: u32,
-    pub at: BootTime,
-    pub length: Duration,
-}
-
-impl Jiffies {
-    /// The coarse clock moves once a jiffy.
-    pub fn length() -> Duration {
-        let resolution = ClockId::CLOCK_MONOTONIC_COARSE.res();
-        resolution.map(Duration::from).unwrap_or_default()
-    }
-
-    pub fn boot_time(&self, jiffies: u32) -> BootTime {
-        let ahead = i64::from(jiffies.wrapping_sub(self.jiffies).cast_signed());
-        let nanos = ahead * self.length.as_nanos() as i64;
-        BootTime(self.at.0.saturating_add_signed(nanos))
-    }
+/// The coarse clock moves once a jiffy.
+pub fn jiffy() -> Duration {
+    let resolution = ClockId::CLOCK_MONOTONIC_COARSE.res();
+    resolution.map(Duration::from).unwrap_or_default()
 }

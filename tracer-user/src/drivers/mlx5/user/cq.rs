@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::Reader;
 use crate::drivers::mlx5::buffer::last_block;
 use crate::drivers::mlx5::cq::{decode, is_unwritten, is_valid};
-use crate::drivers::slots::{BAD_GEOMETRY, MAX_SCAN, Slots, be32};
-use crate::drivers::{Completion, CompletionQueue, Notification};
+use crate::rdma::ring_buffer::{BAD_GEOMETRY, MAX_SCAN, RingBuffer, be32};
+use crate::rdma::{Completion, CompletionQueue, Notification};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{Qpn, Side};
 
@@ -31,7 +31,7 @@ pub struct UserCq {
     record: KernelAddress,
     cqn: u32,
     /// The `ib_umem`, which a resize replaces, and its entries.
-    buffer: RefCell<(u64, Slots)>,
+    buffer: RefCell<(u64, RingBuffer)>,
     consumer_index: Cell<Option<u32>>,
     log: RefCell<Log>,
 }
@@ -73,7 +73,12 @@ impl Log {
     }
 
     /// Moves the end to the first entry that is not written. `taken` lies before that.
-    fn extend(&mut self, memory: &dyn KernelMemory, ring: &Slots, taken: u32) -> ReadResult<()> {
+    fn extend(
+        &mut self,
+        memory: &dyn KernelMemory,
+        ring: &RingBuffer,
+        taken: u32,
+    ) -> ReadResult<()> {
         let is_near = taken.wrapping_sub(self.end) <= SMALL_GAP.min(ring.entries / 2)
             || self.end.wrapping_sub(taken) <= ring.entries;
         let is_overgrown =
@@ -103,7 +108,7 @@ impl Log {
     fn search(
         &mut self,
         memory: &dyn KernelMemory,
-        ring: &Slots,
+        ring: &RingBuffer,
         qpn: Qpn,
         since: Option<u32>,
     ) -> ReadResult<LastSend> {
@@ -167,7 +172,7 @@ impl UserCq {
         memory: &dyn KernelMemory,
         reader: &Reader,
         address: KernelAddress,
-    ) -> ReadResult<(u64, Slots)> {
+    ) -> ReadResult<(u64, RingBuffer)> {
         let f = &reader.fields;
         let [umem, mask, stride] = memory.fields(address, [f.cq_buffer, f.cq_mask, f.cq_stride])?;
         if !matches!(stride, 64 | 128) {
@@ -183,7 +188,7 @@ impl UserCq {
         self.record == other.record && self.buffer.borrow().1 == other.buffer.borrow().1
     }
 
-    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<Slots> {
+    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
         let mut buffer = self.buffer.borrow_mut();
         if memory.field(self.address, self.reader.fields.cq_buffer)? != buffer.0 {
             *buffer = Self::buffer(memory, &self.reader, self.address)?;

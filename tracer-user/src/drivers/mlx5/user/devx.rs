@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::drivers::BypassingQp;
+use crate::rdma::UntrackedQp;
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory};
 use crate::trace::Qpn;
@@ -32,7 +32,7 @@ impl DevxFields {
         memory: &dyn KernelMemory,
         device: KernelAddress,
         domains: &[KernelAddress],
-    ) -> Vec<BypassingQp> {
+    ) -> Vec<UntrackedQp> {
         let (mut qps, mut seen) = (Vec::new(), FxHashSet::default());
         for &owner in domains {
             let first = memory.pointer(owner - self.entry + self.uobject);
@@ -47,7 +47,7 @@ impl DevxFields {
                 if context == *own_context.get_or_insert(context) {
                     let address = KernelAddress(object);
                     let number = number(memory, device, address);
-                    qps.extend(number.map(|number| BypassingQp {
+                    qps.extend(number.map(|number| UntrackedQp {
                         address,
                         number,
                         owner,

@@ -13,9 +13,9 @@ use rustc_hash::FxHashMap;
 
 use self::cq::UserCq;
 use self::ring::UserRing;
-use crate::drivers::ib_core::{Qp, QpType};
-use crate::drivers::slots::{PAGE, Pages, Slots};
-use crate::drivers::{CompletionQueue, OpenedQp};
+use crate::rdma::ib_core::{Qp, QpType};
+use crate::rdma::ring_buffer::{PAGE, Pages, RingBuffer};
+use crate::rdma::{CompletionQueue, OpenedQp};
 use crate::target::layout::offsets;
 use crate::target::process::ProcessMemory;
 use crate::target::{
@@ -69,7 +69,7 @@ struct Reader {
 struct SendPages {
     /// The thread that made the QP.
     maker: u64,
-    blocks: Slots,
+    blocks: RingBuffer,
     record: KernelAddress,
 }
 
@@ -111,10 +111,10 @@ impl Reader {
         (umem, offset): (KernelAddress, u64),
         entries: u64,
         log_stride: u64,
-    ) -> ReadResult<Slots> {
+    ) -> ReadResult<RingBuffer> {
         let (pages, start) = self.pin(memory, umem, offset, (entries & 0xff_ffff) << log_stride)?;
         let mask = entries.wrapping_sub(1);
-        let ring = Slots::masked(Pages::Pinned(pages), start, mask, log_stride)?;
+        let ring = RingBuffer::masked(Pages::Pinned(pages), start, mask, log_stride)?;
         // A device's memory can have a `struct page` too. Only a read tells.
         ring.scan(memory, 0, 1, |_, _| true)?;
         Ok(ring)

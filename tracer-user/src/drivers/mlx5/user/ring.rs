@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use super::cq::{LastSend, UserCq, is_after};
 use super::{Reader, SendPages, library};
-use crate::drivers::ib_core::QpIdentity;
 use crate::drivers::mlx5::buffer::{self, WorkRequest};
-use crate::drivers::{Outstanding, RingReading, SendRing};
+use crate::rdma::ib_core::QpIdentity;
+use crate::rdma::{Outstanding, RingReading, SendRing};
 use crate::target::{KernelMemory, ReadError, ReadResult};
 use crate::trace::{QpState, Ring, RingUnit};
 
@@ -137,7 +137,7 @@ impl UserRing {
         if requests.is_none() && !is_sure {
             (look.tail, requests) = (head, Some(Vec::new()));
         }
-        look.outstanding = requests.as_deref().map(buffer::tally);
+        look.outstanding = requests.as_deref().map(buffer::count_requests);
         let has_lapped = last.is_some_and(|last| behind(last.head) > entries);
         Ok(has_lapped || matches!(found, LastSend::Block(_)))
     }

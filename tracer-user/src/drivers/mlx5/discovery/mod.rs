@@ -1,0 +1,12 @@
+//! Finds mlx5's struct offsets in its live objects.
+
+mod buffer;
+mod cq;
+mod health;
+pub mod netdev;
+mod qp;
+mod user;
+
+use crate::rdma::discovery::Step;
+
+pub const VERBS_STEPS: &[&[Step]] = &[qp::STEPS, cq::STEPS, health::STEPS, user::STEPS];

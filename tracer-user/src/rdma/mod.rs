@@ -1,0 +1,24 @@
+//! What holds for every driver: the RDMA core's tables, netdevs, rings, the traits that a driver
+//! implements, and the search for struct offsets.
+
+pub mod discovery;
+mod driver;
+pub mod hooks;
+pub mod ib_core;
+pub mod netdev;
+pub mod pci;
+mod queue;
+pub mod rdma_cm;
+pub mod ring_buffer;
+
+pub use self::driver::*;
+pub use self::queue::*;
+use crate::target::layout::FieldSet;
+
+pub const FIELDS: [&[FieldSet]; 5] = [
+    ib_core::FIELDS,
+    netdev::FIELDS,
+    rdma_cm::FIELDS,
+    pci::FIELDS,
+    discovery::FIELDS,
+];

@@ -1,0 +1,135 @@
+//! Network interfaces, found in memory: netlink and most of sysfs would take `rtnl_lock`.
+
+use crate::target::layout::{FieldSet, offsets};
+use crate::target::{
+    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
+};
+
+offsets! {
+    struct NetFields in "vmlinux" {
+        namespace_link: "net.list",
+        interfaces: "net.dev_base_head",
+        whole: "net_device",
+        link: "net_device.dev_list",
+        name: "net_device.name",
+        ops: "net_device.netdev_ops",
+        parent: "net_device.dev.parent",
+        queues: "net_device._tx",
+        queue_count: "net_device.real_num_tx_queues",
+        port_index: "net_device.dev_port",
+        queue: "netdev_queue",
+        timeouts: "netdev_queue.trans_timeout",
+        device_name: "device.kobj.name",
+    }
+}
+
+pub const FIELDS: &[FieldSet] = &[NetFields::FIELDS];
+pub const NAMESPACES: &str = "net_namespace_list";
+
+const MAX_LIST: usize = 1 << 16;
+const MAX_QUEUES: u64 = 4096;
+const PRIVATE_ALIGNMENT: u32 = 32;
+
+#[derive(Clone, Debug)]
+pub struct Netdev {
+    pub address: KernelAddress,
+    pub name: String,
+    /// Its `net_device_ops`, which tells its driver.
+    pub ops: KernelAddress,
+    /// `netdev_priv()`
+    pub private: KernelAddress,
+    pub queue_count: u32,
+    /// Which of its adapter's ports it is on, from 0.
+    pub port_index: u32,
+    queues: KernelAddress,
+    queue_size: u32,
+    timeouts: Field,
+}
+
+/// One transmit queue of an interface.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TxQueue {
+    pub netdev: KernelAddress,
+    pub index: u32,
+    /// Its `netdev_queue`.
+    pub address: KernelAddress,
+    pub timeouts: Field,
+}
+
+impl Netdev {
+    pub fn tx_queue(&self, index: u32) -> TxQueue {
+        TxQueue {
+            netdev: self.address,
+            index,
+            address: self.queues + u64::from(index) * u64::from(self.queue_size),
+            timeouts: self.timeouts,
+        }
+    }
+}
+
+impl TxQueue {
+    pub fn timeouts(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
+        Ok(memory.field(self.address, self.timeouts)? as u32)
+    }
+}
+
+pub struct Netdevs {
+    fields: NetFields,
+    namespaces: KernelAddress,
+}
+
+impl Netdevs {
+    pub fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
+        Ok(Self {
+            fields: NetFields::resolve(layout)?,
+            namespaces: symbols
+                .address(None, NAMESPACES)
+                .ok_or(MissingField(NAMESPACES))?,
+        })
+    }
+
+    /// Every interface of every namespace.
+    pub fn list(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<KernelAddress>> {
+        let mut all = Vec::new();
+        for link in memory.list(self.namespaces, MAX_LIST)? {
+            let head = link - self.fields.namespace_link + self.fields.interfaces;
+            let links = memory.list(head, MAX_LIST - all.len())?;
+            all.extend(links.into_iter().map(|link| link - self.fields.link));
+        }
+        Ok(all)
+    }
+
+    pub fn ops(
+        &self,
+        memory: &dyn KernelMemory,
+        address: KernelAddress,
+    ) -> ReadResult<KernelAddress> {
+        memory.pointer(address + self.fields.ops)
+    }
+
+    pub fn read(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Netdev> {
+        let fields = &self.fields;
+        let [ops, queues, count] =
+            memory.fields(address, [fields.ops, fields.queues, fields.queue_count])?;
+        Ok(Netdev {
+            address,
+            name: memory.string(address + fields.name, 16)?,
+            ops: KernelAddress(ops),
+            private: address + u64::from(fields.whole.size.next_multiple_of(PRIVATE_ALIGNMENT)),
+            queue_count: count.min(MAX_QUEUES) as u32,
+            port_index: memory.field(address, fields.port_index)? as u32,
+            queues: KernelAddress(queues),
+            queue_size: fields.queue.size,
+            timeouts: fields.timeouts,
+        })
+    }
+
+    /// The name of the device that it sits on, which for a card is its PCI address.
+    pub fn bus_address(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> Option<String> {
+        let parent = memory.pointer(netdev.address + self.fields.parent).ok()?;
+        let name = memory
+            .pointer(parent.non_null()? + self.fields.device_name)
+            .ok()?;
+        memory.string(name, 64).ok()
+    }
+}

@@ -1,0 +1,121 @@
+//! What the sampler asks of any queue. Memory may be freed at any time, so a reader bounds every
+//! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
+
+use crate::target::{KernelMemory, ReadResult};
+use crate::trace::{EqState, QpState, Qpn, Ring, Side, WcStatus};
+
+pub trait SendRing {
+    /// Called on every pass, so it makes few reads, and the same ones each time.
+    fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading>;
+
+    /// Looks into the requests that the last `read` found outstanding. `None` if it cannot.
+    fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RingReading {
+    pub ring: Ring,
+    pub qp_state: Option<QpState>,
+    /// The receive ring's free-running head and tail. `None` with an SRQ.
+    pub recv: Option<(u32, u32)>,
+    /// The ring began anew since the last read. A driver need not say so where its indexes run
+    /// free in 32 bits, since they then go backwards.
+    pub restarted: bool,
+    /// Changes whenever the queue gets on, for a ring so short that its tail may lap between reads.
+    pub progress: Option<u32>,
+    /// A request leaves the ring once it is done, signaled or not, polled or not.
+    pub frees_unsignaled: bool,
+    /// Why the ring, though it could be read, does not tell whether the queue is stuck.
+    pub doubt: Option<&'static str>,
+}
+
+impl RingReading {
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            qp_state: None,
+            recv: None,
+            restarted: false,
+            progress: None,
+            frees_unsignaled: false,
+            doubt: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Outstanding {
+    /// Not counting padding.
+    pub requests: u32,
+    pub signaled: u32,
+}
+
+pub trait CompletionQueue {
+    /// Changes whenever an entry is taken. Called on every pass.
+    fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32>;
+
+    /// The entries from `consumer_index` on that are written and not taken. Called on every pass
+    /// in which the index stood still, so finding none must be cheap.
+    fn waiting(
+        &self,
+        memory: &dyn KernelMemory,
+        consumer_index: u32,
+    ) -> ReadResult<Vec<Completion>>;
+
+    /// Up to `count` entries that were taken before `consumer_index` and are not yet overwritten,
+    /// oldest first.
+    fn taken(
+        &self,
+        _: &dyn KernelMemory,
+        _consumer_index: u32,
+        _count: u32,
+    ) -> ReadResult<Vec<Completion>> {
+        Ok(Vec::new())
+    }
+
+    /// Asked only of a CQ that bears on a stalled queue.
+    fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Completion {
+    /// `None` in a CQ that serves one queue only.
+    pub qpn: Option<Qpn>,
+    pub side: Side,
+    /// The entry does not tell its side, and its CQ serves both.
+    pub side_is_a_guess: bool,
+    /// The status and the vendor's syndrome, unless it succeeded.
+    pub error: Option<(WcStatus, Option<u32>)>,
+}
+
+/// How a CQ tells its consumer of new entries, as far as host memory shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Notification {
+    pub cqn: Option<u32>,
+    pub armed: Option<bool>,
+    /// Its consumer does not expect an event for every entry.
+    pub polled_directly: bool,
+    pub eq: Option<EqState>,
+}
+
+/// What a driver and its layout let us read, besides the send ring.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Visibility {
+    pub completions: bool,
+    /// Whether a CQ waits for an event.
+    pub arming: bool,
+    /// Whether an event was lost on its way.
+    pub interrupts: bool,
+    pub qp_state: bool,
+    pub health: bool,
+}
+
+impl Visibility {
+    pub const FULL: Self = Self {
+        completions: true,
+        arming: true,
+        interrupts: true,
+        qp_state: true,
+        health: true,
+    };
+}

@@ -1,0 +1,278 @@
+//! The completion queues. Each is read once a pass, however many queues share it.
+
+use super::ByAddress;
+use super::by_queue::ByQueue;
+use crate::rdma::ib_core::{IbCore, Qp};
+use crate::rdma::{Completion, CompletionQueue, Driver, Notification};
+use crate::target::prefetch::{self, Script};
+use crate::target::{KernelAddress, KernelMemory};
+use crate::trace::{CqState, Failure, Qpn, Side, WcStatus};
+
+/// A failed QP's last entries are all errors, so this many show whether to look further back.
+const GLANCE: u32 = 16;
+/// A pass reads the whole past of at most this many new CQs, and glances at the rest.
+const WHOLE_READS: usize = 4096;
+
+/// A queue's send CQ and receive CQ.
+pub type CqKeys = [Option<KernelAddress>; 2];
+
+/// What the entries that were taken since the last pass say of one side of a queue.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Latest {
+    Succeeded,
+    Failed(Failure),
+}
+
+#[derive(Default)]
+pub struct Cqs(ByAddress<Cq>);
+
+struct Cq {
+    waiting_script: Script,
+    taken_script: Script,
+    reader: Box<dyn CompletionQueue>,
+    polled_directly: bool,
+    /// No probe sees what its process takes, and that may take nothing for long.
+    is_users: bool,
+    has_waiting_error: bool,
+    users: usize,
+    /// `None` if it could not be read in this pass.
+    consumer_index: Option<u32>,
+    stood_still: bool,
+    waiting: u32,
+    waiting_by_queue: ByQueue<[u32; 2]>,
+    notification: Option<Notification>,
+    looked_back_from: Option<u32>,
+    has_moved_ring: bool,
+    latest: ByQueue<[Option<Latest>; 2]>,
+}
+
+impl Cqs {
+    /// The newest reader wins: the address may have been another CQ's a moment ago.
+    pub fn join(
+        &mut self,
+        key: KernelAddress,
+        reader: Box<dyn CompletionQueue>,
+        polled_directly: bool,
+    ) -> KernelAddress {
+        if let Some(cq) = self.0.get_mut(&key) {
+            (cq.reader, cq.polled_directly, cq.is_users) = (reader, polled_directly, false);
+            cq.users += 1;
+            return key;
+        }
+        let cq = Cq {
+            waiting_script: Script::default(),
+            taken_script: Script::default(),
+            reader,
+            polled_directly,
+            is_users: false,
+            has_waiting_error: false,
+            users: 1,
+            consumer_index: None,
+            stood_still: false,
+            waiting: 0,
+            waiting_by_queue: ByQueue::default(),
+            notification: None,
+            looked_back_from: None,
+            has_moved_ring: false,
+            latest: ByQueue::default(),
+        };
+        self.0.insert(key, cq);
+        key
+    }
+
+    /// Both of a QP's.
+    pub fn join_verbs(
+        &mut self,
+        memory: &dyn KernelMemory,
+        core: &IbCore,
+        driver: &dyn Driver,
+        qp: &Qp,
+    ) -> CqKeys {
+        [qp.send_cq, qp.recv_cq].map(|cq| self.join_one(memory, core, driver, cq.non_null()?, qp))
+    }
+
+    fn join_one(
+        &mut self,
+        memory: &dyn KernelMemory,
+        core: &IbCore,
+        driver: &dyn Driver,
+        cq: KernelAddress,
+        qp: &Qp,
+    ) -> Option<KernelAddress> {
+        let polled_directly = core.is_polled_directly(memory, cq, qp).ok()?;
+        self.join(cq, driver.open_cq(memory, cq, qp).ok()??, polled_directly);
+        self.get(Some(cq))?.is_users = qp.user;
+        Some(cq)
+    }
+
+    /// Whether the adapter knows one of a queue's CQs by `number`.
+    pub fn has_number(&self, memory: &dyn KernelMemory, keys: &CqKeys, number: u32) -> bool {
+        let cqs = keys.iter().flatten().filter_map(|key| self.0.get(key));
+        let mut notifications = cqs.filter_map(|cq| cq.reader.notification(memory).ok());
+        notifications.any(|notification| notification.cqn == Some(number))
+    }
+
+    pub fn leave(&mut self, keys: &CqKeys) {
+        for key in keys.iter().flatten() {
+            if let Some(cq) = self.get(Some(*key)) {
+                cq.users -= 1;
+                if cq.users == 0 {
+                    self.0.swap_remove(key);
+                }
+            }
+        }
+    }
+
+    fn get(&mut self, key: Option<KernelAddress>) -> Option<&mut Cq> {
+        self.0.find(&key?)
+    }
+
+    pub fn read_waiting(&mut self, memory: &dyn KernelMemory) {
+        let script: fn(&mut Cq) -> &mut Script = |cq| &mut cq.waiting_script;
+        let cqs = self.0.values_mut();
+        prefetch::for_each(memory, cqs, script, |memory, cq| cq.read_waiting(memory));
+    }
+
+    /// A ring moved, perhaps after its CQ was read.
+    pub fn note_moved_ring(&mut self, key: Option<KernelAddress>) {
+        if let Some(cq) = self.get(key) {
+            cq.has_moved_ring = true;
+        }
+    }
+
+    pub fn read_taken(&mut self, memory: &dyn KernelMemory) {
+        let mut whole_reads = WHOLE_READS;
+        let cqs = self.0.values_mut().filter_map(|cq| {
+            cq.latest.clear();
+            cq.may_have_moved().then_some(cq)
+        });
+        let script: fn(&mut Cq) -> &mut Script = |cq| &mut cq.taken_script;
+        prefetch::for_each(memory, cqs, script, |memory, cq| {
+            cq.read_taken(memory, &mut whole_reads)
+        });
+    }
+
+    /// Whether this pass found a completion in one of them, taken or waiting, for any queue.
+    pub fn show_completions(&mut self, keys: &CqKeys) -> bool {
+        keys.iter().any(|key| {
+            self.get(*key)
+                .is_some_and(|cq| cq.waiting > 0 || !cq.latest.is_empty())
+        })
+    }
+
+    pub fn latest(
+        &mut self,
+        key: Option<KernelAddress>,
+        qpn: Option<Qpn>,
+        side: Side,
+    ) -> Option<Latest> {
+        self.get(key)?.latest.get(qpn)?[side as usize]
+    }
+
+    /// The CQ as it bears on one side of a queue: `None` unless that side `is_due` a completion,
+    /// or one for it lies unread.
+    pub fn state(
+        &mut self,
+        memory: &dyn KernelMemory,
+        key: Option<KernelAddress>,
+        (qpn, side): (Option<Qpn>, Side),
+        is_due: bool,
+    ) -> Option<CqState> {
+        let cq = self.get(key)?;
+        let waiting_for_queue = cq
+            .waiting_by_queue
+            .get(qpn)
+            .map_or(0, |sides| sides[side as usize]);
+        let consumer_index = cq
+            .consumer_index
+            .filter(|_| is_due || waiting_for_queue > 0)?;
+        if cq.notification.is_none() && cq.stood_still {
+            cq.notification = cq.reader.notification(memory).ok();
+        }
+        let notification = cq.notification.unwrap_or_default();
+        Some(CqState {
+            cqn: notification.cqn,
+            consumer_index,
+            waiting: cq.waiting,
+            waiting_for_queue,
+            polled_directly: !cq.is_users && (cq.polled_directly || notification.polled_directly),
+            armed: notification.armed,
+            eq: notification.eq,
+        })
+    }
+}
+
+impl Cq {
+    fn read_waiting(&mut self, memory: &dyn KernelMemory) {
+        let index = self.reader.consumer_index(memory).ok();
+        let waiting = index.and_then(|index| self.reader.waiting(memory, index).ok());
+        let index = index.filter(|_| waiting.is_some());
+        self.stood_still = index == self.consumer_index || self.consumer_index.is_none();
+        (self.consumer_index, self.notification, self.waiting) = (index, None, 0);
+        self.waiting_by_queue.clear();
+        self.has_waiting_error = waiting.iter().flatten().any(|entry| entry.error.is_some());
+        for completion in waiting.into_iter().flatten() {
+            self.waiting += 1;
+            self.waiting_by_queue.entry(completion.qpn)[completion.side as usize] += 1;
+        }
+    }
+
+    fn may_have_moved(&self) -> bool {
+        self.has_moved_ring
+            || self.has_waiting_error
+            || self.consumer_index != self.looked_back_from
+    }
+
+    fn read_taken(&mut self, memory: &dyn KernelMemory, whole_reads: &mut usize) {
+        let has_moved_ring = std::mem::take(&mut self.has_moved_ring);
+        let index = match has_moved_ring {
+            true => self.reader.consumer_index(memory).ok(),
+            false => self.consumer_index,
+        };
+        let Some(index) = index else {
+            return;
+        };
+        if Some(index) != self.looked_back_from {
+            self.look_back(memory, index, whole_reads);
+        }
+        if self.is_users && (has_moved_ring || self.has_waiting_error) {
+            let waiting = self.reader.waiting(memory, index).unwrap_or_default();
+            self.note(waiting.into_iter().filter(|entry| entry.error.is_some()));
+        }
+    }
+
+    fn look_back(&mut self, memory: &dyn KernelMemory, index: u32, whole_reads: &mut usize) {
+        let previous = self.looked_back_from.replace(index);
+        let unseen = previous.map_or(u32::MAX, |previous| index.wrapping_sub(previous));
+        let taken = |count| self.reader.taken(memory, index, count).unwrap_or_default();
+        let mut completions = taken(unseen.min(GLANCE));
+        let is_new = previous.is_none() && *whole_reads > 0;
+        if unseen > GLANCE && (is_new || completions.iter().any(|entry| entry.error.is_some())) {
+            *whole_reads = whole_reads.saturating_sub(1);
+            completions = taken(unseen);
+        }
+        self.note(completions.into_iter());
+    }
+
+    fn note(&mut self, completions: impl Iterator<Item = Completion>) {
+        for completion in completions {
+            let latest = &mut self.latest.entry(completion.qpn)[completion.side as usize];
+            *latest = Some(follow(*latest, &completion));
+        }
+    }
+}
+
+/// The cause of a failure outlasts the flushes behind it, and only a success ends it.
+fn follow(before: Option<Latest>, completion: &Completion) -> Latest {
+    match (before, completion.error) {
+        (_, None) => Latest::Succeeded,
+        (Some(Latest::Failed(cause)), _) if cause.status != WcStatus::FLUSHED => {
+            Latest::Failed(cause)
+        }
+        (_, Some((status, vendor_syndrome))) => Latest::Failed(Failure {
+            status,
+            vendor_syndrome,
+            side: (!completion.side_is_a_guess).then_some(completion.side),
+        }),
+    }
+}

@@ -1,0 +1,158 @@
+//! The network interfaces that belong to RDMA adapters.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Pass;
+use crate::drivers::{DRIVERS, blind_spot};
+use crate::rdma::netdev::{Netdev, Netdevs};
+use crate::rdma::{NetdevDriver, SendQueueSpec, UlpInterface};
+use crate::target::{KernelAddress, ReadResult};
+use crate::trace::{BlindSpot, BootTime};
+
+/// A host with more interfaces than this, as for containers, is searched less often.
+const FEW_NETDEVS: usize = 256;
+const SEARCH_PERIOD: Duration = Duration::from_secs(2);
+
+pub struct Interface {
+    pub netdev: Netdev,
+    /// The driver whose interface it is.
+    pub module: &'static str,
+    /// The RDMA device, or for an Ethernet port with none, its PCI address.
+    pub device: String,
+    /// `None` for Ethernet.
+    pub ulp: Option<UlpInterface>,
+}
+
+impl Interface {
+    /// The module and the reader of its netdev send queues, if it has any by now.
+    pub fn netdev_driver<'a>(
+        &self,
+        pass: &Pass<'a>,
+    ) -> Result<Option<(&'static str, &'a dyn NetdevDriver)>, String> {
+        let module = match self.ulp {
+            None => self.module,
+            Some(ulp) if !ulp.offloaded => return Ok(None),
+            Some(ulp) => {
+                let verbs = pass.device_at(ulp.device).and_then(|device| device.module);
+                let serves = |queues: &SendQueueSpec| Some(queues.verbs_module) == verbs;
+                let mut drivers = DRIVERS.iter();
+                let driver = drivers.find(|driver| driver.send_queues().is_some_and(serves));
+                let driver = driver.ok_or("qptrace cannot read this driver's netdev queues");
+                driver?.module
+            }
+        };
+        let driver = pass.readers.netdev_driver(module).transpose()?;
+        Ok(driver.map(|driver| (module, driver)))
+    }
+}
+
+#[derive(Default)]
+pub struct Interfaces {
+    pub all: Vec<Interface>,
+    /// One came, went or was renamed in this pass.
+    pub changed: bool,
+    ours: Vec<KernelAddress>,
+    next_search: BootTime,
+}
+
+impl Interfaces {
+    /// Returns what kept any from being read.
+    pub fn refresh(&mut self, pass: &Pass) -> Vec<BlindSpot> {
+        let (before, mut blind_spots) = (std::mem::take(&mut self.all), Vec::new());
+        if let Some(netdevs) = &pass.readers.netdevs {
+            // The list may change under a walk, which a second one seldom meets too.
+            if let Err(error) = (self.search(pass, netdevs)).or_else(|_| self.search(pass, netdevs))
+            {
+                let reason = format!("cannot list the network interfaces: {error}");
+                blind_spots.push(blind_spot(None, reason));
+            }
+            let read = |address: &KernelAddress| netdevs.read(pass.memory, *address).ok();
+            for netdev in self.ours.iter().filter_map(read) {
+                match identify(pass, netdevs, netdev, &before).transpose() {
+                    Ok(interface) => self.all.extend(interface),
+                    Err(reason) => blind_spots.push(blind_spot(None, reason)),
+                }
+            }
+        }
+        fn key(interface: &Interface) -> (KernelAddress, &str) {
+            (interface.netdev.address, &interface.netdev.name)
+        }
+        self.changed = !self.all.iter().map(key).eq(before.iter().map(key));
+        blind_spots
+    }
+
+    fn search(&mut self, pass: &Pass, netdevs: &Netdevs) -> ReadResult<()> {
+        let owners = &pass.readers.netdev_owners;
+        if pass.t >= self.next_search && !owners.is_empty() {
+            self.ours = netdevs.list(pass.memory)?;
+            if self.ours.len() > FEW_NETDEVS {
+                self.next_search = pass.t + SEARCH_PERIOD;
+            }
+            let ops = |netdev| netdevs.ops(pass.memory, netdev);
+            (self.ours).retain(|netdev| ops(*netdev).is_ok_and(|ops| owners.contains_key(&ops)));
+        }
+        Ok(())
+    }
+
+    pub fn has(&self, netdev: KernelAddress) -> bool {
+        self.all.iter().any(|own| own.netdev.address == netdev)
+    }
+
+    /// The ULP's interface whose CQs have this context.
+    pub fn of_cq_context(&self, context: KernelAddress) -> Option<&Interface> {
+        let mut all = self.all.iter();
+        all.find(|own| own.ulp.is_some_and(|ulp| ulp.client == context))
+    }
+
+    /// Each ULP interface of a device, with its mode.
+    pub fn modes(&self, device: &str) -> BTreeMap<String, String> {
+        let mode = |own: &Interface| Some((own.netdev.name.clone(), own.ulp?.mode.to_owned()));
+        let on_device = self.all.iter().filter(|own| own.device == device);
+        on_device.filter_map(mode).collect()
+    }
+}
+
+/// `None` for one that has been freed, or whose device has.
+fn identify(
+    pass: &Pass,
+    netdevs: &Netdevs,
+    netdev: Netdev,
+    before: &[Interface],
+) -> Option<Result<Interface, String>> {
+    let module = *pass.readers.netdev_owners.get(&netdev.ops)?;
+    let (device, ulp) = match pass.readers.ulps.get(module) {
+        // Its module is still loading, and the next pass will have a reader for it.
+        _ if !pass.readers.is_loaded(module) => return None,
+        Some(Err(reason)) => return Some(Err(format!("{}: {reason}", netdev.name))),
+        Some(Ok(reader)) => {
+            let ulp = reader.interface(pass.memory, &netdev).ok()?;
+            (pass.device_at(ulp.device)?.name.clone(), Some(ulp))
+        }
+        None => (ethernet_device(pass, netdevs, &netdev, before)?, None),
+    };
+    Some(Ok(Interface {
+        netdev,
+        module,
+        device,
+        ulp,
+    }))
+}
+
+fn ethernet_device(
+    pass: &Pass,
+    netdevs: &Netdevs,
+    netdev: &Netdev,
+    before: &[Interface],
+) -> Option<String> {
+    let names = || pass.devices().iter().map(|device| &device.name);
+    let known = before
+        .iter()
+        .find(|own| own.netdev.address == netdev.address);
+    if let Some(name) = known.and_then(|known| names().find(|name| **name == known.device)) {
+        return Some(name.clone());
+    }
+    let bus_address = netdevs.bus_address(pass.memory, netdev)?;
+    let name = names().find(|name| pass.target.bus_address(name).as_ref() == Some(&bus_address));
+    Some(name.cloned().unwrap_or(bus_address))
+}

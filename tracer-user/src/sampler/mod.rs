@@ -1,0 +1,215 @@
+//! One pass over every queue: who is there, what each ring and CQ shows, and, if there are probes,
+//! what they counted.
+
+pub mod adapters;
+mod by_queue;
+mod counts;
+mod cqs;
+mod describe;
+mod events;
+mod history;
+mod interfaces;
+mod listing;
+mod queue;
+mod reopen;
+mod ring;
+mod slots;
+mod table;
+mod untracked;
+
+use self::adapters::Adapters;
+use self::interfaces::Interfaces;
+use self::queue::Queue;
+use self::slots::SlotMatcher;
+use self::table::QueueTable;
+use self::untracked::UntrackedQps;
+use crate::drivers::{Readers, Revision};
+use crate::probes::Probes;
+use crate::rdma::ib_core::{Device, IbCore};
+use crate::target::{
+    Jiffies, KernelAddress, KernelMemory, ReadError, ReadResult, Target, prefetch,
+};
+use crate::trace::{BlindSpot, BootTime, Qpn, QueueInfo, Record, SequentialMap, Settings};
+
+type ByAddress<T> = SequentialMap<KernelAddress, T>;
+
+/// Which queues were asked for. An empty list asks for all.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub devices: Vec<String>,
+    pub lqpns: Vec<Qpn>,
+    pub pids: Vec<u32>,
+    pub max_queues: usize,
+}
+
+fn allows<T: PartialEq>(wanted: &[T], value: Option<T>) -> bool {
+    wanted.is_empty() || value.is_some_and(|value| wanted.contains(&value))
+}
+
+impl Selection {
+    pub fn has_device(&self, name: &str) -> bool {
+        self.devices.is_empty() || self.devices.iter().any(|device| device == name)
+    }
+
+    fn has(&self, queue: &QueueInfo) -> bool {
+        self.has_device(&queue.device)
+            && allows(&self.lqpns, queue.lqpn)
+            && allows(&self.pids, queue.pid)
+    }
+}
+
+/// What one pass reads from.
+pub struct Pass<'a> {
+    pub t: BootTime,
+    target: &'a dyn Target,
+    memory: &'a dyn KernelMemory,
+    readers: &'a Readers,
+    devices: ReadResult<Vec<Device>>,
+    jiffies: Jiffies,
+}
+
+impl<'a> Pass<'a> {
+    pub fn begin(target: &'a dyn Target, readers: &'a Readers) -> Self {
+        let (t, memory) = (target.now(), target.memory());
+        Self {
+            t,
+            target,
+            memory,
+            readers,
+            devices: readers.devices(memory),
+            jiffies: target.jiffies(),
+        }
+    }
+
+    fn devices(&self) -> &[Device] {
+        self.devices.as_deref().unwrap_or_default()
+    }
+
+    fn device_at(&self, address: KernelAddress) -> Option<&Device> {
+        self.devices().iter().find(|own| own.address == address)
+    }
+
+    fn core(&self) -> Option<&'a IbCore> {
+        self.readers.core.as_ref()
+    }
+}
+
+pub struct Sampler {
+    settings: Settings,
+    table: QueueTable,
+    pub adapters: Adapters,
+    interfaces: Interfaces,
+    untracked: UntrackedQps,
+}
+
+impl Sampler {
+    pub fn new(selection: Selection, settings: Settings) -> Self {
+        Self {
+            settings,
+            table: QueueTable::new(selection),
+            adapters: Adapters::default(),
+            interfaces: Interfaces::default(),
+            untracked: UntrackedQps::default(),
+        }
+    }
+
+    /// How many queues the last pass could not take up.
+    pub fn left_out(&self) -> u64 {
+        self.table.left_out
+    }
+
+    /// A frame, and behind it every open queue and adapter as it was last recorded.
+    pub fn frame(&self, t: BootTime, dropped: u64) -> Vec<Record> {
+        let open = self.table.queues.values().map(|queue| queue.id).collect();
+        let mut records = vec![Record::Frame { t, dropped, open }];
+        for queue in self.table.queues.values() {
+            records.push(queue.info_record(t));
+            records.extend(queue.sample_record(t));
+        }
+        self.adapters.frame(t, &mut records);
+        records
+    }
+
+    /// The queues that were read wrongly, or can now be read, are opened anew.
+    pub fn follow_layouts(&mut self, pass: &Pass, revision: &Revision) {
+        reopen::qps(&mut self.table, pass, revision);
+        if !revision.corrected.is_empty() {
+            reopen::netdev_queues(&mut self.table, pass, &self.interfaces);
+        }
+    }
+
+    /// Returns what kept queues from being listed.
+    pub fn pass(
+        &mut self,
+        pass: &Pass,
+        mut probes: Option<&mut Probes>,
+        records: &mut Vec<Record>,
+    ) -> Vec<BlindSpot> {
+        let (table, interfaces) = (&mut self.table, &mut self.interfaces);
+        table.begin_pass();
+        let events = probes.as_deref_mut().map(Probes::take_events);
+        let events = events.unwrap_or_default();
+        let mut slots = probes
+            .as_deref()
+            .map(|probes| SlotMatcher::new(pass, probes));
+        if let Some(slots) = &mut slots {
+            slots.match_ended(table, records);
+        }
+        let untracked = &mut self.untracked;
+        let blind_spots = listing::list_all(
+            table,
+            interfaces,
+            untracked,
+            pass,
+            probes.as_deref(),
+            records,
+        );
+        events::note_peers(table, pass, &events, records);
+        read_rings_and_cqs(table, pass);
+        if let Some(slots) = &mut slots {
+            slots.match_linked(table, records);
+        }
+        events::record(table, pass, &events, records);
+
+        let (slots, mut new_tx_rings) = (probes.as_deref().map(|probes| &probes.slots), Vec::new());
+        for queue in table.queues.values_mut() {
+            queue.record(pass, &self.settings, &mut table.cqs, slots, records);
+            new_tx_rings.extend(queue.unannounced_tx_ring());
+        }
+        for mut queue in table.departed.drain(..).flat_map(|(_, queues)| queues) {
+            if let Some(tx_queue) = queue.source.tx_queue() {
+                if let Some(probes) = &mut probes {
+                    probes.set_tx_ring(&tx_queue, None);
+                }
+                // The watchdog may be what closed it.
+                if interfaces.has(tx_queue.netdev) {
+                    queue.read_timeouts(pass.memory);
+                }
+            }
+            queue.close(pass, records);
+        }
+        // Only now, since a queue that has gone may have had the same netdev queue.
+        if let Some(probes) = probes {
+            for (tx_queue, ring) in new_tx_rings {
+                probes.set_tx_ring(&tx_queue, Some(ring));
+            }
+        }
+        self.adapters
+            .pass(pass, &table.selection, interfaces, records);
+        blind_spots
+    }
+}
+
+/// A CQ is read before its rings. If a stall ends in between, the ring then shows progress; the
+/// other way round, the CQ would seem to have been empty.
+fn read_rings_and_cqs(table: &mut QueueTable, pass: &Pass) {
+    table.cqs.read_waiting(pass.memory);
+    let (queues, mut replaced) = (table.queues.values_mut(), Vec::new());
+    prefetch::for_each(pass.memory, queues, Queue::script, |memory, queue| {
+        if queue.read(memory, pass.core(), &mut table.cqs) == Err(ReadError::Replaced) {
+            replaced.push(queue.address);
+        }
+    });
+    replaced.into_iter().for_each(|queue| table.depart(queue));
+    table.cqs.read_taken(pass.memory);
+}

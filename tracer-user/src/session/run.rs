@@ -1,0 +1,294 @@
+//! One pass after another over a target: sample, detect, record. Every command that reads a target
+//! goes through [`Run::pass`], and so does the benchmark.
+
+use std::time::Duration;
+
+use super::StartError;
+use super::helper::{Answer, Helpers};
+use super::outputs::TraceWriter;
+use crate::detect::{Detector, Finding};
+use crate::drivers::{self, Readers, Sources};
+use crate::probes::{Attach, Probes};
+use crate::rdma::{ib_core, pci};
+use crate::sampler::{Pass, Sampler, Selection, adapters};
+use crate::target::Target;
+use crate::target::live::{LiveTarget, clock};
+use crate::trace::{
+    BlindSpot, BootTime, Coverage, Destination, Event, FORMAT, Header, Record, Settings, millis,
+};
+
+/// Hit counts change all the time, and are not worth a record on every pass.
+const COVERAGE_PERIOD: Duration = Duration::from_secs(5);
+const MESSAGES_PER_PASS: usize = 2_000;
+const BACKLOG_MESSAGES: usize = 100_000;
+/// A smaller change of the wall clock's offset is an error of reading it.
+const LEAST_CLOCK_STEP: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub struct Options {
+    pub settings: Settings,
+    pub selection: Selection,
+    pub layouts: Sources,
+    pub attach: Attach,
+    pub exact_errors: bool,
+    /// A trace is being saved, so the kernel's log and the adapters' versions are wanted.
+    pub recording: bool,
+}
+
+/// What a pass found.
+pub struct Passed {
+    pub t: BootTime,
+    pub news: Vec<Finding>,
+    /// What the user should hear of once, and that no record states.
+    pub warnings: Vec<String>,
+    /// Empty if a trace took them.
+    #[cfg_attr(not(any(test, feature = "synthetic")), expect(dead_code))]
+    pub records: Vec<Record>,
+}
+
+pub struct Run {
+    pub detector: Detector,
+    pub trace: Option<TraceWriter>,
+    pub readers: Readers,
+    /// Only a live adapter can be asked.
+    pub helpers: Option<Helpers>,
+    options: Options,
+    target: Box<dyn Target>,
+    probes: Option<Probes>,
+    sampler: Sampler,
+    /// As they were last recorded.
+    coverage: (BootTime, Coverage),
+    wall_offset_ns: i64,
+    /// These go out with the next pass.
+    records: Vec<Record>,
+    warnings: Vec<String>,
+}
+
+impl Run {
+    pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
+        let target = LiveTarget::open(drivers::wanted()).map_err(StartError::Blind)?;
+        let mut run = Self::start(Box::new(target), options).map_err(StartError::Blind)?;
+        let header = run.detector.header();
+        let trace = destination.map(|destination| TraceWriter::start(destination, header.clone()));
+        run.trace = trace.transpose().map_err(StartError::Output)?;
+        run.helpers = Some(Helpers::new());
+        Ok(run)
+    }
+
+    pub fn start(target: Box<dyn Target>, options: Options) -> anyhow::Result<Self> {
+        let (started, mut warnings) = (target.now(), Vec::new());
+        let readers = Readers::open(&*target, &options.layouts, None)?;
+        let attach = || {
+            let probes = Probes::new(
+                options.attach,
+                options.exact_errors,
+                &readers,
+                target.memory(),
+            );
+            let warn = |error| warnings.push(format!("{error:#}; the rings are still sampled"));
+            probes.map_err(warn).ok()
+        };
+        let probes = (options.attach != Attach::None).then(attach).flatten();
+        let mut devices = readers.devices(target.memory()).unwrap_or_default();
+        devices.retain(|device| options.selection.has_device(&device.name));
+        let describe = |device| adapters::describe(&*target, device);
+        let (host, words) = (target.host(), std::env::args_os());
+        let header = Header {
+            format: FORMAT,
+            tool_version: env!("CARGO_PKG_VERSION").to_owned(),
+            command_line: words.map(|word| word.display().to_string()).collect(),
+            host: host.name,
+            kernel: host.kernel,
+            taint: host.taint,
+            started,
+            wall_offset_ns: target.wall_offset_ns(),
+            settings: options.settings,
+            modules: readers.layouts.modules.clone(),
+            adapters: devices.iter().map(describe).collect(),
+            hooks: probes.as_ref().map(Probes::hooks).unwrap_or_default(),
+            piece: 0,
+        };
+        // What was so before we came.
+        let unbound = target
+            .pci_functions()
+            .into_iter()
+            .filter_map(pci::unbound_card);
+        let mut records: Vec<_> = unbound.map(Record::UnboundCard).collect();
+        if options.recording
+            && let Err(error) = target.read_log(&mut records, BACKLOG_MESSAGES)
+        {
+            warnings.push(format!("the trace will lack the kernel's log: {error}"));
+        }
+        Ok(Self {
+            wall_offset_ns: header.wall_offset_ns,
+            detector: Detector::new(header),
+            sampler: Sampler::new(options.selection.clone(), options.settings),
+            trace: None,
+            helpers: None,
+            coverage: Default::default(),
+            readers,
+            options,
+            target,
+            probes,
+            records,
+            warnings,
+        })
+    }
+
+    /// Looks at everything once.
+    pub fn pass(&mut self, is_last: bool) -> Passed {
+        let dropped = self.trace.as_mut().and_then(TraceWriter::wants_frame);
+        let frame = dropped.map_or_else(Vec::new, |dropped| self.frame(dropped));
+        let t = self.sample(is_last);
+        let mut records = std::mem::take(&mut self.records);
+        records.iter().for_each(|record| self.detector.push(record));
+        let (news, mut warnings) = (
+            self.detector.take_news(),
+            std::mem::take(&mut self.warnings),
+        );
+        warnings.extend(self.readers.layouts.resolver.take_warnings());
+        if let Some(trace) = &mut self.trace {
+            let gravest = news.iter().map(Finding::gravity).max();
+            trace.save(frame, std::mem::take(&mut records), gravest);
+            warnings.extend(trace.take_warnings());
+        }
+        if !is_last {
+            self.ask_adapters();
+        }
+        Passed {
+            t,
+            news,
+            warnings,
+            records,
+        }
+    }
+
+    /// Follows the last pass.
+    pub fn end(&mut self, command_status: Option<i32>) {
+        let (t, cpu_ms) = (self.target.now(), Some(millis(clock::cpu_time())));
+        let end = Record::End {
+            t,
+            command_status,
+            cpu_ms,
+        };
+        self.detector.push(&end);
+        if let Some(trace) = &mut self.trace {
+            trace.save(Vec::new(), vec![end], None);
+        }
+    }
+
+    /// Makes the pass's records, which end with its tick.
+    fn sample(&mut self, is_last: bool) -> BootTime {
+        self.target.begin_pass();
+        self.follow_modules_and_layouts();
+        let (pass, records) = (Pass::begin(&*self.target, &self.readers), &mut self.records);
+        let (t, mut blind_spots) = (pass.t, self.readers.blind_spots.clone());
+        let wall_offset_ns = self.target.wall_offset_ns();
+        if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {
+            self.wall_offset_ns = wall_offset_ns;
+            records.push(Record::Clock { t, wall_offset_ns });
+        }
+        blind_spots.extend(self.sampler.pass(&pass, self.probes.as_mut(), records));
+        if let Some(probes) = self.probes.as_mut().filter(|_| !is_last) {
+            probes.keep_pace(t);
+        }
+        let adapters = &mut self.sampler.adapters;
+        for answer in self.helpers.iter().flat_map(Helpers::answers) {
+            records.extend(match answer {
+                Answer::Port(reading) => Some(Record::Port(Box::new(reading))),
+                Answer::Versions(device, versions) => adapters.set_versions(&device, versions),
+            });
+        }
+        if self.options.recording {
+            // A log that cannot be opened was warned of at the start.
+            let _ = self.target.read_log(records, MESSAGES_PER_PASS);
+        }
+        self.record_coverage(t, is_last, blind_spots);
+        let took_us = self.target.now().since(t).as_micros() as u64;
+        self.records.push(Record::Tick { t, took_us });
+        t
+    }
+
+    /// An adapter that its driver has given up on is left alone.
+    fn ask_adapters(&mut self) {
+        let (Some(helpers), adapters) = (&mut self.helpers, &self.sampler.adapters) else {
+            return;
+        };
+        let new = adapters.appeared().filter(|_| self.options.recording);
+        let ports = self.detector.ports_of_interest().into_iter();
+        let ports = ports.map(|(device, port)| (device, Some(port)));
+        for (device, port) in new.map(|device| (device, None)).chain(ports) {
+            if adapters.is_sound(device) {
+                helpers.ask(device, port);
+            }
+        }
+    }
+
+    /// All that still holds, so that a trace can be read from here on.
+    pub fn frame(&self, dropped: u64) -> Vec<Record> {
+        let (t, wall_offset_ns) = (self.target.now(), self.wall_offset_ns);
+        let mut records = self.sampler.frame(t, dropped);
+        let modules = self.readers.layouts.modules.clone();
+        records.push(Record::Clock { t, wall_offset_ns });
+        records.push(Record::Modules { modules });
+        records.push(Record::Coverage(Box::new(self.coverage.1.clone())));
+        records
+    }
+
+    fn follow_modules_and_layouts(&mut self) {
+        let (t, sources) = (self.target.now(), &self.options.layouts);
+        if let Some(changed) = self.readers.follow_modules(&*self.target, sources) {
+            self.reattach(t, &changed);
+        }
+        // Objects that have appeared may have shown more of a layout, or shown it to be wrong.
+        let t = self.target.now();
+        if let Some(revision) = self.readers.revise(&*self.target) {
+            let pass = Pass::begin(&*self.target, &self.readers);
+            self.sampler.follow_layouts(&pass, &revision);
+            // Every driver's probes read the core's structs.
+            match revision.corrected.contains(&ib_core::MODULE) {
+                true => self.reattach(t, &drivers::modules()),
+                false => self.reattach(t, &revision.corrected),
+            }
+        }
+    }
+
+    /// Makes the probes on the `changed` modules anew, and those that could not be made before.
+    fn reattach(&mut self, t: BootTime, changed: &[&str]) {
+        if let Some(probes) = &mut self.probes {
+            probes.follow(&self.readers, changed);
+        }
+        if !changed.is_empty() {
+            let event = Box::new(Event::Reattached {
+                modules: changed.iter().copied().map(str::to_owned).collect(),
+                took_ms: millis(self.target.now().since(t)),
+            });
+            self.records.push(Record::Event { t, event });
+        }
+        let modules = self.readers.layouts.modules.clone();
+        self.records.push(Record::Modules { modules });
+    }
+
+    fn record_coverage(&mut self, t: BootTime, is_last: bool, blind_spots: Vec<BlindSpot>) {
+        let ((recorded_at, recorded), records) = (&self.coverage, &mut self.records);
+        let queues_left_out = self.sampler.left_out();
+        let is_news = (records.iter()).any(|record| matches!(record, Record::Modules { .. }))
+            || recorded.blind_spots != blind_spots
+            || recorded.queues_left_out != queues_left_out;
+        if !(is_last || is_news || t.since(*recorded_at) >= COVERAGE_PERIOD) {
+            return;
+        }
+        let hooks = self.probes.as_ref().map(Probes::hooks).unwrap_or_default();
+        let missed: u64 = hooks.iter().filter_map(|hook| hook.missed).sum();
+        let coverage = Coverage {
+            lost_events: missed + self.probes.as_ref().map_or(0, Probes::lost),
+            hooks,
+            blind_spots,
+            queues_left_out,
+        };
+        if coverage != *recorded {
+            records.push(Record::Coverage(Box::new(coverage.clone())));
+        }
+        self.coverage = (t, coverage);
+    }
+}

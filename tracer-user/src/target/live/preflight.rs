@@ -1,0 +1,72 @@
+//! What must hold before anything is loaded into the kernel.
+
+use anyhow::{Result, bail, ensure};
+use nix::sys::mman::{MlockAllFlags, mlockall};
+
+use super::sysfs::read_text;
+
+pub const NO_DEVICE: &str = "this node has no RDMA device; if it has a card, load its driver (as in \"modprobe mlx5_ib\") and run \"dmesg | qptrace explain\"";
+
+pub fn check() -> Result<()> {
+    check_machine(std::env::consts::ARCH)?;
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "reading the kernel's queues needs root; run it again with sudo"
+    );
+    ensure!(
+        read_text("/sys/kernel/security/lockdown")
+            .is_none_or(|modes| !modes.contains("[confidentiality]")),
+        "the kernel's lockdown is in confidentiality mode, which forbids reading its memory; boot with \
+         lockdown=integrity, or use \"dmesg | qptrace explain\""
+    );
+    Ok(())
+}
+
+/// Whether the devices that the user asked for, or any at all, are among those `present`.
+pub fn check_devices(asked_for: &[String], present: &[String]) -> Result<()> {
+    ensure!(!present.is_empty(), NO_DEVICE);
+    match asked_for.iter().find(|name| !present.contains(name)) {
+        Some(name) => bail!(
+            "this node has no RDMA device {name} (it has {})",
+            present.join(", ")
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Why a kprobe would attach and never fire, if it would.
+pub fn check_kprobes() -> Result<()> {
+    const SWITCH: &str = "/sys/kernel/debug/kprobes/enabled";
+    ensure!(
+        read_text(SWITCH).is_none_or(|enabled| enabled != "0"),
+        "kprobes are switched off; switch them on with \"echo 1 >{SWITCH}\""
+    );
+    Ok(())
+}
+
+fn check_machine(architecture: &str) -> Result<()> {
+    ensure!(
+        architecture == "x86_64",
+        "the probes and the memory reader are for x86-64 only, and this is {architecture}; \
+         \"qptrace explain\" and \"qptrace report\" work here"
+    );
+    Ok(())
+}
+
+/// Keeps the sampler from faulting on a page of its own, which may lie on the very file system or
+/// swap device that has stalled. Without the right to, it runs as any process does.
+pub fn lock_memory() {
+    let _ = mlockall(MlockAllFlags::MCL_CURRENT);
+    let _ =
+        mlockall(MlockAllFlags::MCL_FUTURE | MlockAllFlags::from_bits_retain(libc::MCL_ONFAULT));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn another_architecture_is_refused_with_what_still_works() {
+        let error = super::check_machine("aarch64").unwrap_err().to_string();
+        assert!(error.contains("aarch64") && error.contains("qptrace report"));
+        assert!(super::check_machine("x86_64").is_ok());
+    }
+}
