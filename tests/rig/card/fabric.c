@@ -200,14 +200,21 @@ static void register_mr(u8 *wqe)
 	mr->page_shift = mkey->log2_page_size;
 }
 
-/* Returns false if the receiver is not ready. A netdev's packets go nowhere. */
+/* Returns false if the wire or the receiver is not ready. A netdev's packets go nowhere. */
 bool execute(struct qp *qp, u8 opcode, u8 *wqe, u8 *end)
 {
-	if (qp->is_netdev || opcode == MLX5_OPCODE_NOP)
-		return true;
 	if (opcode == MLX5_OPCODE_UMR)
 		register_mr(wqe);
-	else if (qp->type != MLX5_QP_ST_RC)
+	if (opcode == MLX5_OPCODE_UMR || opcode == MLX5_OPCODE_NOP)
+		return true;
+	if (no_credits)
+		return false;
+	if (qp->is_netdev)
+		return true;
+	/* A port that is down drops datagrams, but nobody acknowledges a connected send. */
+	if (!port_up && qp->type == MLX5_QP_ST_RC)
+		return false;
+	if (qp->type != MLX5_QP_ST_RC)
 		send_datagram(qp, wqe, end);
 	else if (opcode == MLX5_OPCODE_RDMA_WRITE || opcode == MLX5_OPCODE_RDMA_READ)
 		read_or_write(opcode, wqe, end);

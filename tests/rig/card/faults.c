@@ -9,7 +9,9 @@
 
 static int stall_qpn[MAX_STALLED], stalled_qpns, stall_sqn, stall_lid, fail_qpn;
 static u8 fail_syndrome = MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
-bool drop_irq, drop_events, hold_flush, dead, port_up = true;
+bool drop_irq, drop_events, hold_flush, dead, no_credits, port_up = true;
+u8 health_syndrome;
+u32 waited_ticks;
 
 module_param_array(stall_qpn, int, &stalled_qpns, 0644);
 MODULE_PARM_DESC(stall_qpn, "execute no send of these QPs; -1: of any QP");
@@ -29,6 +31,10 @@ module_param(hold_flush, bool, 0644);
 MODULE_PARM_DESC(hold_flush, "flush no QP that is in error, so that drains never end");
 module_param(dead, bool, 0644);
 MODULE_PARM_DESC(dead, "do nothing at all, not even count heartbeats");
+module_param_named(syndrome, health_syndrome, byte, 0644);
+MODULE_PARM_DESC(syndrome, "report this health syndrome, and go on working");
+module_param(no_credits, bool, 0644);
+MODULE_PARM_DESC(no_credits, "send nothing over the wire, and count the wait");
 
 bool is_stalled(const struct qp *qp)
 {

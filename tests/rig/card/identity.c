@@ -86,7 +86,7 @@ static void query_caps(int type, void *cap)
 	}
 }
 
-static void read_register(u16 id, void *reg)
+static void read_register(u16 id, void *request, void *reg)
 {
 	switch (id) {
 	case MLX5_REG_PMTU:
@@ -96,6 +96,11 @@ static void read_register(u16 id, void *reg)
 	case MLX5_REG_PTYS:
 		MLX5_SET(ptys_reg, reg, ib_link_width_oper, 4);
 		MLX5_SET(ptys_reg, reg, ib_proto_oper, 64);
+		break;
+	case MLX5_REG_PPCNT:
+		if (MLX5_GET(ppcnt_reg, request, grp) == MLX5_INFINIBAND_PORT_COUNTERS_GROUP)
+			MLX5_SET(ppcnt_reg, reg, counter_set.ib_port_cntrs_grp_data_layout.port_xmit_wait,
+				 waited_ticks);
 		break;
 	case MLX5_REG_PVLC:
 		MLX5_SET(pvlc_reg, reg, vl_hw_cap, 4);
@@ -140,7 +145,7 @@ void answer_query(u16 opcode, void *in, void *out)
 		query_caps(MLX5_GET(query_hca_cap_in, in, op_mod) >> 1, answer);
 		break;
 	case MLX5_CMD_OP_ACCESS_REG:
-		read_register(MLX5_GET(access_register_in, in, register_id), answer);
+		read_register(MLX5_GET(access_register_in, in, register_id), in + 16, answer);
 		break;
 	case MLX5_CMD_OP_QUERY_HCA_VPORT_CONTEXT:
 		query_port(answer);

@@ -80,7 +80,9 @@ extern struct mutex card_lock; /* guards every object of the card */
 extern bool devx, enhanced, ethernet;
 
 /* faults.c */
-extern bool drop_irq, drop_events, hold_flush, dead, port_up;
+extern bool drop_irq, drop_events, hold_flush, dead, port_up, no_credits;
+extern u8 health_syndrome;
+extern u32 waited_ticks;
 bool is_stalled(const struct qp *qp);
 u8 take_failure(const struct qp *qp);
 

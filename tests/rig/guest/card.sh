@@ -69,7 +69,8 @@ settle() { await 10 load_is_idle; }
 # Undoes every fault that can be undone.
 mend_card() {
   local fault
-  for fault in stall_qpn stall_sqn stall_lid fail_qpn drop_irq drop_events hold_flush dead; do
+  for fault in stall_qpn stall_sqn stall_lid fail_qpn drop_irq drop_events hold_flush dead \
+    syndrome no_credits; do
     card $fault 0
   done
   card port_up 1
