@@ -1,31 +1,23 @@
 //! Turns kernel logs into a diagnosis.
 //!
 //! ```text
-//! bytes ─> framing ─> matcher ─> ledger, fold ─> episode ─> reading ─> diagnose ─> Explanation
-//!                        └────────────── families ─────────────┘
+//! bytes ─> framing ─> matcher ─> events ─> diagnose ─> Explanation
+//!                        └───── families ─────┘
 //! ```
 
 mod anchors;
-mod clock;
 mod codes;
-mod conclude;
 mod cqe;
 mod device;
 mod diagnose;
-mod episode;
+mod events;
 mod explanation;
 mod facts;
 mod families;
-mod fold;
 mod format;
 mod framing;
-mod hosts;
-mod ledger;
 mod matcher;
-mod node;
-mod reading;
 mod rule;
-mod stack;
 #[cfg(test)]
 mod tests;
 
@@ -34,17 +26,17 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 
-use conclude::Totals;
+use diagnose::Totals;
+use events::{EventLog, Overlap};
 pub use explanation::{AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Relation};
 use framing::{Framer, Input, Message, Stamp};
-use ledger::{Ledger, Overlap};
 use matcher::Matcher;
 pub use matcher::anchors;
 
 /// Takes logs or a trace's messages, in bounded memory, and explains them at the end.
 pub struct Explainer {
     matcher: Matcher,
-    ledger: Ledger,
+    events: EventLog,
     totals: Totals,
     traced: Option<Overlap>,
 }
@@ -53,7 +45,7 @@ impl Explainer {
     pub fn new() -> Self {
         Self {
             matcher: Matcher::new(),
-            ledger: Ledger::default(),
+            events: EventLog::default(),
             totals: Totals::default(),
             traced: None,
         }
@@ -61,7 +53,7 @@ impl Explainer {
 
     /// Reads a log in any form that people have. If it breaks off, what came before counts.
     pub fn read_log(&mut self, name: &str, log: impl Read) -> anyhow::Result<()> {
-        self.ledger.start_input();
+        self.events.start_input();
         self.read(name, log)
     }
 
@@ -89,7 +81,7 @@ impl Explainer {
                 text,
                 ..Message::default()
             };
-            self.ledger.record(&message, &mut self.matcher);
+            self.events.record(&message, &mut self.matcher);
         }
     }
 
@@ -99,9 +91,9 @@ impl Explainer {
         let Some(traced) = self.traced else {
             return self.read_log(name, log);
         };
-        self.ledger.start_overlapping_input(traced);
+        self.events.start_overlapping_input(traced);
         self.read(name, log)?;
-        if !self.ledger.passed_overlap {
+        if !self.events.passed_overlap {
             self.totals.warnings.push(format!("{name} ends before the trace's last kernel message; check that it is from the same boot"));
         }
         Ok(())
@@ -109,12 +101,12 @@ impl Explainer {
 
     fn read(&mut self, name: &str, log: impl Read) -> anyhow::Result<()> {
         let input = Input::open(log).with_context(|| format!("cannot read {name}"))?;
-        self.ledger.input = self.totals.names.len();
+        self.events.input = self.totals.names.len();
         self.totals.names.push(name.to_owned());
         let mut framer = Framer::default();
         let outcome =
-            input.for_each_line(|line| framer.push(line, &mut self.matcher, &mut self.ledger));
-        framer.finish(&mut self.matcher, &mut self.ledger);
+            input.for_each_line(|line| framer.push(line, &mut self.matcher, &mut self.events));
+        framer.finish(&mut self.matcher, &mut self.events);
         self.totals.lines += framer.filled;
         self.totals.overlong_lines += framer.too_long;
         match outcome {
@@ -144,6 +136,6 @@ impl Explainer {
     }
 
     pub fn finish(self) -> Explanation {
-        conclude::conclude(self.ledger, self.totals)
+        diagnose::conclude(self.events, self.totals)
     }
 }

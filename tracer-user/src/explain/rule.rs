@@ -1,6 +1,6 @@
 //! How a family of messages describes itself: kinds of event, and the formats that report them.
 
-use super::reading::Reading;
+use super::diagnose::reading::Reading;
 
 /// Where in the chain from cause to effect a kind of event usually sits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

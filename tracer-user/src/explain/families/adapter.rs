@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::platform::pcie_steps;
 use crate::explain::codes;
 use crate::explain::device;
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::facts::pci_slot;
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
 
 static HEALTH: Kind = Kind::new("mlx5-health", Layer::Adapter, health);
@@ -254,7 +254,7 @@ fn probe(r: &mut Reading) {
 }
 
 fn another_device(r: &mut Reading) {
-    (r.link, r.layer) = (Link::Other, Layer::Minor);
+    (r.concern, r.layer) = (Concern::Other, Layer::Minor);
     r.blame(NotInvolved, Certain);
 }
 

@@ -2,8 +2,8 @@
 
 use crate::explain::codes::{self, WC_FLUSHED};
 use crate::explain::cqe::ErrorCqe;
+use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 
 static WC_ERROR: Kind = Kind::new("wc-error", Layer::Queue, wc_error);

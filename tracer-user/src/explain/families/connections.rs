@@ -1,8 +1,8 @@
 //! Connections that could not be made.
 
 use crate::explain::codes;
+use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 
 static CONNECT: Kind = Kind::new("rdma-connect-failed", Layer::Connection, connect);

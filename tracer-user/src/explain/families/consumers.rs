@@ -1,7 +1,7 @@
 //! Storage above RDMA, other than Lustre and NVMe: SRP, iSCSI, NFS and the block layer.
 
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Rule, aside, context, detail, echo, event};
 
 static SRP: Kind = Kind::new("srp-error-recovery", Layer::Consumer, srp);
@@ -50,11 +50,11 @@ fn iscsi(r: &mut Reading) {
     {
         r.note("The connection runs over iSER. The target, the path and this node's adapter are all possible.");
     } else if general.is("iscsi_transport", "TCP") {
-        r.link = Link::Other;
+        r.concern = Concern::Other;
         r.blame(NotInvolved, Likely);
         r.note("The only iSCSI initiator in the log runs over TCP.");
     } else {
-        r.link = Link::Unknown;
+        r.concern = Concern::Unknown;
         r.note("No line shows whether iSCSI runs over TCP or over iSER.");
         r.look("See which it is: iscsiadm -m session");
     }
@@ -68,11 +68,11 @@ fn nfs(r: &mut Reading) {
     {
         r.note("This node uses NFS over RDMA. The server, the path and this node's adapter are all possible.");
     } else if r.boot.general.has("nfs_over") {
-        r.link = Link::Other;
+        r.concern = Concern::Other;
         r.blame(NotInvolved, Likely);
         r.note("The only NFS transport in the log is TCP.");
     } else {
-        r.link = Link::Unknown;
+        r.concern = Concern::Unknown;
         r.note("No line shows whether this mount uses RDMA.");
         r.look("Look for proto=rdma: grep nfs /proc/mounts");
     }
@@ -81,7 +81,7 @@ fn nfs(r: &mut Reading) {
 
 fn block(r: &mut Reading) {
     r.say("I/O errors[ on {block_device*}]");
-    r.link = Link::Other;
+    r.concern = Concern::Other;
     r.blame(NotInvolved, Possible);
     r.note("The block layer does not say what carries this device, and nothing else in the log points at RDMA.");
     r.look("See what carries it: lsblk -o NAME,TRAN");

@@ -1,7 +1,7 @@
 //! Crashes, warnings, blocked tasks and stuck CPUs. Their stack decides whether they concern RDMA.
 
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Report, Rule, event};
 
 pub static RDMA_OOPS: Kind = Kind::new("rdma-oops", Layer::Crash, oops);
@@ -46,14 +46,14 @@ pub static RULES: &[Rule] = &[
 fn follow_stack(r: &mut Reading) -> bool {
     let rdma = r.facts.has("rdma_function");
     if !rdma {
-        r.link = Link::Other;
+        r.concern = Concern::Other;
         r.blame(NotInvolved, Likely);
     }
     rdma
 }
 
 fn oops(r: &mut Reading) {
-    r.derive("oopses", r.tally.count());
+    r.derive("oopses", r.event.count());
     let null = r.facts.is("fault", "NULL pointer dereference");
     let address = r.facts.number("fault_address").filter(|_| null);
     r.derive(
@@ -64,7 +64,7 @@ fn oops(r: &mut Reading) {
     );
     r.say("{fault|kernel oops}[ at address {address}][ in {faulting_function}][ ({module})][, in {context} context]");
     r.derived.remove("address");
-    if r.tally.kind == &RDMA_OOPS {
+    if r.event.kind == &RDMA_OOPS {
         r.boot
             .general
             .texts("ibdev")
@@ -75,7 +75,7 @@ fn oops(r: &mut Reading) {
         follow_stack(r);
         r.note("No RDMA code is on its stack. A driver's name under \"Modules linked in\" shows only that it was loaded.");
     } else {
-        r.link = Link::Unknown;
+        r.concern = Concern::Unknown;
         r.note("The log holds no stack for it, so it cannot tell whose code this is.");
     }
     if r.facts.has("context") {
@@ -97,7 +97,7 @@ fn kdump(r: &mut Reading) {
 
 fn panic(r: &mut Reading) {
     r.say("the kernel panicked: {reason}");
-    r.link = Link::Other;
+    r.concern = Concern::Other;
     r.blame(NotInvolved, Possible);
     r.note("Nothing before the panic points at RDMA.");
     kdump(r);

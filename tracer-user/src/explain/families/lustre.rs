@@ -1,8 +1,8 @@
 //! Lustre and LNet. Their messages name the function that printed them, which outlasts their wording.
 
 use crate::explain::codes;
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Rule, context, event};
 
 static TIMEOUT: Kind = Kind::new("lustre-o2ib-timeout", Layer::Consumer, timeout);
@@ -99,11 +99,11 @@ fn rpc(r: &mut Reading) {
         );
         peer_steps(r);
     } else if nets.is_empty() || nets.contains(&"o2ib") {
-        r.link = Link::Unknown;
+        r.concern = Concern::Unknown;
         r.note("These lines do not show which network Lustre uses.");
         r.look("See which network it is: lctl list_nids");
     } else {
-        r.link = Link::Other;
+        r.concern = Concern::Other;
         r.blame(NotInvolved, Certain);
         r.note("Lustre reaches this peer over {net|another network}, not over RDMA.");
         r.look("See whether the peer answers: lctl ping {peer|NID}");

@@ -1,7 +1,7 @@
 //! NVMe. Most of its messages are the same over RDMA, TCP, Fibre Channel and PCIe.
 
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
 
 static TIMEOUT: Kind = Kind::new("nvme-timeout", Layer::Consumer, timeout);
@@ -89,12 +89,12 @@ fn transport(r: &mut Reading) {
     match transport {
         Some("rdma") => r.note("NVMe reports that the target did not answer, not why. The target, the path and this node's adapter are all possible."),
         Some(_) => {
-            r.link = Link::Other;
+            r.concern = Concern::Other;
             r.blame(NotInvolved, if named.is_some() { Certain } else { Likely });
             return r.note("{controller|The target} runs over {transport}, not over RDMA.");
         }
         None => {
-            r.link = Link::Unknown;
+            r.concern = Concern::Unknown;
             r.note("No line shows which transport {controller|the target} uses, so the log cannot tell whether RDMA is involved.");
             r.look("See which transport it is: cat /sys/class/nvme/{controller}/transport");
         }

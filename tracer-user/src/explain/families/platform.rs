@@ -1,9 +1,9 @@
 //! The machine around the adapter: PCIe, the IOMMU and NMIs.
 
 use crate::explain::device;
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::facts::pci_slot;
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Rule, aside, detail, echo, event};
 
 static AER: Kind = Kind::new("pcie-aer", Layer::Platform, aer);
@@ -78,14 +78,14 @@ fn attribute(r: &mut Reading) {
         && r.facts
             .texts("source_pci")
             .all(|source| r.facts.is("port_pci", source));
-    r.link =
+    r.concern =
         if is_adapter || device::names_rdma_device(&r.facts) || r.facts.is("vendor_id", MELLANOX) {
-            Link::Rdma
+            Concern::Rdma
         } else if r.facts.has("driver")
             || !slots.is_empty() && !only_a_port && adapters().next().is_some()
         {
             r.blame(NotInvolved, Likely);
-            Link::Other
+            Concern::Other
         } else {
             if !r
                 .episode()
@@ -93,7 +93,7 @@ fn attribute(r: &mut Reading) {
             {
                 r.note("The log does not show whether this concerns an RDMA adapter.");
             }
-            Link::Unknown
+            Concern::Unknown
         };
 }
 
@@ -103,14 +103,14 @@ fn aer(r: &mut Reading) {
     if r.facts.is("class", "corrected") {
         r.layer = Layer::Minor;
         r.note("The link corrected this by itself, and no data was lost. Many of them mean a marginal link.");
-        if r.link == Link::Unknown {
-            r.link = Link::Other;
+        if r.concern == Concern::Unknown {
+            r.concern = Concern::Other;
         }
         return r.look(
             "See how fast they add up: cat /sys/bus/pci/devices/{pci|ADDRESS}/aer_dev_correctable",
         );
     }
-    if r.link != Link::Other {
+    if r.concern != Concern::Other {
         r.confidence = Likely;
     }
     r.note("An uncorrected PCIe error cuts the device off. The card, its slot, a riser or the port can be at fault.");
@@ -129,7 +129,7 @@ fn eeh(r: &mut Reading) {
 fn iommu(r: &mut Reading) {
     r.say("the IOMMU blocked an access[ by {adapter}][ to {fault_address*}][ ({fault})]");
     attribute(r);
-    if r.link == Link::Rdma {
+    if r.concern == Concern::Rdma {
         r.blame(Victim, Possible);
     }
     r.note("The device used an address that was not mapped for it. Usually a driver or consumer unmapped a buffer too early, or the IOMMU's driver is at fault.");
@@ -139,7 +139,7 @@ fn iommu(r: &mut Reading) {
 
 fn nmi(r: &mut Reading) {
     r.say("unknown NMIs[ (reason {nmi_reason*})], which suggest a PCIe or other hardware error");
-    r.link = Link::Unknown;
+    r.concern = Concern::Unknown;
     r.note("An NMI names no device. Many servers raise one for a PCIe error, and the BMC records which.");
     r.look("Read the BMC's event log for PCIe and power errors: ipmitool sel elist");
 }

@@ -1,8 +1,8 @@
 //! Queues that refused work, overflowed, or would not change state.
 
 use crate::explain::codes::{self, ENOMEM};
+use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::reading::Reading;
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 
 static POST_SEND: Kind = Kind::new("post-send-failed", Layer::Queue, post_send);

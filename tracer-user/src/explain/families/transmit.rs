@@ -1,9 +1,9 @@
 //! Transmit queues that stopped: the netdev watchdog, and what drivers add to it.
 
 use crate::explain::device;
+use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::facts::Value;
-use crate::explain::reading::{Link, Reading};
 use crate::explain::rule::{Action, Kind, Layer, Rule, aside, detail, echo, event};
 
 pub static WATCHDOG: Kind = Kind::new("netdev-watchdog", Layer::Transmit, watchdog);
@@ -84,7 +84,7 @@ fn watchdog(r: &mut Reading) {
 }
 
 fn other_nic(r: &mut Reading) {
-    r.link = Link::Other;
+    r.concern = Concern::Other;
     r.blame(
         NotInvolved,
         if r.facts.has("driver") {
@@ -137,7 +137,7 @@ fn ipoib_timeout(r: &mut Reading) {
         outstanding(r, "global_tx_head", "global_tx_tail", 32).or(r.facts.number("tx_outstanding"));
     if let Some(datagrams) = datagrams {
         r.derive("head_minus_tail", datagrams);
-        if r.tally.count() > 1 {
+        if r.event.count() > 1 {
             r.derive("tail_advanced", r.facts.all("tx_tail").count() > 1);
         }
     }
@@ -166,7 +166,7 @@ fn ipoib_timeout(r: &mut Reading) {
     r.note("Reopening {netdev} failed too, with error {reopen_errno}.");
     if let Some(reopen) = r
         .near(&MLX5_RX_TIMEOUT)
-        .filter(|reopen| reopen.first.line > r.tally.first.line)
+        .filter(|reopen| reopen.first.line > r.event.first.line)
     {
         r.derive("reopen_failed", true);
         r.note(&format!(
@@ -208,7 +208,7 @@ fn mlx5_tx_timeout(r: &mut Reading) {
         .facts
         .number("usecs_since_last_trans")
         .map(|micros| micros as f64 / 1e6);
-    if let (Some(uptime), Some(waited)) = (r.tally.first.moment.uptime, waited) {
+    if let (Some(uptime), Some(waited)) = (r.event.first.moment.uptime, waited) {
         r.derive(
             "tx_stall_began_uptime_s",
             ((uptime - waited).max(0.0) * 10.0).round() / 10.0,
@@ -230,7 +230,7 @@ fn mlx5_rx_timeout(r: &mut Reading) {
 }
 
 fn lost_interrupt(r: &mut Reading) {
-    r.derive("occurrences", r.tally.count());
+    r.derive("occurrences", r.event.count());
     r.say("{adapter|mlx5}: an interrupt was lost[ for firmware command {command*}][ on event queue {eqn*}]");
     r.blame(Unknown, Likely);
     r.note("The adapter had done the work: the driver found the event by polling. The fault is in interrupt delivery.");

@@ -16,7 +16,7 @@ pub use clean::clean;
 pub use input::{Input, MAX_LINE_BYTES, Raw};
 pub use stamp::{DAY, Stamp};
 
-use super::ledger::Ledger;
+use super::events::EventLog;
 use super::matcher::Matcher;
 use prefix::Prefixes;
 use wrap::MAX_WRAPPED_LINES;
@@ -76,7 +76,7 @@ pub struct Framer {
 }
 
 impl Framer {
-    pub fn push(&mut self, raw: Raw, matcher: &mut Matcher, ledger: &mut Ledger) {
+    pub fn push(&mut self, raw: Raw, matcher: &mut Matcher, log: &mut EventLog) {
         self.number += 1;
         let Raw::Line(raw) = raw else {
             self.too_long += 1;
@@ -86,12 +86,12 @@ impl Framer {
             return;
         }
         if !self.indented_json.is_empty() || raw.trim_ascii_end() == b"{" {
-            return self.push_indented_json(raw, matcher, ledger);
+            return self.push_indented_json(raw, matcher, log);
         }
-        self.push_line(raw, matcher, ledger);
+        self.push_line(raw, matcher, log);
     }
 
-    fn push_indented_json(&mut self, raw: &[u8], matcher: &mut Matcher, ledger: &mut Ledger) {
+    fn push_indented_json(&mut self, raw: &[u8], matcher: &mut Matcher, log: &mut EventLog) {
         let is_field = raw
             .trim_ascii_start()
             .first()
@@ -99,20 +99,20 @@ impl Framer {
         let is_brace = matches!(raw.trim_ascii_end(), b"{" | b"}");
         if !is_field && !is_brace || self.indented_json.len() > MAX_LINE_BYTES {
             self.indented_json.clear();
-            return self.push_line(raw, matcher, ledger);
+            return self.push_line(raw, matcher, log);
         }
         self.indented_json.extend_from_slice(raw);
         if raw.starts_with(b"}") {
             let entry = std::mem::take(&mut self.indented_json);
-            self.push_line(&entry, matcher, ledger);
+            self.push_line(&entry, matcher, log);
         }
     }
 
-    fn push_line(&mut self, raw: &[u8], matcher: &mut Matcher, ledger: &mut Ledger) {
+    fn push_line(&mut self, raw: &[u8], matcher: &mut Matcher, log: &mut EventLog) {
         self.filled += 1;
         let anchored = matcher.has_anchor(raw)
             || !clean::is_plain(raw) && matcher.has_anchor(clean(raw).as_bytes());
-        if !anchored && !self.wants_every_line(ledger) {
+        if !anchored && !self.wants_every_line(log) {
             let (number, text) = &mut self.passed[self.number as usize % MAX_WRAPPED_LINES];
             *number = self.number;
             text.clear();
@@ -127,14 +127,14 @@ impl Framer {
         self.note_section(&line.message);
         self.waiting.push_back(line);
         while wrap::is_complete(&self.waiting) {
-            self.release(matcher, ledger);
+            self.release(matcher, log);
         }
     }
 
-    fn wants_every_line(&self, ledger: &Ledger) -> bool {
+    fn wants_every_line(&self, log: &EventLog) -> bool {
         self.relative_times
             || self.number <= OPENING_LINES
-            || ledger.expects_more(self.number)
+            || log.expects_more(self.number)
             || self.waiting.iter().any(|line| line.anchored)
     }
 
@@ -193,15 +193,15 @@ impl Framer {
         }
     }
 
-    fn release(&mut self, matcher: &mut Matcher, ledger: &mut Ledger) {
+    fn release(&mut self, matcher: &mut Matcher, log: &mut EventLog) {
         if let Some(message) = wrap::take_message(&mut self.waiting, matcher) {
-            ledger.record(&message, matcher);
+            log.record(&message, matcher);
         }
     }
 
-    pub fn finish(&mut self, matcher: &mut Matcher, ledger: &mut Ledger) {
+    pub fn finish(&mut self, matcher: &mut Matcher, log: &mut EventLog) {
         while !self.waiting.is_empty() {
-            self.release(matcher, ledger);
+            self.release(matcher, log);
         }
     }
 }

@@ -1,27 +1,27 @@
 //! Groups events into episodes: one boot of one host, with no long quiet inside.
 
-use super::families::transmit::{IPOIB_TIMEOUT, MLX5_TX_TIMEOUT, WATCHDOG};
-use super::fold::{QUIET_S, Tally};
+use crate::explain::events::fold::{FoldedEvent, QUIET_S};
+use crate::explain::families::transmit::{IPOIB_TIMEOUT, MLX5_TX_TIMEOUT, WATCHDOG};
 
 /// A driver answers the watchdog within this time.
 const WATCHDOG_ANSWER_S: f64 = 10.0;
 
 /// Returns the episodes, each in order of onset.
-pub fn split(events: &mut Vec<Tally>) -> Vec<Vec<&Tally>> {
+pub fn split(events: &mut Vec<FoldedEvent>) -> Vec<Vec<&FoldedEvent>> {
     drop_quotations_of_real_lines(events);
     events.sort_by_key(|event| event.first.boot);
     events
         .chunk_by_mut(|a, b| a.first.boot == b.first.boot)
         .for_each(|boot| {
             share_onset_with_watchdogs(boot);
-            let position = |event: &Tally| (event.first.input, event.first.line);
+            let position = |event: &FoldedEvent| (event.first.input, event.first.line);
             boot.sort_by(|a, b| {
                 a.onset
                     .total_cmp(&b.onset)
                     .then(position(a).cmp(&position(b)))
             });
         });
-    let mut episodes: Vec<Vec<&Tally>> = Vec::new();
+    let mut episodes: Vec<Vec<&FoldedEvent>> = Vec::new();
     let mut end = f64::MIN;
     for event in &*events {
         match episodes.last_mut() {
@@ -41,7 +41,7 @@ pub fn split(events: &mut Vec<Tally>) -> Vec<Vec<&Tally>> {
 }
 
 /// People quote a message in their text, and then paste the log that has it.
-fn drop_quotations_of_real_lines(events: &mut Vec<Tally>) {
+fn drop_quotations_of_real_lines(events: &mut Vec<FoldedEvent>) {
     let mut real: Vec<_> = events
         .iter()
         .filter(|event| !event.first.quoted)
@@ -52,12 +52,12 @@ fn drop_quotations_of_real_lines(events: &mut Vec<Tally>) {
 }
 
 /// The watchdog and the driver's answer are one timeout, and either may say how long it had lasted.
-fn share_onset_with_watchdogs(events: &mut [Tally]) {
+fn share_onset_with_watchdogs(events: &mut [FoldedEvent]) {
     for watchdog in 0..events.len() {
         if events[watchdog].kind != &WATCHDOG {
             continue;
         }
-        let answers = |event: &Tally| {
+        let answers = |event: &FoldedEvent| {
             (event.kind == &IPOIB_TIMEOUT || event.kind == &MLX5_TX_TIMEOUT)
                 && !event
                     .facts

@@ -1,10 +1,10 @@
 //! Finds what came first in an episode, and what followed from it.
 
-use super::explanation::{AdapterRole, Confidence, Diagnosis, Relation, Step};
-use super::families::kernel::PANIC;
-use super::families::transmit::LOST_INTERRUPT;
-use super::reading::{Link, Reading};
-use super::rule::Layer;
+use super::reading::{Concern, Reading};
+use crate::explain::explanation::{AdapterRole, Confidence, Diagnosis, Relation, Step};
+use crate::explain::families::kernel::PANIC;
+use crate::explain::families::transmit::LOST_INTERRUPT;
+use crate::explain::rule::Layer;
 
 /// A failed connection or a platform error further back than this did not start the rest.
 const CAUSAL_WINDOW_S: f64 = 120.0;
@@ -18,12 +18,12 @@ pub struct Verdict {
     pub first: usize,
     pub relations: Vec<Relation>,
     /// Orders episodes: the greatest is the one to tell about.
-    pub gravity: (Link, u8),
+    pub gravity: (Concern, u8),
 }
 
-impl Link {
+impl Concern {
     pub fn as_answer(self) -> Option<bool> {
-        (self != Link::Unknown).then_some(self == Link::Rdma)
+        (self != Concern::Unknown).then_some(self == Concern::Rdma)
     }
 }
 
@@ -47,41 +47,45 @@ fn is_origin(reading: &Reading) -> bool {
 }
 
 fn printed(reading: &Reading) -> f64 {
-    reading.tally.first.moment.at
+    reading.event.first.moment.at
 }
 
 fn printed_before(earlier: &Reading, later: &Reading) -> bool {
-    if earlier.tally.first.moment.measured {
+    if earlier.event.first.moment.measured {
         printed(earlier) <= printed(later) + SLACK_S
     } else {
-        earlier.tally.first.line < later.tally.first.line
+        earlier.event.first.line < later.event.first.line
     }
 }
 
 /// Whether the episode concerns RDMA. What is unclear stays so, unless another failure explains it.
-fn link_of(episode: &[Reading]) -> Link {
-    let serious = |link| {
+fn concern_of(episode: &[Reading]) -> Concern {
+    let serious = |concern| {
         episode
             .iter()
-            .any(|reading| reading.link == link && reading.layer != Layer::Minor)
+            .any(|reading| reading.concern == concern && reading.layer != Layer::Minor)
     };
     let explains = |reading: &Reading| {
-        reading.link == Link::Other && !matches!(reading.layer, Layer::Aftermath | Layer::Minor)
+        reading.concern == Concern::Other
+            && !matches!(reading.layer, Layer::Aftermath | Layer::Minor)
     };
-    if episode.iter().any(|reading| reading.link == Link::Rdma) {
-        Link::Rdma
-    } else if serious(Link::Unknown) && !episode.iter().any(explains) {
-        Link::Unknown
+    if episode
+        .iter()
+        .any(|reading| reading.concern == Concern::Rdma)
+    {
+        Concern::Rdma
+    } else if serious(Concern::Unknown) && !episode.iter().any(explains) {
+        Concern::Unknown
     } else {
-        Link::Other
+        Concern::Other
     }
 }
 
 /// The earliest event of the episode's own kind, unless a later one is what it depends on.
-fn earliest(episode: &[Reading], link: Link) -> usize {
+fn earliest(episode: &[Reading], concern: Concern) -> usize {
     let candidates = || {
         (0..episode.len())
-            .filter(|index| episode[*index].link == link && !episode[*index].secondary)
+            .filter(|index| episode[*index].concern == concern && !episode[*index].secondary)
     };
     let Some(first) = candidates()
         .find(|index| episode[*index].layer != Layer::Minor)
@@ -96,7 +100,7 @@ fn earliest(episode: &[Reading], link: Link) -> usize {
         // Consumers have short timeouts and drivers long ones, so victims often speak first.
         Layer::Consumer | Layer::Aftermath => origin,
         Layer::Connection
-            if episode[origin].tally.onset - episode[first].tally.last_at > CAUSAL_WINDOW_S =>
+            if episode[origin].event.onset - episode[first].event.last_at > CAUSAL_WINDOW_S =>
         {
             origin
         }
@@ -111,10 +115,10 @@ fn outside_cause(episode: &[Reading], effect: &Reading) -> Option<usize> {
         Layer::Transmit | Layer::Consumer | Layer::Aftermath
     );
     episode.iter().position(|cause| {
-        let recent = effect.tally.onset - cause.tally.last_at <= CAUSAL_WINDOW_S;
+        let recent = effect.event.onset - cause.event.last_at <= CAUSAL_WINDOW_S;
         match cause.layer {
             Layer::Platform => {
-                cause.link != Link::Other
+                cause.concern != Concern::Other
                     && is_origin(effect)
                     && effect.layer != Layer::Platform
                     && recent
@@ -122,15 +126,15 @@ fn outside_cause(episode: &[Reading], effect: &Reading) -> Option<usize> {
             }
             // A CPU that is stuck serves no interrupts. It has to have been stuck before the queue was.
             Layer::CpuStall => {
-                let earlier = if cause.tally.first.moment.measured {
-                    cause.tally.onset <= effect.tally.onset + SLACK_S
+                let earlier = if cause.event.first.moment.measured {
+                    cause.event.onset <= effect.event.onset + SLACK_S
                 } else {
                     printed_before(cause, effect)
                 };
-                cause.link == Link::Other && starves && recent && earlier
+                cause.concern == Concern::Other && starves && recent && earlier
             }
             Layer::Crash => {
-                cause.link == Link::Other
+                cause.concern == Concern::Other
                     && (starves || effect.layer == Layer::Crash)
                     && recent
                     && printed_before(cause, effect)
@@ -140,17 +144,21 @@ fn outside_cause(episode: &[Reading], effect: &Reading) -> Option<usize> {
     })
 }
 
-fn relation(reading: &Reading, first: &Reading, link: Link) -> Relation {
-    let later = reading.tally.onset >= first.tally.onset
-        || first.tally.first.moment.measured && printed_before(first, reading);
-    let is_outside = link == Link::Rdma && first.link == Link::Other;
+fn relation(reading: &Reading, first: &Reading, concern: Concern) -> Relation {
+    let later = reading.event.onset >= first.event.onset
+        || first.event.first.moment.measured && printed_before(first, reading);
+    let is_outside = concern == Concern::Rdma && first.concern == Concern::Other;
     match reading.layer {
         Layer::Minor => Relation::Nearby,
-        Layer::Consumer if reading.link != Link::Other && (is_origin(first) || is_outside) => {
+        Layer::Consumer
+            if reading.concern != Concern::Other && (is_origin(first) || is_outside) =>
+        {
             Relation::Victim
         }
         Layer::Aftermath | Layer::Crash if later => Relation::Followed,
-        _ if later && (reading.link == link || reading.link == Link::Unknown) => Relation::Followed,
+        _ if later && (reading.concern == concern || reading.concern == Concern::Unknown) => {
+            Relation::Followed
+        }
         _ => Relation::Nearby,
     }
 }
@@ -165,7 +173,7 @@ fn consumer_name(reading: &Reading) -> &'static str {
     ];
     names
         .into_iter()
-        .find(|(stem, _)| reading.tally.kind.name.starts_with(stem))
+        .find(|(stem, _)| reading.event.kind.name.starts_with(stem))
         .map_or("A consumer", |(_, name)| name)
 }
 
@@ -184,14 +192,14 @@ fn victims_note(
     let mut names: Vec<_> = victims.iter().map(|victim| consumer_name(victim)).collect();
     names.sort_unstable();
     names.dedup();
-    let proven = victims.iter().any(|victim| victim.link == Link::Rdma);
+    let proven = victims.iter().any(|victim| victim.concern == Concern::Rdma);
     let sentence = match (names.len(), proven) {
         (0, _) => return None,
         (1, true) => format!("{} is a victim.", names[0]),
         (1, false) => format!("{} is a victim, if it runs over this adapter.", names[0]),
         _ => format!("{} are victims.", names.join(" and ")),
     };
-    let ahead = first.tally.onset - victims[0].tally.onset;
+    let ahead = first.event.onset - victims[0].event.onset;
     let caveat = (ahead > SLACK_S).then(|| {
         format!("{} complained {ahead:.0} s before the onset that the driver's lines show. It depends on the adapter and not the reverse, so the trouble may be that much older.", consumer_name(victims[0]))
     });
@@ -201,16 +209,16 @@ fn victims_note(
 /// # Panics
 /// If the episode is empty.
 pub fn diagnose(episode: &[Reading]) -> Verdict {
-    let link = link_of(episode);
-    let main = earliest(episode, link);
-    let outside = (link == Link::Rdma)
+    let concern = concern_of(episode);
+    let main = earliest(episode, concern);
+    let outside = (concern == Concern::Rdma)
         .then(|| outside_cause(episode, &episode[main]))
         .flatten();
     let first = outside.unwrap_or(main);
     let (cause, effect) = (&episode[first], &episode[main]);
     let mut relations: Vec<_> = episode
         .iter()
-        .map(|reading| relation(reading, cause, link))
+        .map(|reading| relation(reading, cause, concern))
         .collect();
     relations[first] = Relation::First;
     let followers = || {
@@ -236,7 +244,7 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
         };
     } else if outside.is_some() {
         summary = format!("{}. Then {summary}", cause.headline);
-        let timed = cause.tally.first.moment.measured;
+        let timed = cause.event.first.moment.measured;
         (role, confidence) = (
             AdapterRole::Victim,
             if timed {
@@ -245,7 +253,7 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
                 Confidence::Possible
             },
         );
-        notes.push(format!("The trouble at line {} began first, outside RDMA code. A CPU that is stuck or has crashed serves no interrupts, so queues time out.", cause.tally.first.line));
+        notes.push(format!("The trouble at line {} began first, outside RDMA code. A CPU that is stuck or has crashed serves no interrupts, so queues time out.", cause.event.first.line));
     }
     summary.push('.');
     if let Some(worst) = worst {
@@ -257,10 +265,10 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
             (role, confidence) = (worst.role, Confidence::Possible);
         }
     }
-    if followers().any(|reading| reading.tally.kind == &LOST_INTERRUPT) {
+    if followers().any(|reading| reading.event.kind == &LOST_INTERRUPT) {
         summary += " An interrupt was lost.";
     }
-    if followers().any(|reading| reading.tally.kind == &PANIC) {
+    if followers().any(|reading| reading.event.kind == &PANIC) {
         summary += " The kernel panicked.";
     }
 
@@ -283,20 +291,20 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
         summary = format!("{summary} {sentence}");
         notes.extend(caveat);
     }
-    if cause.tally.first.quoted {
+    if cause.event.first.quoted {
         confidence = confidence.min(Confidence::Possible);
         notes.push("The message is quoted in a sentence. The log itself, with its times and counts, is not here.".to_owned());
     }
     let diagnosis = Diagnosis {
         summary,
         first_event: None,
-        confidence: if link == Link::Unknown {
+        confidence: if concern == Concern::Unknown {
             Confidence::Undecided
         } else {
             confidence
         },
         adapter_role: role,
-        rdma_related: link.as_answer(),
+        rdma_related: concern.as_answer(),
         host: cause.boot.host.clone(),
         boot: cause.boot.number,
         notes,
@@ -313,7 +321,7 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
         diagnosis,
         first,
         relations,
-        gravity: (link, weight),
+        gravity: (concern, weight),
     }
 }
 

@@ -1,9 +1,9 @@
 //! Follows an oops, a warning or a stall report to its end, and tells whose code it is in.
 
-use super::facts::Facts;
-use super::families::kernel;
-use super::format::Format;
-use super::rule::{Kind, Report};
+use crate::explain::facts::Facts;
+use crate::explain::families::kernel;
+use crate::explain::format::Format;
+use crate::explain::rule::{Kind, Report};
 
 const MAX_FRAMES: usize = 64;
 /// How many foreign lines end a report, before its first frame and after it.

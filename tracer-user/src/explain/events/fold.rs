@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::clock::Moment;
-use super::facts::Facts;
-use super::framing::Message;
-use super::rule::{Action, Kind};
+use crate::explain::facts::Facts;
+use crate::explain::framing::Message;
+use crate::explain::rule::{Action, Kind};
 
 /// After this much quiet, the same message is a new event. Lustre's rate limit reaches 600 s.
 pub const QUIET_S: f64 = 900.0;
@@ -36,7 +36,7 @@ const DURATIONS: [(&str, f64); 8] = [
 
 /// Where and when a message was seen.
 #[derive(Clone, Default)]
-pub struct Sighting {
+pub struct Occurrence {
     pub boot: usize,
     pub input: usize,
     pub line: u64,
@@ -49,7 +49,7 @@ pub struct Sighting {
     pub wall_text: Option<String>,
 }
 
-impl Sighting {
+impl Occurrence {
     pub fn keep_text(&mut self, message: &Message) {
         self.text = message.text[..message.text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
         self.wall_text.clone_from(&message.stamp.wall_text);
@@ -57,9 +57,9 @@ impl Sighting {
 }
 
 /// One event, with all its repeats.
-pub struct Tally {
+pub struct FoldedEvent {
     pub kind: &'static Kind,
-    pub first: Sighting,
+    pub first: Occurrence,
     pub last_line: u64,
     pub last_at: f64,
     /// When the trouble began, on the axis of [`Moment::at`].
@@ -71,7 +71,7 @@ pub struct Tally {
     pub suppressed: u64,
 }
 
-impl Tally {
+impl FoldedEvent {
     pub fn count(&self) -> u64 {
         self.occurrences
             .max(self.echoes)
@@ -79,7 +79,7 @@ impl Tally {
             .max(1)
     }
 
-    fn extend_to(&mut self, seen: &Sighting) {
+    fn extend_to(&mut self, seen: &Occurrence) {
         self.last_at = self.last_at.max(seen.moment.at);
         if seen.input == self.first.input {
             self.last_line = seen.line;
@@ -91,21 +91,21 @@ impl Tally {
 pub type Recent = Vec<usize>;
 
 #[derive(Default)]
-pub struct Folder {
-    pub events: Vec<Tally>,
+pub struct EventTable {
+    pub events: Vec<FoldedEvent>,
     /// Messages that found no room.
     pub dropped: u64,
     spare_used: HashMap<&'static str, usize>,
 }
 
-impl Folder {
+impl EventTable {
     /// Adds a message to its event. Returns false if it has none.
     pub fn fold(
         &mut self,
         recent: &mut Recent,
         action: Action,
         facts: &Facts,
-        seen: &Sighting,
+        seen: &Occurrence,
         message: Option<&Message>,
     ) -> bool {
         let Some(kind) = action
@@ -115,7 +115,7 @@ impl Folder {
             return false;
         };
         let is_aside = matches!(action, Action::Aside(_) | Action::AsideToLatest);
-        let fits = |event: &Tally| {
+        let fits = |event: &FoldedEvent| {
             event.kind == kind
                 && event.first.quoted == seen.quoted
                 && !event.facts.contradicts(facts, &IDENTITY)
@@ -179,11 +179,11 @@ impl Folder {
         }
     }
 
-    fn open(&mut self, kind: &'static Kind, seen: &Sighting, message: Option<&Message>) -> usize {
+    fn open(&mut self, kind: &'static Kind, seen: &Occurrence, message: Option<&Message>) -> usize {
         let mut first = seen.clone();
         message.inspect(|message| first.keep_text(message));
         let at = seen.moment.at;
-        self.events.push(Tally {
+        self.events.push(FoldedEvent {
             kind,
             first,
             last_line: seen.line,
@@ -202,7 +202,7 @@ impl Folder {
         &mut self,
         recent: &Recent,
         facts: &Facts,
-        seen: &Sighting,
+        seen: &Occurrence,
         follows_event: bool,
     ) -> bool {
         let mut latest_first = recent.iter().rev().copied();

@@ -1,14 +1,20 @@
 //! Hands each message to its event, or to the stack trace or dump that is going on.
 
-use super::cqe::{self, Row};
-use super::facts::Facts;
-use super::families::{completions::MLX5_ERROR_CQE, kernel::PANIC};
-use super::fold::{Folder, Sighting};
-use super::framing::Message;
-use super::hosts::{Hosts, OpenTrace};
-use super::matcher::{Found, Matcher};
-use super::rule::{Action, Report};
-use super::stack::{Formats, Step, Trace};
+pub mod boot;
+pub mod clock;
+pub mod fold;
+pub mod hosts;
+pub mod stack;
+
+use self::fold::{EventTable, Occurrence};
+use self::hosts::{Hosts, OpenTrace};
+use self::stack::{Formats, Step, Trace};
+use crate::explain::cqe::{self, Row};
+use crate::explain::facts::Facts;
+use crate::explain::families::{completions::MLX5_ERROR_CQE, kernel::PANIC};
+use crate::explain::framing::Message;
+use crate::explain::matcher::{Found, Matcher};
+use crate::explain::rule::{Action, Report};
 
 /// How many lines of each host are read in full while a trace or a dump is going on.
 const TRACE_LOOKAHEAD: u64 = 64;
@@ -23,13 +29,13 @@ pub struct Overlap {
 }
 
 #[derive(Default)]
-pub struct Ledger {
-    pub folder: Folder,
+pub struct EventLog {
+    pub table: EventTable,
     pub hosts: Hosts,
     pub recognized_lines: u64,
     pub unknown_count: u64,
     /// The first RDMA errors that no rule knows.
-    pub unknown: Vec<Sighting>,
+    pub unknown: Vec<Occurrence>,
     /// Which input is being read.
     pub input: usize,
     /// Whether a crash log has reached past the trace that it overlaps.
@@ -41,7 +47,7 @@ pub struct Ledger {
     parked: Option<OpenTrace>,
 }
 
-impl Ledger {
+impl EventLog {
     /// Whether a stack trace or a dump may still be going on at this line.
     pub fn expects_more(&self, line: u64) -> bool {
         line <= self.read_all_until
@@ -109,13 +115,13 @@ impl Ledger {
         let index = self.host_of(message, found.as_deref());
         let host = &mut self.hosts.all[index];
         let moment = host.clock.read(&message.stamp);
-        let seen = Sighting {
+        let seen = Occurrence {
             boot: host.boot,
             input: self.input,
             line: message.line,
             moment,
             times,
-            ..Sighting::default()
+            ..Occurrence::default()
         };
         let recognized = match found {
             Some(found) if found.is_specific() => self.apply(index, &found, message, seen),
@@ -164,7 +170,7 @@ impl Ledger {
         index: usize,
         found: &Found,
         message: &Message,
-        mut seen: Sighting,
+        mut seen: Occurrence,
     ) -> bool {
         let (action, facts) = (found.rule.action, &found.facts);
         if action == Action::Event(&PANIC)
@@ -184,9 +190,7 @@ impl Ledger {
             .is_some_and(|last| message.line <= last + interleaved);
         (seen.wait_s, seen.quoted) = (found.rule.wait_s, found.quoted && !message.framed);
         let folded = match action {
-            Action::Repeat => self
-                .folder
-                .repeat(&host.recent, facts, &seen, follows_event),
+            Action::Repeat => self.table.repeat(&host.recent, facts, &seen, follows_event),
             Action::Trace(report) => return self.open_trace(index, report, facts, message, seen),
             Action::KdumpBoot => {
                 self.hosts.mark_kdump(index, message.line);
@@ -201,7 +205,7 @@ impl Ledger {
                 if action.kind() == Some(&MLX5_ERROR_CQE) {
                     host.dump_lines = DUMP_LOOKAHEAD;
                 }
-                self.folder
+                self.table
                     .fold(&mut host.recent, action, facts, &seen, Some(message))
             }
         };
@@ -209,7 +213,7 @@ impl Ledger {
         folded
     }
 
-    fn note_unknown(&mut self, message: &Message, mut seen: Sighting) {
+    fn note_unknown(&mut self, message: &Message, mut seen: Occurrence) {
         self.unknown_count += 1;
         if self.unknown.len() < MAX_UNKNOWN_EXAMPLES
             && self
@@ -228,7 +232,7 @@ impl Ledger {
         report: Report,
         facts: &Facts,
         message: &Message,
-        mut seen: Sighting,
+        mut seen: Occurrence,
     ) -> bool {
         let host = &mut self.hosts.all[index];
         let headless = report == Report::Headless;
@@ -254,7 +258,7 @@ impl Ledger {
     }
 
     /// Offers a line that no rule knows to the dump or the trace that is going on.
-    fn follow(&mut self, index: usize, message: &Message, seen: &Sighting) -> bool {
+    fn follow(&mut self, index: usize, message: &Message, seen: &Occurrence) -> bool {
         let host = &mut self.hosts.all[index];
         if host.dump_lines > 0 {
             host.dump_lines -= 1;
@@ -262,7 +266,7 @@ impl Ledger {
                 if let Row::Last(cqe) = row {
                     let mut facts = Facts::default();
                     facts.add("cqe_tail", cqe.to_hex().as_str());
-                    self.folder.fold(
+                    self.table.fold(
                         &mut host.recent,
                         Action::Aside(&MLX5_ERROR_CQE),
                         &facts,
@@ -290,7 +294,7 @@ impl Ledger {
         if let Some((trace, seen)) = host.trace.take().map(|open| *open)
             && let Some((kind, facts)) = trace.conclude()
         {
-            self.folder
+            self.table
                 .fold(&mut host.recent, Action::Event(kind), &facts, &seen, None);
         }
     }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::boot::Boot;
 use super::clock::Clock;
-use super::fold::{Recent, Sighting};
-use super::framing::Message;
-use super::node::Boot;
+use super::fold::{Occurrence, Recent};
 use super::stack::Trace;
+use crate::explain::framing::Message;
 
 /// Hosts past this many share one entry.
 const MAX_HOSTS: usize = 4096;
@@ -14,7 +14,7 @@ const OTHER_HOSTS: &str = "(other hosts)";
 /// The kdump kernel prints its command line this soon after its banner.
 const BANNER_LINES: u64 = 64;
 
-pub type OpenTrace = Box<(Trace, Sighting)>;
+pub type OpenTrace = Box<(Trace, Occurrence)>;
 
 /// Where one host's messages have got to, in its current boot.
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Puts the lines of one boot on one time axis, whichever clocks they show.
 
-use super::framing::{DAY, Stamp};
+use crate::explain::framing::{DAY, Stamp};
 
 /// CPUs print slightly out of order. Uptime that falls by more than this, and by half, is a reboot.
 const REORDERING_S: f64 = 10.0;

@@ -1,17 +1,20 @@
-//! Turns the ledger into the explanation.
+//! Turns the events into the explanation.
+
+mod cause;
+mod episode;
+pub mod reading;
 
 use std::cmp::Reverse;
 
-use super::diagnose::diagnose;
-use super::episode;
-use super::explanation::{
+use self::cause::diagnose;
+use self::reading::Reading;
+use crate::explain::events::EventLog;
+use crate::explain::events::fold::MAX_EVENTS;
+use crate::explain::explanation::{
     Adapter, AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Quotation, Relation,
     Step,
 };
-use super::fold::MAX_EVENTS;
-use super::framing::MAX_LINE_BYTES;
-use super::ledger::Ledger;
-use super::reading::Reading;
+use crate::explain::framing::MAX_LINE_BYTES;
 
 const MAX_ADAPTERS: usize = 1024;
 
@@ -25,8 +28,8 @@ pub struct Totals {
     pub warnings: Vec<String>,
 }
 
-pub fn conclude(mut ledger: Ledger, mut totals: Totals) -> Explanation {
-    ledger.close_traces();
+pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
+    log.close_traces();
     let file = |input: usize| {
         totals
             .names
@@ -35,23 +38,23 @@ pub fn conclude(mut ledger: Ledger, mut totals: Totals) -> Explanation {
             .cloned()
     };
     let mut judged = Vec::new();
-    for tallies in episode::split(&mut ledger.folder.events) {
-        let boot = &ledger.hosts.boots[tallies[0].first.boot];
-        let mut readings: Vec<_> = tallies
+    for folded in episode::split(&mut log.table.events) {
+        let boot = &log.hosts.boots[folded[0].first.boot];
+        let mut readings: Vec<_> = folded
             .iter()
-            .map(|tally| Reading::of(tally, boot, &tallies))
+            .map(|event| Reading::of(event, boot, &folded))
             .collect();
         let verdict = diagnose(&readings);
         if verdict.diagnosis.adapter_role == AdapterRole::Victim {
             readings[verdict.first].derive("rdma_is_victim", true);
         }
-        let origin = &tallies[verdict.first];
+        let origin = &folded[verdict.first];
         let origin_onset = origin.first.moment.measured.then_some(origin.onset);
         let events = readings
             .into_iter()
             .zip(&verdict.relations)
             .map(|(reading, relation)| {
-                let file = file(reading.tally.first.input);
+                let file = file(reading.event.first.input);
                 event(reading, *relation, file, origin_onset)
             });
         judged.push((events.collect::<Vec<_>>(), verdict));
@@ -72,9 +75,9 @@ pub fn conclude(mut ledger: Ledger, mut totals: Totals) -> Explanation {
     // A complaint that we cannot read is no proof of health.
     if diagnoses
         .first()
-        .is_none_or(|gravest| gravest.rdma_related == Some(false) && ledger.unknown_count > 0)
+        .is_none_or(|gravest| gravest.rdma_related == Some(false) && log.unknown_count > 0)
     {
-        diagnoses.insert(0, nothing_known(ledger.unknown_count));
+        diagnoses.insert(0, nothing_known(log.unknown_count));
     }
     let diagnosis = diagnoses.remove(0);
 
@@ -85,19 +88,19 @@ pub fn conclude(mut ledger: Ledger, mut totals: Totals) -> Explanation {
             totals.overlong_lines
         ));
     }
-    if ledger.folder.dropped > 0 {
+    if log.table.dropped > 0 {
         totals.warnings.push(format!(
             "the log holds more than {MAX_EVENTS} distinct events, and {} later messages were left out; explain it in parts, by host or by date",
-            ledger.folder.dropped
+            log.table.dropped
         ));
     }
-    let examples = ledger.unknown.into_iter().map(|seen| Quotation {
+    let examples = log.unknown.into_iter().map(|seen| Quotation {
         file: file(seen.input),
         line: seen.line,
         message: seen.text,
     });
     let mut adapters: Vec<Adapter> = Vec::new();
-    for (boot, facts) in ledger
+    for (boot, facts) in log
         .hosts
         .boots
         .iter()
@@ -121,8 +124,8 @@ pub fn conclude(mut ledger: Ledger, mut totals: Totals) -> Explanation {
         events,
         adapters,
         lines: totals.lines,
-        unrecognized_lines: totals.lines.saturating_sub(ledger.recognized_lines),
-        unrecognized_rdma_errors: ledger.unknown_count,
+        unrecognized_lines: totals.lines.saturating_sub(log.recognized_lines),
+        unrecognized_rdma_errors: log.unknown_count,
         unrecognized_examples: examples.collect(),
         overlong_lines: totals.overlong_lines,
         complete: !totals.unread,
@@ -136,7 +139,7 @@ fn event(
     file: Option<String>,
     origin_onset: Option<f64>,
 ) -> Event {
-    let (tally, first) = (reading.tally, &reading.tally.first);
+    let (event, first) = (reading.event, &reading.event.first);
     let to_microseconds = |seconds: f64| (seconds * 1e6).round() / 1e6;
     let mut facts = reading.facts;
     reading
@@ -145,11 +148,11 @@ fn event(
         .as_deref()
         .inspect(|host| facts.add("host", *host));
     Event {
-        kind: tally.kind.name,
+        kind: event.kind.name,
         line: first.line,
-        last_line: tally.last_line.max(first.line),
-        count: tally.count(),
-        suppressed: tally.suppressed,
+        last_line: event.last_line.max(first.line),
+        count: event.count(),
+        suppressed: event.suppressed,
         file,
         host: reading.boot.host.clone(),
         boot: reading.boot.number,
@@ -158,13 +161,13 @@ fn event(
         onset_uptime_s: first
             .moment
             .uptime
-            .map(|uptime| to_microseconds((uptime - (first.moment.at - tally.onset)).max(0.0))),
-        lead_s: to_microseconds(first.moment.at - tally.onset),
+            .map(|uptime| to_microseconds((uptime - (first.moment.at - event.onset)).max(0.0))),
+        lead_s: to_microseconds(first.moment.at - event.onset),
         onset_offset_s: origin_onset
             .filter(|_| first.moment.measured)
-            .map(|origin| to_microseconds(tally.onset - origin)),
+            .map(|origin| to_microseconds(event.onset - origin)),
         relation,
-        rdma_related: reading.link.as_answer(),
+        rdma_related: reading.concern.as_answer(),
         summary: reading.headline,
         notes: reading.notes,
         message: first.text.clone(),

@@ -2,16 +2,16 @@
 
 use serde::Serialize;
 
-use super::explanation::{AdapterRole, Confidence, Impact, Step};
-use super::facts::{Facts, Value};
-use super::fold::Tally;
-use super::node::Boot;
-use super::rule::{Kind, Layer};
 use crate::explain::codes;
+use crate::explain::events::boot::Boot;
+use crate::explain::events::fold::FoldedEvent;
+use crate::explain::explanation::{AdapterRole, Confidence, Impact, Step};
+use crate::explain::facts::{Facts, Value};
+use crate::explain::rule::{Kind, Layer};
 
 /// Whether an event concerns RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Link {
+pub enum Concern {
     Other,
     Unknown,
     Rdma,
@@ -23,13 +23,13 @@ pub enum Link {
 /// `{name|text}` falls back on `text`. A part in `[...]` is left out if it lacks a fact, and a note
 /// or step that lacks one is left out whole.
 pub struct Reading<'a> {
-    pub tally: &'a Tally,
+    pub event: &'a FoldedEvent,
     pub boot: &'a Boot,
-    episode: &'a [&'a Tally],
+    episode: &'a [&'a FoldedEvent],
     pub facts: Facts,
     pub derived: serde_json::Map<String, serde_json::Value>,
     pub layer: Layer,
-    pub link: Link,
+    pub concern: Concern,
     /// Another event of the episode shows the same failure nearer to its source.
     pub secondary: bool,
     pub role: AdapterRole,
@@ -40,15 +40,15 @@ pub struct Reading<'a> {
 }
 
 impl<'a> Reading<'a> {
-    pub fn of(tally: &'a Tally, boot: &'a Boot, episode: &'a [&'a Tally]) -> Self {
+    pub fn of(event: &'a FoldedEvent, boot: &'a Boot, episode: &'a [&'a FoldedEvent]) -> Self {
         let mut reading = Self {
-            tally,
+            event,
             boot,
             episode,
-            facts: tally.facts.clone(),
+            facts: event.facts.clone(),
             derived: serde_json::Map::new(),
-            layer: tally.kind.layer,
-            link: Link::Rdma,
+            layer: event.kind.layer,
+            concern: Concern::Rdma,
             secondary: false,
             role: AdapterRole::Unknown,
             confidence: Confidence::Possible,
@@ -57,7 +57,7 @@ impl<'a> Reading<'a> {
             steps: Vec::new(),
         };
         reading.facts.remove("repeats");
-        if let Some(adapter) = boot.adapter(&tally.facts) {
+        if let Some(adapter) = boot.adapter(&event.facts) {
             ["driver", "ibdev", "fw_version"]
                 .into_iter()
                 .for_each(|name| reading.facts.adopt(name, adapter));
@@ -65,13 +65,13 @@ impl<'a> Reading<'a> {
         if let Some(name) = reading.facts.number("errno").and_then(codes::errno) {
             reading.derive("errno_name", name);
         }
-        (tally.kind.read)(&mut reading);
+        (event.kind.read)(&mut reading);
         reading
     }
 
     /// An event of this kind, in the same episode and not on another device.
-    pub fn near(&self, kind: &'static Kind) -> Option<&'a Tally> {
-        let same_device = |other: &Tally| {
+    pub fn near(&self, kind: &'static Kind) -> Option<&'a FoldedEvent> {
+        let same_device = |other: &FoldedEvent| {
             !other.facts.contradicts(
                 &self.facts,
                 &["netdev", "pci", "ibdev", "controller", "scsi_host"],
@@ -83,12 +83,12 @@ impl<'a> Reading<'a> {
             .find(|other| other.kind == kind && same_device(other))
     }
 
-    pub fn episode(&self) -> impl Iterator<Item = &'a Tally> + use<'a> {
+    pub fn episode(&self) -> impl Iterator<Item = &'a FoldedEvent> + use<'a> {
         self.episode.iter().copied()
     }
 
     /// Takes over the conclusions of an event that says more about the same failure.
-    pub fn borrow_reading(&mut self, other: &'a Tally) {
+    pub fn borrow_reading(&mut self, other: &'a FoldedEvent) {
         let other = Self::of(other, self.boot, self.episode);
         self.blame(other.role, other.confidence);
         self.notes.extend(other.notes);
@@ -113,7 +113,7 @@ impl<'a> Reading<'a> {
     pub fn say(&mut self, template: &str) {
         self.headline = self
             .fill(template)
-            .unwrap_or_else(|| self.tally.first.text.clone());
+            .unwrap_or_else(|| self.event.first.text.clone());
     }
 
     pub fn note(&mut self, template: &str) {

@@ -1,7 +1,7 @@
 //! What one boot of one host has shown about its devices.
 
-use super::device;
-use super::facts::{Facts, pci_slot};
+use crate::explain::device;
+use crate::explain::facts::{Facts, pci_slot};
 
 const MAX_DEVICES: usize = 64;
 /// What is true of a device, as against what happened to it.
