@@ -25,7 +25,7 @@ pub struct Args {
     /// Show every event and episode, with the values read from each
     #[arg(long, conflicts_with = "json")]
     all: bool,
-    /// Replace hosts, addresses, GUIDs and memory keys with aliases
+    /// Show no line, only the values read from it, with aliases for names and addresses
     #[arg(long)]
     redact: bool,
     /// Print the words that make a line worth parsing, one to a line, and exit
@@ -62,13 +62,14 @@ pub fn run(mut args: Args) -> anyhow::Result<Status> {
     failures
         .into_iter()
         .for_each(|failure| explainer.note_unread(failure));
-    let mut explanation = explainer.finish();
     progress.erase();
-    if args.redact {
+    let explanation = if args.redact {
         let mut redactor = Redactor::default();
         args.files.iter().for_each(|path| redactor.learn_file(path));
-        redactor.explanation(&mut explanation);
-    }
+        redactor.explain(explainer)
+    } else {
+        explainer.finish()
+    };
     for warning in &explanation.warnings {
         warn(&printable(warning));
     }

@@ -4,7 +4,7 @@ use super::facts::Facts;
 
 /// Drivers whose every card is an RDMA adapter. `ice`, `i40e` and `bnxt_en` are not among them.
 #[rustfmt::skip]
-const RDMA_DRIVERS: [&str; 22] = [
+pub const RDMA_DRIVERS: [&str; 22] = [
     "mlx5_core", "mlx5_ib", "mlx4_core", "mlx4_en", "mlx4_ib", "ib_mthca", "ib_ipoib", "hfi1", "ib_qib", "ib_ipath",
     "cxgb4", "iw_cxgb4", "iw_cxgb3", "bnxt_re", "irdma", "i40iw", "qedr", "ocrdma", "efa", "erdma", "vmw_pvrdma", "mana_ib",
 ];

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
+use super::mask::Mask;
+
 /// A fact keeps its first values and its latest one.
 const MAX_VALUES: usize = 16;
 /// These are lists under a second name as well, and their own name holds the first value.
@@ -104,11 +106,12 @@ impl Facts {
         self.0.iter().map(|(name, value)| (*name, value))
     }
 
-    pub fn texts_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut String)> {
-        self.0.iter_mut().filter_map(|(name, value)| match value {
-            Value::Text(text) => Some((*name, text)),
-            Value::Number(_) => None,
-        })
+    pub fn mask(&mut self, mask: Mask) {
+        for (name, value) in &mut self.0 {
+            if let Value::Text(text) = value {
+                *text = mask(name, text);
+            }
+        }
     }
 
     pub fn all<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Value> {
@@ -171,6 +174,16 @@ pub fn pci_slot(address: &str) -> &str {
         .rsplit_once('.')
         .map_or(address, |(slot, _function)| slot);
     slot.strip_prefix("0000:").unwrap_or(slot)
+}
+
+impl fmt::Display for Facts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let pairs: Vec<_> = self
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
+        pairs.join(" ").fmt(f)
+    }
 }
 
 impl Serialize for Facts {

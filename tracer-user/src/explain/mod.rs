@@ -16,6 +16,7 @@ mod facts;
 mod families;
 mod format;
 mod framing;
+mod mask;
 mod matcher;
 mod rule;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use diagnose::Totals;
 use events::{EventLog, Overlap};
 pub use explanation::{AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Relation};
 use framing::{Framer, Input, Message, Stamp};
+pub use mask::{LineMasker, Mask, WITHHELD, is_known_phrase};
 use matcher::Matcher;
 pub use matcher::anchors;
 
@@ -133,6 +135,20 @@ impl Explainer {
     pub fn note_unread(&mut self, warning: String) {
         self.totals.unread = true;
         self.totals.warnings.push(warning);
+    }
+
+    /// Like [`Self::finish`], with every text from the input put through `mask` first.
+    pub fn finish_masked(mut self, mask: Mask) -> Explanation {
+        self.events.close_traces();
+        LineMasker::default().log(&mut self.events, mask);
+        let totals = &mut self.totals;
+        for (name, texts) in [
+            ("file", &mut totals.names),
+            ("warning", &mut totals.warnings),
+        ] {
+            texts.iter_mut().for_each(|text| *text = mask(name, text));
+        }
+        self.finish()
     }
 
     pub fn finish(self) -> Explanation {

@@ -1,88 +1,59 @@
 //! Replaces what identifies a site with aliases, before any output sees it. One value gets one
 //! alias in all that one command prints.
+//!
+//! No pattern finds every name in free text. So text stays only in the fields that [`fields`]
+//! lists, and a log line only as the values that were parsed from it.
 
-mod addresses;
 mod aliases;
-mod names;
+mod fields;
+mod records;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use regex::Regex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-use self::aliases::Aliases;
-use self::names::Names;
-use crate::explain::Explanation;
+use self::aliases::{Aliases, Kind};
+use self::fields::Treatment;
+use self::records::OpenPlaces;
+use crate::explain::{self, Explainer, Explanation, LineMasker, WITHHELD};
 use crate::trace::{Header, Record};
-
-/// Fields that hold a tag or a version, which may look like a name or an address and is neither.
-const KEPT_FIELDS: [&str; 12] = [
-    "type",
-    "kind",
-    "status",
-    "cause",
-    "state",
-    "probe",
-    "kernel",
-    "tool_version",
-    "version",
-    "firmware",
-    "board",
-    "build_id",
-];
-const WITHHELD: &str = "(withheld)";
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the redactor's patterns are valid")
-}
-
-static DUMP_ROW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[0-9a-f]{8}:?( [0-9a-f]{2,8}){3,}"));
 
 #[derive(Default)]
 pub struct Redactor {
-    aliases: Aliases,
     names: Names,
-    /// Kept apart, as a file may be called `dmesg`, and that word must stay in the advice.
-    files: Names,
-    /// The rows of a request's dump hold memory keys and addresses, with no label.
-    is_in_request_dump: bool,
+    open_places: OpenPlaces,
+    lines: Option<LineMasker>,
 }
 
 impl Redactor {
-    /// A short name is recognised in free text only once it is known.
+    /// Numbers hosts in the caller's order, and not as they turn up.
     pub fn learn_host(&mut self, host: &str) {
-        self.names.learn_host(host, &mut self.aliases);
+        self.names.show(Treatment::Host, host);
     }
 
     /// Files are often named after hosts.
     pub fn learn_file(&mut self, path: &Path) {
-        self.files
-            .learn_file(&path.display().to_string(), &mut self.aliases);
+        self.names.learn_file(path.display().to_string());
     }
 
+    /// For qptrace's own messages about the files that it has learned.
     pub fn scrub_paths(&mut self, text: &mut String) {
-        *text = self.files.replace(text, &mut self.aliases);
-    }
-
-    fn scrub(&mut self, text: &mut String) {
-        let named = self.names.replace(text, &mut self.aliases);
-        *text = addresses::replace(&named, &mut self.aliases);
+        *text = self.names.show(Treatment::Sentence, text);
     }
 
     /// Paths and commands can hold anything, so only flags and plain amounts stay.
     pub fn header(&mut self, mut header: Header) -> Result<Header> {
         static PLAIN: LazyLock<Regex> = LazyLock::new(|| {
-            pattern(r"^(--[a-z-]*|-[a-z]|watch|scan|top|(--[a-z-]+=)?\d+(\.\d+)?[a-zA-Z]{0,3})$")
+            Regex::new(r"^(--[a-z-]*|-[a-z]|watch|scan|top|(--[a-z-]+=)?\d+(\.\d+)?[a-zA-Z]{0,3})$")
+                .expect("the pattern is valid")
         });
-        self.learn_host(&header.host);
         let words = std::mem::take(&mut header.command_line);
-        let mut header: Header = self.all_text(&header)?;
+        let mut header = records::redact(header, &mut self.names, &mut self.open_places)?;
         let own = words.split(|word| word == "--").next().unwrap_or_default();
         let kept = own
             .iter()
@@ -97,104 +68,131 @@ impl Redactor {
         Ok(header)
     }
 
-    pub fn record(&mut self, record: Record) -> Result<Record> {
-        Ok(match record {
-            Record::Tick { .. }
-            | Record::History { .. }
-            | Record::Closed { .. }
-            | Record::Frame { .. } => record,
-            Record::Sample { t, id, mut sample } => {
-                sample
-                    .unobserved
-                    .iter_mut()
-                    .for_each(|reason| self.scrub(reason));
-                Record::Sample { t, id, sample }
-            }
-            Record::KernelMessage { t, level, mut text } => {
-                let is_row = DUMP_ROW.is_match(&text);
-                self.is_in_request_dump =
-                    text.contains("WQE DUMP") || (is_row && self.is_in_request_dump);
-                match is_row && self.is_in_request_dump {
-                    true => WITHHELD.clone_into(&mut text),
-                    false => self.scrub(&mut text),
-                }
-                Record::KernelMessage { t, level, text }
-            }
-            other => self.all_text(&other)?,
-        })
-    }
-
-    /// Goes through JSON, so that a field that is added later is not forgotten.
-    fn all_text<T: Serialize + DeserializeOwned>(&mut self, item: &T) -> Result<T> {
-        let mut value = serde_json::to_value(item)?;
-        self.value(&mut value);
-        serde_json::from_value(value).context("cannot redact a record")
-    }
-
-    fn value(&mut self, value: &mut Value) {
-        match value {
-            Value::String(text) => self.scrub(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.value(item)),
-            Value::Object(fields) => {
-                for (mut name, mut field) in std::mem::take(fields) {
-                    if !KEPT_FIELDS.contains(&name.as_str()) {
-                        self.value(&mut field);
-                    }
-                    // An interface's name is a key, and may be made from its address.
-                    name = addresses::replace(&name, &mut self.aliases);
-                    fields.insert(name, field);
-                }
-            }
-            _ => {}
+    pub fn record(&mut self, mut record: Record) -> Result<Record> {
+        let line = match &mut record {
+            Record::KernelMessage { text, .. } => std::mem::take(text),
+            _ => String::new(),
+        };
+        let mut record = records::redact(record, &mut self.names, &mut self.open_places)?;
+        if let Record::KernelMessage { text, .. } = &mut record {
+            let mask = &mut |name: &str, value: &str| self.names.show_fact(name, value);
+            *text = self.lines.get_or_insert_default().fields(&line, mask);
         }
+        Ok(record)
     }
 
+    /// Keeps only the verdict: sentences that are already written cannot be cleaned.
     pub fn explanation(&mut self, log: &mut Explanation) {
-        let hosts = log
-            .adapters
-            .iter()
-            .filter_map(|adapter| adapter.host.as_deref());
-        let named = log.events.iter().flat_map(|event| {
-            let peers = event
-                .facts
-                .texts("peer")
-                .filter(|peer| !peer.contains([':', '@']));
-            peers.chain(event.host.as_deref())
-        });
-        named.chain(hosts).for_each(|host| self.learn_host(host));
+        let rdma_related = log.rdma_related;
+        *log = Explainer::new().finish();
+        (log.rdma_related, log.diagnosis.rdma_related) = (rdma_related, rdma_related);
+        WITHHELD.clone_into(&mut log.diagnosis.summary);
+    }
 
-        let (mut texts, mut facts, mut paths) =
-            (Vec::new(), Vec::new(), Vec::from_iter(&mut log.warnings));
-        for diagnosis in log.other_diagnoses.iter_mut().chain([&mut log.diagnosis]) {
-            texts.push(&mut diagnosis.summary);
-            texts.extend(diagnosis.host.iter_mut().chain(&mut diagnosis.notes));
-            texts.extend(diagnosis.next_steps.iter_mut().map(|step| &mut step.text));
+    /// Takes the place of [`Explainer::finish`].
+    pub fn explain(&mut self, explainer: Explainer) -> Explanation {
+        explainer.finish_masked(&mut |name, value| self.names.show_fact(name, value))
+    }
+}
+
+/// The aliases given so far.
+#[derive(Default)]
+struct Names {
+    aliases: Aliases,
+    /// Each with its alias, the longest first, as one may begin another.
+    files: Vec<(String, String)>,
+}
+
+impl Names {
+    fn learn_file(&mut self, path: String) {
+        if path != "-" {
+            let alias = self.aliases.of(Kind::File, &path);
+            let order = |file: &str| Reverse(file.len());
+            let place = self
+                .files
+                .partition_point(|(file, _)| order(file) < order(&path));
+            self.files.insert(place, (path, alias));
         }
-        for event in &mut log.events {
-            texts.extend([&mut event.summary, &mut event.message]);
-            texts.extend(event.host.iter_mut().chain(&mut event.notes));
-            paths.extend(&mut event.file);
-            facts.push(&mut event.facts);
-            event
-                .derived
-                .values_mut()
-                .for_each(|value| self.value(value));
+    }
+
+    fn show_fact(&mut self, name: &str, value: &str) -> String {
+        let treatment = match (name, fields::of_fact(name)) {
+            ("file", _) => return self.aliases.of(Kind::File, value),
+            ("warning", _) => Treatment::Sentence,
+            (_, Treatment::Keep) if !value.contains(' ') => Treatment::Keep,
+            (_, Treatment::Keep | Treatment::Unlisted) => match explain::is_known_phrase(value) {
+                true => Treatment::Keep,
+                false => Treatment::Unlisted,
+            },
+            (_, treatment) => treatment,
+        };
+        self.show(treatment, value)
+    }
+
+    fn show(&mut self, treatment: Treatment, text: &str) -> String {
+        match treatment {
+            _ if text.is_empty() => String::new(),
+            Treatment::Keep => text.to_owned(),
+            Treatment::Host => self.host(text),
+            Treatment::Device if fields::is_kernels_device_name(text) => text.to_owned(),
+            Treatment::Device => self.aliases.address_or(Kind::Device, text),
+            Treatment::Sentence => self.sentence(text),
+            Treatment::Unlisted => self.aliases.address_or(Kind::Text, text),
         }
-        for adapter in &mut log.adapters {
-            texts.extend(&mut adapter.host);
-            facts.push(&mut adapter.facts);
+    }
+
+    /// A LID and the network of a Lustre NID identify nobody.
+    fn host(&mut self, text: &str) -> String {
+        let is_lid = text
+            .strip_prefix("lid ")
+            .is_some_and(|lid| lid.parse::<u16>().is_ok());
+        let is_network =
+            |net: &str| explain::is_known_phrase(net.trim_end_matches(char::is_numeric));
+        match text.rsplit_once('@') {
+            _ if is_lid => text.to_owned(),
+            Some((address, net)) if is_network(net) => {
+                format!("{}@{net}", self.aliases.address_or(Kind::Address, address))
+            }
+            _ => self.aliases.address_or(Kind::Host, text),
         }
-        for example in &mut log.unrecognized_examples {
-            texts.push(&mut example.message);
-            paths.extend(&mut example.file);
+    }
+
+    /// Ends at the first word that is more than a word: it may begin a path with spaces in it.
+    fn sentence(&mut self, mut rest: &str) -> String {
+        const PUNCTUATION: [char; 7] = ['.', ',', ':', ';', '(', ')', '"'];
+        let mut said = String::new();
+        while !rest.is_empty() {
+            let ends_word =
+                |after: &str| after.is_empty() || after.starts_with([' ', ':', ';', ',']);
+            let file = self.files.iter().find_map(|(file, alias)| {
+                Some((
+                    alias,
+                    rest.strip_prefix(file.as_str())
+                        .filter(|after| ends_word(after))?,
+                ))
+            });
+            if let Some((alias, after)) = file {
+                (said, rest) = (said + alias, after);
+                continue;
+            }
+            let (spaced, after) = rest.split_at(rest.find(' ').map_or(rest.len(), |at| at + 1));
+            let word = spaced.trim_end().trim_matches(PUNCTUATION);
+            let device = word
+                .split_once('/')
+                .filter(|(_, port)| port.parse::<u8>().is_ok());
+            let name = device.map_or(word, |(device, _)| device);
+            let name = name.strip_suffix("'s").unwrap_or(name);
+            let is_plain = name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "_-'".contains(c))
+                || word.parse::<jiff::Timestamp>().is_ok();
+            match self.aliases.known(name) {
+                Some(alias) => said += &spaced.replacen(name, &alias, 1),
+                None if is_plain => said += spaced,
+                None => return said + WITHHELD,
+            }
+            rest = after;
         }
-        let values = facts.into_iter().flat_map(|facts| facts.texts_mut());
-        texts.extend(
-            values
-                .filter(|(name, _)| !KEPT_FIELDS.contains(name))
-                .map(|(_, text)| text),
-        );
-        texts.into_iter().for_each(|text| self.scrub(text));
-        paths.into_iter().for_each(|text| self.scrub_paths(text));
+        said
     }
 }

@@ -273,15 +273,10 @@ fn timeline(out: &mut impl Write, mut events: Vec<&Event>, detail: Detail) -> io
         };
         paragraph(out, &label, &format!("{}{count}", event.summary))?;
         if detail == Detail::All {
-            let facts: Vec<_> = event
-                .facts
-                .iter()
-                .map(|(name, value)| format!("{name}={value}"))
-                .collect();
             for text in event
                 .notes
                 .iter()
-                .chain([&format!("{}: {}", event.kind, facts.join(" "))])
+                .chain([&format!("{}: {}", event.kind, event.facts)])
             {
                 paragraph(out, "      ", text)?;
             }

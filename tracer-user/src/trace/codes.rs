@@ -189,6 +189,25 @@ impl IbEvent {
     }
 }
 
+/// What an mlx5 firmware reports with this health syndrome.
+pub fn mlx5_health(syndrome: u8) -> &'static str {
+    match syndrome {
+        0x01 => "an internal error",
+        0x07 => "that one of its processors does not respond",
+        0x08 => "an unrecoverable hardware error",
+        0x09 => "a checksum error in its own code",
+        0x0a => "a PCIe error in fetching its context from host memory",
+        0x0b => "a page error in fetching its context from host memory",
+        0x0c => "an overrun of its queue of asynchronous events",
+        0x0d => "an error in an event queue",
+        0x0e => "an invalid event queue",
+        0x0f => "a hardware fault (FFSER)",
+        0x10 => "a high temperature",
+        0x12 => "poisoned data from PCIe",
+        _ => "an error",
+    }
+}
+
 /// `ENOMEM` for 12, if the C library has a name for it.
 pub fn known_errno(errno: i32) -> Option<String> {
     match Errno::from_raw(errno) {

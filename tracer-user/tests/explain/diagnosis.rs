@@ -230,3 +230,68 @@ Jan  1 00:00:20 n1 kernel: scsi host12: SRP abort called",
     );
     assert_eq!(explanation["diagnosis"]["events"], json!([0, 1]));
 }
+
+const MENDED_TIMEOUT: &str = "\
+[ 100.000000] NETDEV WATCHDOG: ib0 (mlx5_core): transmit queue 0 timed out
+[ 100.000010] ib0: transmit timeout: latency 2000 msecs
+[ 100.000020] ib0: queue stopped 1, tx_head 140, tx_tail 12, global_tx_head 140, global_tx_tail 12
+";
+
+fn target_outage(at: u32, reason: &str) -> String {
+    format!(
+        "[ {at}.000000] nvme nvme0: starting error recovery
+[ {at}.100000] nvme nvme0: Reconnecting in 2 seconds...
+[ {}.200000] nvme nvme0: Connect rejected: status {reason}.
+[ {0}.200010] nvme nvme0: rdma connection establishment failed (-104)\n",
+        at + 2
+    )
+}
+
+#[test]
+fn a_target_that_refuses_is_an_incident_apart_from_a_mended_adapter() {
+    let refusal = "8 (invalid service ID)";
+    for log in [
+        MENDED_TIMEOUT.to_owned() + &target_outage(115, refusal),
+        target_outage(60, refusal) + MENDED_TIMEOUT,
+    ] {
+        let explanation = explain(&log);
+        let (adapter, target) = (
+            &explanation["diagnosis"],
+            &explanation["other_diagnoses"][0],
+        );
+        assert_eq!(
+            [&adapter["adapter_role"], &target["adapter_role"]],
+            ["cause", "victim"]
+        );
+        assert!(
+            !adapter["summary"].to_string().contains("NVMe"),
+            "{adapter}"
+        );
+        assert!(
+            target["summary"]
+                .to_string()
+                .contains("rejected: invalid service ID"),
+            "{target}"
+        );
+    }
+}
+
+#[test]
+fn a_consumer_is_a_victim_only_of_trouble_that_may_have_reached_it() {
+    let is_victim = |after: &str| text(&format!("{MENDED_TIMEOUT}{after}")).contains("is a victim");
+    assert!(is_victim(&target_outage(101, "8 (invalid service ID)")));
+    assert!(is_victim(&target_outage(115, "10 (stale conn)")));
+    assert!(is_victim("[ 200.000000] scsi host3: SRP abort called"));
+    assert!(!is_victim("[ 800.000000] scsi host3: SRP abort called"));
+}
+
+#[test]
+fn one_queue_s_error_does_not_clear_an_adapter_that_fails_later() {
+    for (at, kind) in [(7800, "netdev-watchdog"), (7999, "wc-error")] {
+        let error =
+            "nvmet_rdma: RDMA READ for CQE 0x01 failed with status remote access error (10).";
+        let explanation = explain(format!("[ {at}.000000] {error}\n{ENHANCED_IPOIB_HANG}"));
+        assert_eq!(first(&explanation)["kind"], kind);
+        assert_eq!(explanation["diagnosis"]["adapter_role"], "cause");
+    }
+}

@@ -1,18 +1,11 @@
 //! Input that is missing, damaged, huge or hostile.
 
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use crate::forms::gzip;
-use crate::{events, explain, first, run};
+use crate::{events, explain, file, first, run};
 
 const TIMEOUT: &str = "[ 10.000000] ib0: transmit timeout: latency 2000 msecs\n";
-
-fn file(name: &str, content: &str) -> String {
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
-    std::fs::write(&path, content).expect("the test's directory is writable");
-    path.display().to_string()
-}
 
 #[test]
 fn what_is_no_log_is_refused_with_the_reason() {

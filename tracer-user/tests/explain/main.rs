@@ -4,15 +4,26 @@ mod diagnosis;
 mod forms;
 mod input;
 mod kinds;
+mod redaction;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
+fn file(name: &str, content: &str) -> String {
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    std::fs::write(&path, content).expect("the test's directory is writable");
+    path.display().to_string()
+}
+
 fn run(args: &[&str], input: &[u8]) -> Output {
+    qptrace(&[&["explain"], args].concat(), input)
+}
+
+fn qptrace(args: &[&str], input: &[u8]) -> Output {
     let mut child = Command::new(env!("CARGO_BIN_EXE_qptrace"))
-        .arg("explain")
         .args(args)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

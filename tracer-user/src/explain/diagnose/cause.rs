@@ -10,6 +10,8 @@ use crate::explain::rule::Layer;
 const CAUSAL_WINDOW_S: f64 = 120.0;
 /// CPUs and interrupts print a little out of order.
 const SLACK_S: f64 = 1.0;
+/// One queue's error leads to the whole adapter's within this time, if it does at all.
+const ESCALATION_S: f64 = 30.0;
 const MAX_STEPS: usize = 5;
 
 pub struct Verdict {
@@ -96,6 +98,24 @@ fn earliest(episode: &[Reading], concern: Concern) -> usize {
     let Some(origin) = candidates().find(|index| is_origin(&episode[*index])) else {
         return first;
     };
+    let leads_to = |earlier: usize, later: usize| {
+        episode[later].event.onset - episode[earlier].event.last_at <= ESCALATION_S
+    };
+    let failed_adapter = candidates()
+        .find(|index| matches!(episode[*index].layer, Layer::Adapter | Layer::Transmit));
+    if let Some(adapter) = failed_adapter
+        && episode[origin].layer == Layer::Queue
+    {
+        let led_to_it =
+            |index: &usize| episode[*index].layer == Layer::Queue && leads_to(*index, adapter);
+        match candidates()
+            .take_while(|index| *index != adapter)
+            .find(led_to_it)
+        {
+            Some(queue) if queue == origin => {}
+            later => return later.unwrap_or(adapter),
+        }
+    }
     match episode[first].layer {
         // Consumers have short timeouts and drivers long ones, so victims often speak first.
         Layer::Consumer | Layer::Aftermath => origin,
@@ -230,7 +250,8 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
     };
     let worst = followers()
         .filter(|reading| gravity(reading) > gravity(effect))
-        .min_by_key(|reading| u8::MAX - gravity(reading));
+        .min_by_key(|reading| u8::MAX - gravity(reading))
+        .or_else(|| followers().find(|reading| reading.peer_answered && !effect.peer_answered));
 
     let (mut role, mut confidence) = (cause.role, cause.confidence);
     let mut notes = Vec::new();
@@ -258,10 +279,12 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
     summary.push('.');
     if let Some(worst) = worst {
         summary = format!("{summary} Then {}.", worst.headline);
-        if role == AdapterRole::Unknown
-            && cause.layer != Layer::Platform
-            && worst.role == AdapterRole::Cause
-        {
+        // An adapter that fails outright is no mere victim of one queue's error.
+        let outweighs = match worst.role {
+            AdapterRole::Cause => role != AdapterRole::Cause && outside.is_none(),
+            _ => worst.peer_answered && role == AdapterRole::Unknown,
+        };
+        if outweighs && cause.layer != Layer::Platform {
             (role, confidence) = (worst.role, Confidence::Possible);
         }
     }

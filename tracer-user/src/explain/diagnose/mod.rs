@@ -2,6 +2,7 @@
 
 mod cause;
 mod episode;
+mod incidents;
 pub mod reading;
 
 use std::cmp::Reverse;
@@ -9,6 +10,8 @@ use std::cmp::Reverse;
 use self::cause::diagnose;
 use self::reading::Reading;
 use crate::explain::events::EventLog;
+use crate::explain::events::boot::Boot;
+use crate::explain::events::fold::FoldedEvent;
 use crate::explain::events::fold::MAX_EVENTS;
 use crate::explain::explanation::{
     Adapter, AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Quotation, Relation,
@@ -38,12 +41,13 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
             .cloned()
     };
     let mut judged = Vec::new();
-    for folded in episode::split(&mut log.table.events) {
-        let boot = &log.hosts.boots[folded[0].first.boot];
-        let mut readings: Vec<_> = folded
-            .iter()
-            .map(|event| Reading::of(event, boot, &folded))
-            .collect();
+    let boots = &log.hosts.boots;
+    let episodes = episode::split(&mut log.table.events);
+    let incidents = episodes
+        .iter()
+        .flat_map(|episode| incidents::part(episode, &read(episode, boots)));
+    for folded in incidents {
+        let mut readings = read(&folded, boots);
         let verdict = diagnose(&readings);
         if verdict.diagnosis.adapter_role == AdapterRole::Victim {
             readings[verdict.first].derive("rdma_is_victim", true);
@@ -131,6 +135,13 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
         complete: !totals.unread,
         warnings: totals.warnings,
     }
+}
+
+fn read<'a>(episode: &'a [&'a FoldedEvent], boots: &'a [Boot]) -> Vec<Reading<'a>> {
+    episode
+        .iter()
+        .map(|event| Reading::of(event, &boots[event.first.boot], episode))
+        .collect()
 }
 
 fn event(

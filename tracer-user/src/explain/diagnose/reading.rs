@@ -32,6 +32,10 @@ pub struct Reading<'a> {
     pub concern: Concern,
     /// Another event of the episode shows the same failure nearer to its source.
     pub secondary: bool,
+    /// The peer refused something, so the adapter and the path worked.
+    pub peer_answered: bool,
+    /// The driver would have gone on complaining, had the trouble lasted.
+    pub has_passed: bool,
     pub role: AdapterRole,
     pub confidence: Confidence,
     pub headline: String,
@@ -50,6 +54,8 @@ impl<'a> Reading<'a> {
             layer: event.kind.layer,
             concern: Concern::Rdma,
             secondary: false,
+            peer_answered: false,
+            has_passed: false,
             role: AdapterRole::Unknown,
             confidence: Confidence::Possible,
             headline: String::new(),
@@ -91,6 +97,7 @@ impl<'a> Reading<'a> {
     pub fn borrow_reading(&mut self, other: &'a FoldedEvent) {
         let other = Self::of(other, self.boot, self.episode);
         self.blame(other.role, other.confidence);
+        self.has_passed = other.has_passed;
         self.notes.extend(other.notes);
         self.steps.extend(other.steps);
         self.derived.extend(other.derived);

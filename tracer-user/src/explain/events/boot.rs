@@ -2,6 +2,7 @@
 
 use crate::explain::device;
 use crate::explain::facts::{Facts, pci_slot};
+use crate::explain::mask::Mask;
 
 const MAX_DEVICES: usize = 64;
 /// What is true of a device, as against what happened to it.
@@ -43,6 +44,14 @@ impl Boot {
             controllers: Vec::new(),
             general: Facts::default(),
         }
+    }
+
+    pub fn mask(&mut self, mask: Mask) {
+        self.host = self.host.as_deref().map(|host| mask("host", host));
+        let devices = self.adapters.iter_mut().chain(&mut self.controllers);
+        devices
+            .chain([&mut self.general])
+            .for_each(|facts| facts.mask(mask));
     }
 
     pub fn learn(&mut self, facts: &Facts, is_context: bool) {

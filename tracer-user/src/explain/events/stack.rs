@@ -104,6 +104,12 @@ pub struct Formats {
 }
 
 impl Formats {
+    /// The function and the module, if this is a frame or an instruction pointer.
+    pub fn frame_facts(&mut self, text: &str) -> Option<Facts> {
+        let (_, facts) = self.pointer.find(text).or_else(|| self.frame.find(text))?;
+        Some(facts)
+    }
+
     pub fn new() -> Self {
         Self {
             frame: Format::new(

@@ -9,6 +9,7 @@ use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::facts::pci_slot;
 use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
+use crate::trace::codes::mlx5_health;
 
 static HEALTH: Kind = Kind::new("mlx5-health", Layer::Adapter, health);
 static MLX5_TIMEOUT: Kind = Kind::new("mlx5-cmd-timeout", Layer::Adapter, mlx5_timeout);
@@ -125,9 +126,12 @@ fn health(r: &mut Reading) {
         r.say("{adapter|mlx5}: the health check cannot reach the adapter[: {sensor_text}]");
         return cut_off(r);
     }
+    r.decode("synd_meaning", "synd", |synd| {
+        Some(mlx5_health(synd.try_into().ok()?))
+    });
     r.say("{adapter|mlx5}: the firmware failed its health check[: {synd_text}][: {sensor_text}]");
     r.blame(Cause, if r.facts.has("synd") { Certain } else { Likely });
-    r.note("Syndrome {synd}[, extended syndrome {ext_synd}][, assert at {assert_exit_ptr}]. Only the vendor can read more from these.");
+    r.note("It reports {synd_meaning}: syndrome {synd}[, extended syndrome {ext_synd}][, assert at {assert_exit_ptr}]. Only the vendor can read more from these.");
     if r.facts.all("pci").count() > 1 {
         r.note("Several PCI functions of one adapter report it: they share the firmware, so this is one failure.");
     }

@@ -8,6 +8,8 @@ use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 static CONNECT: Kind = Kind::new("rdma-connect-failed", Layer::Connection, connect);
 static CM: Kind = Kind::new("ib-cm-error", Layer::Connection, cm);
 
+const STALE_CONNECTION: i64 = 10;
+
 #[rustfmt::skip]
 pub static RULES: &[Rule] = &[
     event(&CONNECT, "establishment", r"rdma connection establishment failed \({errno:d}\)").with("transport", "rdma"),
@@ -49,6 +51,8 @@ fn connect(r: &mut Reading) {
         "{who}: {what}[ to {{peer*}}] failed[ with {{error}}][, rejected: {{reject_text}}]"
     ));
     if r.facts.has("reject_status") || r.facts.has("reject_text") || r.facts.has("reject_reason") {
+        // A stale connection is one that this node lost without a word, as in a reset.
+        r.peer_answered = r.facts.number("reject_status") != Some(STALE_CONNECTION);
         r.blame(Victim, Likely);
         r.note("The peer answered and refused, so the adapter and the path work.");
         r.look("On the peer, check that the service listens on that address and port, and read its log.");

@@ -103,6 +103,8 @@ fn nic_hang(r: &mut Reading) {
 }
 
 fn stalled_queue_steps(r: &mut Reading) {
+    // The watchdog barks for as long as a queue stands still, unless its interface stays closed.
+    r.has_passed = r.near(&MLX5_RX_TIMEOUT).is_none() && !r.facts.has("reopen_errno");
     r.look("While the node is stuck, see which queues stand still and why: qptrace scan -o stall.jsonl");
     if is_ipoib(r) {
         r.look("From another node, read this port's counters twice with perfquery. A rising PortXmitWait means that the switch gives it no credits.");
