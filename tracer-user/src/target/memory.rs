@@ -68,6 +68,9 @@ pub enum ReadError {
     /// A reader holds on to pages of a queue, and another queue has its address and number now.
     #[error("another queue has taken its place")]
     Replaced,
+    /// A crash dump lacks the page; the text says why.
+    #[error("{0}")]
+    NotInDump(&'static str),
     /// It was read, but freed or changed meanwhile, or the layout is wrong.
     #[error("{0}")]
     Implausible(&'static str),

@@ -8,8 +8,8 @@ pub const FIXED_DIRECT_MAP: u64 = 0xffff_8880_0000_0000;
 pub const PRESENT: u64 = 1;
 const HUGE: u64 = 1 << 7;
 const FRAME: u64 = 0x000f_ffff_ffff_f000;
-const FOUR_LEVEL_START: u64 = 0xffff_8000_0000_0000;
-const FIVE_LEVEL_START: u64 = 0xff00_0000_0000_0000;
+pub const FOUR_LEVEL_START: u64 = 0xffff_8000_0000_0000;
+pub const FIVE_LEVEL_START: u64 = 0xff00_0000_0000_0000;
 
 #[derive(Clone, Copy)]
 pub struct Paging {
@@ -28,15 +28,21 @@ pub fn variable(
 }
 
 impl Paging {
+    pub fn new(direct_map: KernelAddress, mask: u64) -> Self {
+        let frame_mask = mask & FRAME;
+        Self {
+            direct_map,
+            frame_mask,
+        }
+    }
+
     /// From the kernel's `page_offset_base` and `physical_mask`.
     pub fn read(
         memory: &dyn KernelMemory,
         [base, mask]: [Option<KernelAddress>; 2],
     ) -> ReadResult<Self> {
-        Ok(Self {
-            direct_map: variable(memory, base, FIXED_DIRECT_MAP)?,
-            frame_mask: variable(memory, mask, FRAME)?.0 & FRAME,
-        })
+        let direct_map = variable(memory, base, FIXED_DIRECT_MAP)?;
+        Ok(Self::new(direct_map, variable(memory, mask, FRAME)?.0))
     }
 
     /// The lowest address of the kernel's, and the shift of the top table's index.
