@@ -20,9 +20,9 @@ pub const STANDS_ALONE: i32 = 0x7fff_0002;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Config {
-    /// This hook's column in [`Tallies::hooks`].
+    /// This hook's column in [`CpuCounters::hooks`].
     pub hook: u32,
-    /// The program counts only while its hook's [`HookTally::turn`] equals this.
+    /// The program counts only while its hook's [`HookCounters::turn`] equals this.
     pub turn: u32,
     /// How many arguments the hooked function takes, which is where fexit finds its result.
     pub arguments: u32,
@@ -30,7 +30,7 @@ pub struct Config {
     pub argument_offset: u32,
     /// Shifted right by this, a hash is the index of a slot.
     pub slot_shift: u32,
-    /// The rows of [`Tallies`], less one. The loader works out this and the next two.
+    /// The rows of [`CpuCounters`], less one. The loader works out this and the next two.
     pub cpu_mask: u32,
     /// The slots are one element of their map.
     pub slots_are_flat: u32,
@@ -114,13 +114,13 @@ pub const MAX_HOOKS: usize = 64;
 /// One CPU's counts of probe hits, and of what the probes had to drop.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Tallies {
-    pub hooks: [HookTally; MAX_HOOKS],
+pub struct CpuCounters {
+    pub hooks: [HookCounters; MAX_HOOKS],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct HookTally {
+pub struct HookCounters {
     pub hits: u64,
     /// While a hook moves from one kind of probe to the other both are on, and this keeps a call
     /// from being counted twice.

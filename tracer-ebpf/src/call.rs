@@ -9,7 +9,7 @@ use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::ProbeContext;
 
 use crate::memory::as_number;
-use crate::{config, tallies};
+use crate::{config, hook_counters};
 
 pub type Arguments = [u64; 3];
 
@@ -53,7 +53,7 @@ pub fn traced_result(context: *mut c_void) -> i32 {
 pub fn remember(registers: *mut pt_regs, arguments: &Arguments) {
     let stack = unsafe { (*registers).rsp };
     if OPEN_CALLS.insert(stack, arguments, 0).is_err() {
-        tallies::lose(1);
+        hook_counters::lose(1);
     }
 }
 

@@ -8,7 +8,7 @@ use tracer_common::{ABSENT, DESTROYED, RESET, UNLINKED, UNREAD};
 use crate::call::kprobe_arguments;
 use crate::events::{event, send};
 use crate::memory::{copy, field};
-use crate::{config, slots, tallies};
+use crate::{config, hook_counters, slots};
 
 const ATTR_STATE: u64 = 1;
 const ATTR_PATH: u64 = 1 << 7;
@@ -23,7 +23,7 @@ fn is_kernel_qp(qp: u64) -> bool {
 /// On `rdma_restrack_add`: a new QP must not inherit the slot of one that had its address.
 #[kprobe]
 fn qp_created_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [entry, ..] = kprobe_arguments(context.regs);
     let qp = entry - u64::from(config!(qp.restrack_entry));
     if let Some(slot) = slots::find(qp) {
@@ -36,7 +36,7 @@ fn qp_created_kprobe(context: ProbeContext) -> u32 {
 /// The slot stays linked, since the QP's last completions may be polled while it is destroyed.
 #[kprobe]
 fn qp_destroyed_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [qp, ..] = kprobe_arguments(context.regs);
     if is_kernel_qp(qp)
         && let Some(slot) = slots::find_or_take(qp)
@@ -50,7 +50,7 @@ fn qp_destroyed_kprobe(context: ProbeContext) -> u32 {
 /// A reset zeroes the ring, so counting goes on in a fresh slot.
 #[kprobe]
 fn qp_modified_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [qp, attributes, mask] = kprobe_arguments(context.regs);
     // The driver passes the path on to the adapter, and may keep no copy.
     if mask & ATTR_PATH != 0 && config!(argument_offset) != ABSENT {
@@ -77,7 +77,7 @@ fn qp_modified_kprobe(context: ProbeContext) -> u32 {
 /// arguments have meaning.
 #[kprobe]
 fn queue_event_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [member, second, third] = kprobe_arguments(context.regs);
     let fifth = unsafe { (*context.regs).r8 };
     let queue = member - u64::from(config!(argument_offset));
@@ -88,7 +88,7 @@ fn queue_event_kprobe(context: ProbeContext) -> u32 {
 /// On `ib_dispatch_event`, whose `ib_event` holds the device, the port and the event.
 #[kprobe]
 fn device_event_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [ib_event, ..] = kprobe_arguments(context.regs);
     let [device, port, code] = copy::<[u64; 3]>(ib_event);
     send(&event(device, [code & 0xffff_ffff, port & 0xff, 0]));

@@ -6,7 +6,7 @@ use aya_ebpf::maps::RingBuf;
 use bytemuck::Zeroable;
 use tracer_common::RawEvent;
 
-use crate::{config, tallies};
+use crate::{config, hook_counters};
 
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
@@ -30,6 +30,6 @@ pub fn event(subject: u64, values: [u64; 3]) -> RawEvent {
 #[inline(always)]
 pub fn send(event: &RawEvent) {
     if EVENTS.output::<RawEvent>(event, 0).is_err() {
-        tallies::lose(1);
+        hook_counters::lose(1);
     }
 }

@@ -4,17 +4,17 @@
 use aya_ebpf::macros::{fentry, kprobe};
 use aya_ebpf::programs::{FEntryContext, ProbeContext};
 
-use crate::tallies;
+use crate::hook_counters;
 
 #[kprobe]
 fn hit_kprobe(_: ProbeContext) -> u32 {
-    tallies::pass_turn();
-    tallies::hit();
+    hook_counters::pass_turn();
+    hook_counters::hit();
     0
 }
 
 #[fentry]
 fn hit_fentry(_: FEntryContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     0
 }

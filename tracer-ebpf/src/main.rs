@@ -15,6 +15,7 @@
 mod call;
 mod control;
 mod events;
+mod hook_counters;
 mod ipoib;
 mod memory;
 mod mlx5e;
@@ -23,7 +24,6 @@ mod peek;
 mod poll;
 mod post;
 mod slots;
-mod tallies;
 mod watchdog;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;

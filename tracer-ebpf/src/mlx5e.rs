@@ -7,11 +7,11 @@ use tracer_common::{RESET, UNLINKED};
 
 use crate::call::{kprobe_arguments, traced_argument};
 use crate::memory::add;
-use crate::{config, slots, tallies};
+use crate::{config, hook_counters, slots};
 
 #[inline(always)]
 fn on_transmit(queue: u64) {
-    if tallies::hit()
+    if hook_counters::hit()
         && let Some(slot) = slots::for_counting(queue)
     {
         add(&mut slot.posts.offered, 1);
@@ -22,7 +22,7 @@ fn on_transmit(queue: u64) {
 /// Runs on every NAPI poll, so a queue with nothing outstanding is left at once.
 #[inline(always)]
 fn on_poll(cq: u64) {
-    if !tallies::hit() {
+    if !hook_counters::hit() {
         return;
     }
     let queue = cq - u64::from(config!(argument_offset));
@@ -36,7 +36,7 @@ fn on_poll(cq: u64) {
 
 #[kprobe]
 fn transmit_kprobe(context: ProbeContext) -> u32 {
-    tallies::pass_turn();
+    hook_counters::pass_turn();
     on_transmit(kprobe_arguments(context.regs)[0]);
     0
 }
@@ -49,7 +49,7 @@ fn transmit_fentry(context: FEntryContext) -> u32 {
 
 #[kprobe]
 fn tx_poll_kprobe(context: ProbeContext) -> u32 {
-    tallies::pass_turn();
+    hook_counters::pass_turn();
     on_poll(kprobe_arguments(context.regs)[0]);
     0
 }
@@ -63,7 +63,7 @@ fn tx_poll_fentry(context: FEntryContext) -> u32 {
 /// A reopened interface's queue often gets the address of the old one, and must not get its slot.
 #[kprobe]
 fn tx_open_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [queue, ..] = kprobe_arguments(context.regs);
     if let Some(slot) = slots::find(queue) {
         slots::end(slot, queue, RESET);

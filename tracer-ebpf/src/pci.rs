@@ -8,11 +8,11 @@ use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use crate::call::{kprobe_arguments, recall, remember};
 use crate::events::{event, now_ns, send};
 use crate::memory::{copy, field};
-use crate::{config, tallies};
+use crate::{config, hook_counters};
 
 #[kprobe]
 fn pci_probe_kprobe(context: ProbeContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let [driver, device] = copy::<[u64; 2]>(kprobe_arguments(context.regs)[0]);
     remember(context.regs, &[driver, device, now_ns()]);
     0

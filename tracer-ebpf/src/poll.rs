@@ -7,7 +7,7 @@ use tracer_common::{EITHER_SIDE, RECV_SIDE, SEND_SIDE, STATUSES, Slot};
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, copy, opaque, pinned, stands_alone, words};
-use crate::{slots, tallies, with_config};
+use crate::{hook_counters, slots, with_config};
 
 /// A longer batch is counted up to here, and the rest as lost events.
 const MAX_BATCH: i64 = 64;
@@ -68,11 +68,11 @@ impl Run {
 fn on_poll_return(cq: u64, completions: u64, polled: i32) {
     // Signed, and tested against constants only, so that old verifiers see the loop end.
     let mut left = pinned(polled as u64) as i64;
-    if !tallies::hit() || left <= 0 {
+    if !hook_counters::hit() || left <= 0 {
         return;
     }
     if left > MAX_BATCH {
-        tallies::lose((left - MAX_BATCH) as u64);
+        hook_counters::lose((left - MAX_BATCH) as u64);
         left = MAX_BATCH;
     }
     let mut status_address = completions + WC_STATUS;
@@ -158,7 +158,7 @@ fn poll_kretprobe(context: RetProbeContext) -> u32 {
     if let Some(([cq, _, completions], polled)) = call::recall(context.regs) {
         on_poll_return(cq, completions, polled);
     }
-    tallies::pass_turn();
+    hook_counters::pass_turn();
     0
 }
 

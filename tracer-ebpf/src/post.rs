@@ -7,7 +7,7 @@ use tracer_common::Slot;
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, cast, copy, low_half, opaque};
-use crate::{config, slots, tallies};
+use crate::{config, hook_counters, slots};
 
 /// A longer chain is counted up to here, and the rest as a lost event.
 const MAX_CHAIN: u32 = 128;
@@ -76,14 +76,14 @@ fn walk(mut next: u64) -> u64 {
             return packed;
         }
     }
-    tallies::lose(1);
+    hook_counters::lose(1);
     packed
 }
 
 #[inline(always)]
 fn on_post(qp: u64, first: u64) {
     // Soft-RoCE's user queues ring the kernel through this function, with no request.
-    if !tallies::hit() || first == 0 {
+    if !hook_counters::hit() || first == 0 {
         return;
     }
     let Some(slot) = slots::for_counting(qp) else {
@@ -178,7 +178,7 @@ fn count_failure(slot: &mut Slot, refused: u64, errno: u64) {
 #[inline(always)]
 fn on_post_return(qp: u64, bad_wr: u64, result: i32) {
     if result != 0
-        && tallies::own().is_some()
+        && hook_counters::own().is_some()
         && let Some(slot) = slots::for_counting(qp)
     {
         count_failure(slot, copy(bad_wr), result.unsigned_abs().into());
@@ -188,7 +188,7 @@ fn on_post_return(qp: u64, bad_wr: u64, result: i32) {
 #[kprobe]
 fn post_kprobe(context: ProbeContext) -> u32 {
     let [qp, first, _] = call::kprobe_arguments(context.regs);
-    tallies::pass_turn();
+    hook_counters::pass_turn();
     on_post(qp, first);
     0
 }

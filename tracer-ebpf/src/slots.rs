@@ -10,7 +10,7 @@ use aya_ebpf::maps::Array;
 use tracer_common::{ABSENT, HISTORY_STEPS, History, RawStep, SLOT_CHOICES, Slot, slot_hash};
 
 use crate::memory::{add, copy, field, pinned, word};
-use crate::{MAPPED, config, events, tallies, with_config};
+use crate::{MAPPED, config, events, hook_counters, with_config};
 
 #[map]
 static SLOTS: Array<Slot> = Array::with_max_entries(1, MAPPED);
@@ -57,7 +57,7 @@ pub fn find_or_take(queue: u64) -> Option<&'static mut Slot> {
         return Some(slot);
     }
     let Some(slot) = take(queue) else {
-        tallies::lose(1);
+        hook_counters::lose(1);
         return None;
     };
     describe(slot, queue);

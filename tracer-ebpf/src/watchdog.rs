@@ -8,8 +8,8 @@ use tracer_common::{RingAddresses, TxQueueKey, UNREAD};
 
 use crate::call::traced;
 use crate::events::{event, send};
+use crate::hook_counters;
 use crate::memory::copy;
-use crate::tallies;
 
 #[map]
 static TX_RINGS: HashMap<TxQueueKey, RingAddresses> = HashMap::with_max_entries(8192, 0);
@@ -17,7 +17,7 @@ static TX_RINGS: HashMap<TxQueueKey, RingAddresses> = HashMap::with_max_entries(
 /// Runs before the driver's handler, which on newer kernels throws the ring away.
 #[raw_tracepoint]
 fn tx_timeout_tracepoint(context: RawTracePointContext) -> u32 {
-    tallies::hit();
+    hook_counters::hit();
     let key = TxQueueKey {
         netdev: traced::<0>(context.as_ptr()),
         index: traced::<1>(context.as_ptr()) & 0xffff_ffff,

@@ -3,15 +3,15 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tracer_common::{HookTally, MAX_HOOKS, Tallies};
+use tracer_common::{CpuCounters, HookCounters, MAX_HOOKS};
 
 use super::attach::Probe;
 use crate::target::live::bpf::Mapped;
 
-pub struct HookCounterTable(pub Mapped<Tallies>);
+pub struct HookCounterTable(pub Mapped<CpuCounters>);
 
 fn place(hook: usize, member: usize) -> usize {
-    offset_of!(Tallies, hooks) + hook * size_of::<HookTally>() + member
+    offset_of!(CpuCounters, hooks) + hook * size_of::<HookCounters>() + member
 }
 
 impl HookCounterTable {
@@ -22,12 +22,12 @@ impl HookCounterTable {
     }
 
     pub fn hits(&self, hook: usize) -> u64 {
-        self.sum(place(hook, offset_of!(HookTally, hits)))
+        self.sum(place(hook, offset_of!(HookCounters, hits)))
     }
 
     /// What the probes themselves had to drop.
     pub fn lost(&self) -> u64 {
-        let lost = |hook| self.sum(place(hook, offset_of!(HookTally, lost)));
+        let lost = |hook| self.sum(place(hook, offset_of!(HookCounters, lost)));
         (0..MAX_HOOKS).map(lost).sum()
     }
 
@@ -39,11 +39,11 @@ impl HookCounterTable {
 
     /// Each CPU takes the offer at its next call, where no count can be lost by it.
     pub fn offer_turn(&self, hook: usize, probe: Probe) {
-        self.set(place(hook, offset_of!(HookTally, next_turn)), probe);
+        self.set(place(hook, offset_of!(HookCounters, next_turn)), probe);
     }
 
     pub fn give_turn(&self, hook: usize, probe: Probe) {
         self.offer_turn(hook, probe);
-        self.set(place(hook, offset_of!(HookTally, turn)), probe);
+        self.set(place(hook, offset_of!(HookCounters, turn)), probe);
     }
 }

@@ -80,7 +80,7 @@ impl Probes {
         let object = Object::new(|name| match name {
             "PEEK" => None,
             "SLOTS" => Some(slots as u32),
-            "TALLIES" => Some(cpus as u32),
+            "HOOK_COUNTERS" => Some(cpus as u32),
             _ => Some(0),
         })?;
         let mut probes = Self {
@@ -88,7 +88,7 @@ impl Probes {
             exact_errors,
             hooks: drivers::hooks().into_iter().map(Hook::new).collect(),
             slots: SlotTable::new(object.mapped("SLOTS", slots)?),
-            hook_counters: HookCounterTable(object.mapped("TALLIES", cpus)?),
+            hook_counters: HookCounterTable(object.mapped("HOOK_COUNTERS", cpus)?),
             events: Map::RingBuf(object.map("EVENTS")?).try_into()?,
             tx_rings: Map::HashMap(object.map("TX_RINGS")?).try_into()?,
             attacher: Arc::new(Attacher::new(object, &readers.layouts.vmlinux, slots)),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapData;
 use bytemuck::Pod;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use tracer_common::{Config, HookTally};
+use tracer_common::{Config, HookCounters};
 
 use super::functions::Functions;
 use super::syscall::ProgramKind;
@@ -18,7 +18,7 @@ static OBJECT: &[u8] =
 
 const READ_ONLY_DATA: &str = ".rodata";
 /// The programs index these arrays themselves, once each is made a single element.
-const TALLIES: &str = "TALLIES";
+const HOOK_COUNTERS: &str = "HOOK_COUNTERS";
 const SLOTS: &str = "SLOTS";
 /// Old kernels take no larger element than these make. Any further CPUs share rows.
 const MAX_COUNTER_ROWS: usize = 2048;
@@ -77,7 +77,7 @@ impl Object {
             let Some(entries) = wanted(name) else {
                 continue;
             };
-            let map = if name == TALLIES {
+            let map = if name == HOOK_COUNTERS {
                 cpu_mask = entries.next_power_of_two() - 1;
                 create_flat(name, definition, cpu_mask + 1)?
             } else if name == SLOTS
@@ -145,7 +145,10 @@ impl Object {
         };
         let flat = |name, offset| Some((descriptor(self.maps.get(name)?), offset));
         let flat_maps = [
-            flat(TALLIES, config.hook * size_of::<HookTally>() as u32),
+            flat(
+                HOOK_COUNTERS,
+                config.hook * size_of::<HookCounters>() as u32,
+            ),
             flat(SLOTS, 0).filter(|_| self.slots_are_flat),
         ];
         placeholders::fill_constants(&mut code, &config);
