@@ -19,6 +19,19 @@ scenarios! {
         }
     }
 
+    fn waiting_for_a_message_ends_only_its_own_reader(kernel) {
+        let run = MLX5.run(kernel, r#"
+            sleep 1000 &
+            job=$!
+            echo awaited >/dev/kmsg
+            await_log awaited 10
+            nap 0.2
+            record job kill -0 $job
+            record reader grep -qsx dmesg /proc/[0-9]*/comm
+        "#);
+        assert_eq!([run.status("job"), run.status("reader")], [0, 1]);
+    }
+
     fn a_scenario_inherits_no_process_and_no_kernel_message(kernel) {
         let run = MLX5.run(kernel, r#"
             echo stale >/dev/kmsg

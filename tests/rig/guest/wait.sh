@@ -34,10 +34,12 @@ holds() {
 
 # await_log PATTERN SECONDS: waits for a kernel message.
 await_log() {
-  if grep -qE "$1" < <(exec timeout "$2" dmesg --follow); then
-    kill $! 2>/dev/null || true
-  else
-    echo "gave up waiting for the kernel to print: $1" >&2
-    return 1
-  fi
+  local log reader status=0
+  exec {log}< <(exec timeout "$2" dmesg --follow)
+  reader=$!
+  grep -qE "$1" <&"$log" || status=$?
+  exec {log}<&-
+  kill "$reader" 2>/dev/null || true
+  if ((status)); then echo "gave up waiting for the kernel to print: $1" >&2; fi
+  return $status
 }
