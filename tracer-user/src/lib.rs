@@ -13,7 +13,6 @@ mod explain;
 mod fleet;
 mod redact;
 mod render;
-mod roll;
 mod session;
 #[cfg(any(test, feature = "synthetic"))]
 #[allow(clippy::unwrap_used)]

@@ -107,6 +107,7 @@ impl Sampling {
                 interval_ms: millis(self.interval),
                 stall_after_ms: millis(self.stall_after),
                 rc_stall_after_ms: millis(self.rc_stall_after),
+                recent_ms: None,
                 filtered: !(self.lqpns.is_empty() && self.pids.is_empty()),
             },
             selection: Selection {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Status;
 use super::arguments::{Probing, Sampling};
+use crate::detect::Scope;
 use crate::drivers::report;
 use crate::render::{check, json};
 use crate::session::Run;
@@ -39,7 +40,7 @@ pub fn run(args: Args) -> Result<Status> {
     written
         .and_then(|()| out.flush())
         .context("cannot write the result")?;
-    Ok(if summary.is_complete() {
+    Ok(if summary.covers(Scope::Node) {
         Status::Clean
     } else {
         Status::Unobserved

@@ -1,5 +1,7 @@
 //! How results are told, and which exit status they give.
 
+use strum::VariantArray;
+
 use super::Status;
 use crate::detect::{Scope, Summary};
 
@@ -25,7 +27,10 @@ impl Results {
     pub fn status(&self, summary: &Summary) -> Status {
         if summary.scopes.iter().any(|scope| self.counts(*scope)) {
             Status::Findings
-        } else if summary.is_complete() {
+        } else if Scope::VARIANTS
+            .iter()
+            .all(|scope| !self.counts(*scope) || summary.covers(*scope))
+        {
             Status::Clean
         } else {
             Status::Unobserved

@@ -1,18 +1,23 @@
 //! `qptrace scan`: what is stuck right now.
 
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::Status;
-use super::arguments::{Probing, Recording, Sampling};
+use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
 use crate::session::Update;
 use crate::target::live::{preflight, sysfs};
+use crate::trace::millis;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also report watchdog timeouts and fatal errors of the last D that are over; 0 is none
+    #[arg(long, value_name = "D", default_value = "10m", value_parser = arguments::duration)]
+    recent: Duration,
     #[command(flatten)]
     results: Results,
     #[command(flatten)]
@@ -35,12 +40,12 @@ async fn scan(args: Args) -> Result<Status> {
         other => other?,
     }
     let destination = args.recording.destination();
-    let options = args.sampling.options(&Probing::NONE, destination.is_some());
-    let stall_after = options.settings.stall_after();
+    let mut options = args.sampling.options(&Probing::NONE, destination.is_some());
+    options.settings.recent_ms = Some(millis(args.recent));
     let has_seen_enough = move |update: &Update| {
         let detector = update.detector;
         let is_empty = present.is_empty() && detector.queues().next().is_none();
-        match is_empty || detector.observed_for() >= stall_after {
+        match is_empty || detector.has_looked_long_enough() {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         }

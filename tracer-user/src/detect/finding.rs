@@ -1,6 +1,7 @@
 //! A verdict with its evidence. Its JSON is part of the contract.
 
 use serde::Serialize;
+use strum::{IntoStaticStr, VariantArray};
 
 use crate::trace::{
     BootTime, CqState, DeviceFault, PortReading, ProcessState, QpState, Qpn, QueueId, Ring, Side,
@@ -10,76 +11,72 @@ use crate::trace::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct FindingId(pub u64);
 
-/// Declares an enum whose JSON is its name in the contract.
+/// Declares an enum whose words in text, in JSON and on the command line are the same.
 macro_rules! named {
-    ($(#[$meta:meta])* $name:ident { $($variant:ident = $text:literal,)* }) => {
+    ($(#[$meta:meta])* $name:ident $variants:tt) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-        pub enum $name {
-            $(#[serde(rename = $text)] $variant,)*
-        }
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, IntoStaticStr, VariantArray)]
+        #[serde(rename_all = "kebab-case")]
+        #[strum(serialize_all = "kebab-case")]
+        pub enum $name $variants
 
         impl $name {
-            #[allow(dead_code, reason = "only some of these enums are ever listed")]
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+            #[allow(dead_code)]
+            pub const ALL: &[Self] = Self::VARIANTS;
 
             pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $text,)*
-                }
+                self.into()
             }
         }
     };
 }
 
 named!(Verdict {
-    MissedInterrupt = "missed-interrupt",
-    NotPolled = "not-polled",
-    UnsignaledFull = "unsignaled-full",
-    NoCompletions = "no-completions",
-    NoProgress = "no-progress",
-    QpError = "qp-error",
-    DeviceFatal = "device-fatal",
-    DeviceStalled = "device-stalled",
-    TxTimeout = "tx-timeout",
-    DrainStuck = "drain-stuck",
-    PciProbeFailed = "pci-probe-failed",
+    MissedInterrupt,
+    NotPolled,
+    UnsignaledFull,
+    NoCompletions,
+    NoProgress,
+    QpError,
+    DeviceFatal,
+    DeviceStalled,
+    TxTimeout,
+    DrainStuck,
+    PciProbeFailed,
+    PortDown,
 });
 
-named!(Severity {
-    Warning = "warning",
-    Error = "error",
-});
+named!(Severity { Warning, Error });
 
 named!(
     /// Whose problem it is.
     #[derive(clap::ValueEnum)]
     Scope {
-        Node = "node",
-        Peer = "peer",
-        Job = "job",
-        Unknown = "unknown",
+        Node,
+        Peer,
+        Job,
+        Unknown,
     }
 );
 
 named!(
     /// Only progress is recovery.
     Outcome {
-        Ongoing = "ongoing",
-        Recovered = "recovered",
-        Flushed = "flushed",
-        Reset = "reset",
-        Destroyed = "destroyed",
+        Ongoing,
+        Recovered,
+        Flushed,
+        Reset,
+        Destroyed,
     }
 );
 
 named!(QueueStatus {
-    Stalled = "stalled",
-    Error = "error",
-    Unobserved = "unobserved",
-    Active = "active",
-    Idle = "idle",
-    Closed = "closed",
+    Stalled,
+    Error,
+    Unobserved,
+    Active,
+    Idle,
+    Closed,
 });
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -93,9 +90,11 @@ pub struct Finding {
     /// When it was made.
     #[serde(skip)]
     pub found: BootTime,
-    /// When the stall began, or the event happened.
+    /// When the stall first began, or the event happened.
     #[serde(skip)]
     pub since: BootTime,
+    /// How often it has happened, each time soon after recovering from the last.
+    pub count: u32,
     #[serde(skip)]
     pub ended: Option<BootTime>,
     #[serde(skip)]
@@ -110,6 +109,7 @@ pub struct Finding {
     pub pid: Option<u32>,
     pub netdev: Option<String>,
     pub txq: Option<u32>,
+    /// Of the last time that it happened.
     pub stalled_ms: Option<u64>,
     /// It was already so when we first could look.
     pub age_is_lower_bound: bool,
@@ -128,6 +128,23 @@ impl Finding {
             self.outcome == Outcome::Ongoing,
         ];
         facts.iter().fold(0, |sum, fact| sum << 1 | u8::from(*fact))
+    }
+
+    pub fn may_retry(&self) -> bool {
+        let (qp_type, lqpn) = (self.qp_type.clone(), self.lqpn);
+        crate::trace::QueueInfo {
+            qp_type,
+            lqpn,
+            ..Default::default()
+        }
+        .may_retry()
+    }
+
+    /// When it last began.
+    pub fn latest_onset(&self) -> BootTime {
+        self.evidence
+            .repeats
+            .map_or(self.since, |repeats| repeats.latest_onset)
     }
 }
 
@@ -150,7 +167,16 @@ pub struct Evidence {
     /// The adapter's own report, as `ib_event_type` names it.
     pub async_event: Option<String>,
     pub fault: Option<DeviceFault>,
+    pub firmware_syndrome: Option<u8>,
     pub stalled_queues: Option<StalledQueues>,
+    pub repeats: Option<Repeats>,
+    /// It happened at some time within this long after `since`, while we could not look.
+    pub unobserved_ms: Option<u64>,
+    /// `ring` is from the last sample before the timeout.
+    pub ring_is_earlier: Option<bool>,
+    /// It happened before the run, and the kernel's log tells when.
+    pub from_log: Option<bool>,
+    pub link: Option<LinkEvidence>,
     /// The watchdog's timeouts while we watched, and before.
     pub timeouts: Option<u32>,
     pub earlier_timeouts: Option<u32>,
@@ -184,4 +210,28 @@ pub struct StalledQueues {
     pub peers: usize,
     /// From the first one's stop to the last one's.
     pub within_ms: u64,
+}
+
+/// The earlier times of a finding that has happened more than once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Repeats {
+    pub earlier_total_ms: u64,
+    pub earlier_longest_ms: u64,
+    /// This time is graver than those, of another verdict, or over twice as long.
+    pub is_worse: bool,
+    #[serde(skip)]
+    pub latest_onset: BootTime,
+}
+
+/// What the port says of a queue that gets no answer.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct LinkEvidence {
+    pub state: Option<String>,
+    pub ethernet: bool,
+    pub bonded: bool,
+    /// Another queue's sends have left the port since, or its counter has grown.
+    pub sends: bool,
+    /// It has data, and the switch gives it no credits.
+    pub lacks_credits: bool,
 }

@@ -2,9 +2,11 @@
 //! as the live run was. docs/verdicts.md has the rules.
 
 mod adapter;
-mod blind_spells;
+mod coverage;
 mod finding;
-mod ledger;
+mod findings;
+mod past;
+mod port;
 mod progress;
 mod queue;
 mod summary;
@@ -18,69 +20,55 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 use self::adapter::AdapterState;
-use self::blind_spells::BlindSpells;
+use self::coverage::Blindness;
+pub use self::coverage::Unobserved;
 pub use self::finding::*;
-use self::ledger::Ledger;
+use self::findings::Findings;
 pub use self::queue::Queue;
 use self::queue::{Moment, Suspect};
-pub use self::summary::*;
+pub use self::summary::Summary;
 use self::tick::Ticks;
-use crate::roll::Roll;
 use crate::trace::{
-    BootTime, Coverage, DeviceFault, Event, Header, QueueId, Record, UnboundCard, errno_name,
+    Adapter, BootTime, Coverage, Event, Header, Logged, QueueId, Record, SequentialMap, UnboundCard,
 };
 
 /// Of the closed queues that had no finding, and of events, only the latest are kept.
 const KEPT_CLOSED: usize = 1024;
 const KEPT_EVENTS: usize = 256;
 
+#[derive(Default)]
 pub struct Detector {
     header: Header,
-    queues: Roll<QueueId, Queue>,
+    queues: SequentialMap<QueueId, Queue>,
     adapters: BTreeMap<String, AdapterState>,
-    ledger: Ledger,
+    findings: Findings,
     /// The queues that a tick may have to look at.
-    suspects: Roll<QueueId, Suspect>,
+    suspects: SequentialMap<QueueId, Suspect>,
     closed: VecDeque<QueueId>,
     closed_left_out: u64,
     events: VecDeque<(BootTime, Event)>,
     unbound_cards: Vec<UnboundCard>,
+    /// The finding about each card that has no driver, by PCI address.
+    failed_cards: BTreeMap<String, Option<FindingId>>,
+    /// To be judged once this pass has stated its queues and adapters.
+    logged: Option<Box<Logged>>,
     coverage: Coverage,
-    blind_spells: BlindSpells,
+    blindness: Blindness,
     ticks: Option<Ticks>,
-    sampling_gaps: u64,
-    dropped_records: u64,
     has_seen_queue: bool,
+    has_closed_user_queue: bool,
+    lost_kernel_messages: u64,
     end: Option<(Option<i32>, Option<u64>)>,
 }
 
 impl Detector {
     pub fn new(header: Header) -> Self {
-        let mut detector = Self {
-            coverage: Coverage {
-                hooks: header.hooks.clone(),
-                ..Coverage::default()
-            },
-            header,
-            queues: Roll::default(),
-            adapters: BTreeMap::new(),
-            ledger: Ledger::default(),
-            suspects: Roll::default(),
-            closed: VecDeque::new(),
-            closed_left_out: 0,
-            events: VecDeque::new(),
-            unbound_cards: Vec::new(),
-            blind_spells: BlindSpells::default(),
-            ticks: None,
-            sampling_gaps: 0,
-            dropped_records: 0,
-            has_seen_queue: false,
-            end: None,
-        };
-        for adapter in detector.header.adapters.clone() {
-            detector.push(&Record::Adapter(Box::new(adapter)));
+        let mut detector = Self::default();
+        detector.coverage.hooks.clone_from(&header.hooks);
+        for adapter in &header.adapters {
+            detector.push(&Record::Adapter(Box::new(adapter.clone())));
         }
-        detector
+        Self { header, ..detector }
     }
 
     pub fn header(&self) -> &Header {
@@ -117,70 +105,82 @@ impl Detector {
     }
 
     pub fn finding(&self, id: FindingId) -> Option<&Finding> {
-        self.ledger.get(id)
+        self.findings.get(id)
     }
 
     pub fn findings(&self) -> impl Iterator<Item = &Finding> {
-        self.ledger.all()
+        self.findings.all()
     }
 
     /// The findings that were made or have changed since the last call. Ask after a tick.
     pub fn take_news(&mut self) -> Vec<Finding> {
-        self.ledger.take_news()
+        self.findings.take_news()
     }
 
     pub fn push(&mut self, record: &Record) {
+        let is_first_look = self.ticks.is_none();
         match record {
             Record::Modules { modules } => self.header.modules.clone_from(modules),
-            Record::Adapter(adapter) => self.adapter(&adapter.device).adapter = (**adapter).clone(),
+            Record::Adapter(adapter) => {
+                let failed = adapter
+                    .pci_address
+                    .as_ref()
+                    .and_then(|address| self.failed_cards.remove(address));
+                let now = self.now();
+                self.findings
+                    .end(&mut failed.flatten(), Outcome::Recovered, now);
+                let state = adapter_entry(&mut self.adapters, &adapter.device);
+                (state.adapter, state.is_described) = ((**adapter).clone(), true);
+            }
             Record::UnboundCard(card) => self.unbound_cards.push(card.clone()),
+            Record::Logged(logged) => self.logged = Some(logged.clone()),
             Record::Health { t, device, fault } => {
-                let is_first_look = self.ticks.is_none();
                 let adapter = adapter_entry(&mut self.adapters, device);
-                adapter.take_health(fault.clone(), *t, is_first_look, &mut self.ledger);
+                adapter.take_fault(fault.clone(), *t, is_first_look, &mut self.findings);
+            }
+            Record::Syndrome {
+                t,
+                device,
+                syndrome,
+            } => {
+                let adapter = adapter_entry(&mut self.adapters, device);
+                adapter.take_syndrome(*syndrome, *t, is_first_look, &mut self.findings);
+            }
+            Record::Link { t, link } => {
+                self.port(&link.device, link.port)
+                    .take_link(link, *t, is_first_look)
             }
             Record::Port(reading) => self
-                .adapter(&reading.device)
+                .port(&reading.device, reading.port)
                 .take_reading((**reading).clone()),
             Record::Queue { id, info, .. } => {
                 self.has_seen_queue = true;
-                let queue = self
-                    .queues
-                    .entry(*id)
-                    .or_insert_with(|| Queue::new(*id, Default::default()));
+                self.port(&info.device, info.port_or_first());
+                let queue = self.queues.entry(*id).or_insert_with(|| Queue::new(*id));
                 queue.info = (**info).clone();
             }
             Record::Sample { t, id, sample } => {
-                let is_first_look = self.ticks.is_none();
-                let has_completed = self.with_queue(*id, *t, |queue, at, ledger| {
-                    queue.take_sample((**sample).clone(), is_first_look, at, ledger)
+                self.with_queue(*id, *t, |queue, at, findings| {
+                    queue.take_sample((**sample).clone(), at, findings)
                 });
-                if let Some(queue) = self.queues.find(id).filter(|_| has_completed == Some(true)) {
-                    let device = &queue.info.device;
-                    match self.adapters.get_mut(device) {
-                        Some(adapter) => adapter.last_completion = Some(*t),
-                        None => {
-                            adapter_entry(&mut self.adapters, device).last_completion = Some(*t)
-                        }
-                    }
-                }
             }
             Record::History { t, id, steps } => {
-                self.with_queue(*id, *t, |queue, _, ledger| {
-                    queue.take_history(steps.clone(), ledger)
+                self.with_queue(*id, *t, |queue, _, findings| {
+                    queue.take_history(steps.clone(), findings)
                 });
             }
             Record::Closed { t, id } => self.close(*id, *t),
             Record::Event { t, event } => self.take_event(*t, event),
             Record::Coverage(coverage) => {
                 let (now, stall_after) = (self.now(), self.header.settings.stall_after());
-                self.blind_spells
+                self.blindness
                     .follow(&coverage.blind_spots, now, stall_after);
                 self.coverage = (**coverage).clone();
             }
             Record::Tick { t, took_us } => self.tick(*t, Duration::from_micros(*took_us)),
             Record::Frame { t, dropped, open } => {
-                self.dropped_records = self.dropped_records.saturating_add(*dropped);
+                let so_far = &mut self.blindness.dropped_records;
+                *so_far = so_far.saturating_add(*dropped);
                 let open: FxHashSet<_> = open.iter().collect();
                 let gone: BTreeSet<_> = self
                     .queues
@@ -196,20 +196,25 @@ impl Detector {
                 ..
             } => self.end = Some((*command_status, *cpu_ms)),
             Record::Clock { wall_offset_ns, .. } => self.header.wall_offset_ns = *wall_offset_ns,
-            Record::Missing { reason } => self.blind_spells.past.push(Unobserved {
-                reason: reason.clone(),
-                ..Unobserved::default()
-            }),
+            Record::Missing { reason } => self.blindness.note(Unobserved::because(reason)),
+            Record::KernelMessagesLost { count, .. } => {
+                self.lost_kernel_messages = self.lost_kernel_messages.saturating_add(*count)
+            }
             Record::Header(_)
-            | Record::KernelMessagesLost { .. }
             | Record::KernelMessage { .. }
             | Record::Continued
             | Record::Unknown => {}
         }
     }
 
-    fn adapter(&mut self, device: &str) -> &mut AdapterState {
-        adapter_entry(&mut self.adapters, device)
+    fn described_adapters(&self) -> impl Iterator<Item = &Adapter> {
+        let described = self.adapters.values().filter(|state| state.is_described);
+        described.map(|state| &state.adapter)
+    }
+
+    fn port(&mut self, device: &str, number: u32) -> &mut port::Port {
+        let ports = &mut adapter_entry(&mut self.adapters, device).ports;
+        ports.entry(number).or_default()
     }
 
     /// Does nothing for a queue that is closed or was never stated.
@@ -217,31 +222,40 @@ impl Detector {
         &mut self,
         id: QueueId,
         t: BootTime,
-        act: impl FnOnce(&mut Queue, &Moment, &mut Ledger) -> T,
+        act: impl FnOnce(&mut Queue, &mut Moment, &mut Findings) -> T,
     ) -> Option<T> {
         let queue = self.queues.find(&id).filter(|queue| !queue.is_closed)?;
-        let (adapter, settings) = (self.adapters.get(&queue.info.device), &self.header.settings);
-        let at = Moment {
+        let (adapter, settings) = (
+            self.adapters.get_mut(&queue.info.device)?,
+            &self.header.settings,
+        );
+        let ticks = self.ticks.as_ref();
+        let mode = queue
+            .info
+            .netdev
+            .as_ref()
+            .and_then(|netdev| adapter.adapter.ipoib.get(netdev));
+        let mut at = Moment {
             t,
             settings,
-            adapter_works: adapter.is_some_and(|adapter| {
-                adapter.last_completion > queue.last_completion && adapter.works(t, settings)
+            last_pass: ticks.map(|ticks| ticks.last),
+            follows_gap: ticks.is_some_and(|ticks| match ticks.last == t {
+                true => ticks.followed_gap,
+                false => ticks.gap_before(t, settings).is_some(),
             }),
-            adapter_is_flushing: adapter
-                .is_some_and(|adapter| adapter.fault == Some(DeviceFault::ErrorState)),
+            is_datagram_ipoib: mode.is_some_and(|mode| mode == "datagram" || mode == "enhanced"),
+            adapter_is_flushing: adapter.is_flushing(),
+            fatal: adapter.fatal,
+            port: adapter.ports.get_mut(&queue.info.port_or_first())?,
         };
         let is_long = queue
             .unobserved_since
-            .is_some_and(|since| t.since(since) >= settings.stall_after());
-        let spell = queue
-            .sample
-            .unobserved
-            .as_ref()
-            .filter(|_| is_long)
-            .map(|reason| Unobserved::queue(queue, reason));
-        let result = act(queue, &at, &mut self.ledger);
+            .is_some_and(|(since, _)| t.since(since) > settings.stall_after());
+        let spell = queue.sample.unobserved.as_ref().filter(|_| is_long);
+        let spell = spell.map(|reason| Unobserved::queue(queue, reason));
+        let result = act(queue, &mut at, &mut self.findings);
         if let Some(spell) = spell.filter(|_| queue.is_closed || queue.unobserved_since.is_none()) {
-            self.blind_spells.note(spell);
+            self.blindness.note_spell(spell);
         }
         match (queue.suspect(), self.suspects.find(&id)) {
             (Some(suspect), Some(known)) => *known = suspect,
@@ -253,12 +267,16 @@ impl Detector {
     }
 
     fn close(&mut self, id: QueueId, t: BootTime) {
-        let was_quiet = self.with_queue(id, t, |queue, _, ledger| {
-            queue.close(t, ledger);
-            !queue.has_had_finding
+        let closed = self.with_queue(id, t, |queue, _, findings| {
+            queue.close(t, findings);
+            (queue.has_had_finding, queue.info.user)
         });
+        let Some((has_had_finding, is_users)) = closed else {
+            return;
+        };
+        self.has_closed_user_queue |= is_users;
         // The first few with a finding are kept for good.
-        if was_quiet == Some(true) || (was_quiet.is_some() && self.ledger.left_out() > 0) {
+        if !has_had_finding || self.findings.left_out() > 0 {
             self.closed.push_back(id);
         }
         if self.closed.len() > KEPT_CLOSED
@@ -271,13 +289,13 @@ impl Detector {
 
     fn take_event(&mut self, t: BootTime, event: &Event) {
         if let Some(id) = event.queue() {
-            self.with_queue(id, t, |queue, at, ledger| match event {
-                Event::TxTimeout { ring, .. } => queue.note_timeout(t, *ring, ledger),
+            self.with_queue(id, t, |queue, at, findings| match event {
+                Event::TxTimeout { ring, .. } => queue.note_timeout(*ring, at, findings),
                 Event::QpState { state, .. } => queue.note_state_change(*state),
                 Event::Drain { .. } => queue.note_drain(t),
                 Event::QueueAsync {
                     event, fatal: true, ..
-                } => queue.fail(None, Some(event), at, ledger),
+                } => queue.fail(None, Some(event), at, findings),
                 _ => {}
             });
         }
@@ -291,34 +309,51 @@ impl Detector {
                 adapter_entry(&mut self.adapters, device).take_fatal_event(
                     event,
                     t,
-                    &mut self.ledger,
+                    &mut self.findings,
                 );
             }
+            Event::Device {
+                device,
+                port: Some(port),
+                event,
+                ..
+            } => self.port(device, *port).take_event(event, t),
+            Event::Renamed { device, to } => self.rename(device, to),
             Event::PciProbeFailed {
                 driver,
                 pci_address,
                 errno,
                 took_ms,
             } => {
-                let mut finding = Finding::new(Verdict::PciProbeFailed, Scope::Node, t);
-                finding.evidence = Evidence {
-                    driver: Some(driver.clone()),
-                    pci_address: Some(pci_address.clone()),
-                    errno: Some(*errno),
-                    errno_name: Some(errno_name(errno.saturating_abs())),
-                    took_ms: Some(*took_ms),
-                    ..Evidence::default()
-                };
-                self.ledger.open(finding);
+                let mut finding = past::failed_probe(pci_address, driver, *errno, t);
+                finding.evidence.took_ms = Some(*took_ms);
+                let id = self.findings.open(finding);
+                self.failed_cards.insert(pci_address.clone(), Some(id));
             }
             _ => {}
         }
-        if matches!(event, Event::Device { .. } | Event::Reattached { .. }) {
+        if matches!(
+            event,
+            Event::Device { .. } | Event::Renamed { .. } | Event::Reattached { .. }
+        ) {
             if self.events.len() == KEPT_EVENTS {
                 self.events.pop_front();
             }
             self.events.push_back((t, event.clone()));
         }
+    }
+
+    fn rename(&mut self, from: &str, to: &str) {
+        let Some(mut state) = self.adapters.remove(from) else {
+            return;
+        };
+        to.clone_into(&mut state.adapter.device);
+        self.adapters.insert(to.to_owned(), state);
+        self.findings.rename_device(from, to);
+        let devices = self.queues.values_mut().map(|queue| &mut queue.info.device);
+        devices
+            .filter(|device| *device == from)
+            .for_each(|device| to.clone_into(device));
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Progress {
     /// The tail, and the completions that a directly polled CQ holds for the queue, when last read.
     position: Option<((u32, Option<u32>), u32)>,
     resets: u32,
+    /// Its ring can read the same after going all the way round.
+    may_lap: bool,
 }
 
 pub struct Stall {
@@ -45,25 +47,32 @@ pub fn cq(sample: &Sample, side: Side) -> Option<&CqState> {
     [&sample.send_cq, &sample.recv_cq][side as usize].as_ref()
 }
 
+/// No event is owed for what waits in it. A consumer that arms its CQ again and leaves the entries
+/// for later looks just like one whose event was never raised.
+fn is_polled_at_will(cq: &CqState) -> bool {
+    let has_event = cq.eq.is_some_and(|eq| eq.event_waiting) || cq.armed == Some(false);
+    cq.polled_directly || (cq.may_poll_late && !has_event)
+}
+
 /// Such a CQ's owner takes completions when it likes, so for it the adapter's part is all.
 fn written_for_direct_poller(sample: &Sample) -> u32 {
-    let cq = sample.send_cq.as_ref().filter(|cq| cq.polled_directly);
+    let cq = sample.send_cq.as_ref().filter(|cq| is_polled_at_will(cq));
     cq.filter(|_| !sample.frees_unsignaled)
         .map_or(0, |cq| cq.waiting_for_queue)
 }
 
 fn is_due(sample: &Sample) -> bool {
     let written = written_for_direct_poller(sample);
+    // What a process leaves unsignaled may have been done long before it disconnected.
+    let is_disconnected = sample.process.is_some()
+        && (sample.qp_state, sample.signaled) == (Some(QpState::Err), Some(0));
     sample.awaits_progress()
+        && !is_disconnected
         && sample.qp_state != Some(QpState::Reset)
         && (written == 0 || sample.signaled > Some(written))
 }
 
 impl Progress {
-    pub fn is_running(&self) -> bool {
-        self.earliest().is_some()
-    }
-
     pub fn earliest(&self) -> Option<Since> {
         let cqs = self.cqs.iter().flatten().map(|(_, since)| *since);
         cqs.chain(self.ring).min_by_key(|since| since.t)
@@ -72,13 +81,17 @@ impl Progress {
     pub fn follow(&mut self, sample: &Sample, now: Since) -> Movement {
         let has_restarted = std::mem::replace(&mut self.resets, sample.resets) != sample.resets;
         let Some(ring) = sample.ring else {
-            (self.ring, self.cqs) = Default::default();
+            // The next reading tells whether it has stood meanwhile, unless it may lap unseen.
+            if has_restarted || self.may_lap {
+                (self.ring, self.cqs) = Default::default();
+            }
             return if has_restarted {
                 Movement::Restarted
             } else {
                 Movement::None
             };
         };
+        self.may_lap = ring.hides_laps && sample.progress.is_none();
         let (tail, written) = (
             (ring.tail, sample.progress),
             written_for_direct_poller(sample),
@@ -97,7 +110,7 @@ impl Progress {
         }
         for side in [Side::Send, Side::Recv] {
             let clock = &mut self.cqs[side as usize];
-            let waiting = cq(sample, side).filter(|cq| cq.waiting > 0 && !cq.polled_directly);
+            let waiting = cq(sample, side).filter(|cq| cq.waiting > 0 && !is_polled_at_will(cq));
             *clock = waiting.map(|cq| {
                 let running =
                     clock.filter(|(index, _)| *index == cq.consumer_index && !has_restarted);
@@ -107,19 +120,29 @@ impl Progress {
         movement
     }
 
-    /// After a gap in sampling nothing is known to have stood still.
-    pub fn restart(&mut self, t: BootTime) {
+    /// For a pass that began at `t`, late or not, and may have read the queue only at `seen`.
+    pub fn allow_for_delay(&mut self, was_late: bool, t: BootTime, seen: BootTime) {
         let cqs = self.cqs.iter_mut().flatten().map(|(_, since)| since);
         for since in cqs.chain(&mut self.ring) {
-            *since = Since {
-                t,
-                is_lower_bound: true,
-            };
+            if since.t == t || (was_late && self.may_lap) {
+                since.t = seen;
+                since.is_lower_bound |= was_late;
+            }
         }
+    }
+
+    /// Whether a completion for it has waited since before we could look.
+    pub fn has_inherited_completion(&self, sample: &Sample, now: BootTime) -> bool {
+        [Side::Send, Side::Recv].into_iter().any(|side| {
+            let is_inherited = |(_, since): (u32, Since)| since.is_lower_bound && since.t < now;
+            self.cqs[side as usize].is_some_and(is_inherited)
+                && cq(sample, side).is_some_and(|cq| cq.waiting_for_queue > 0)
+        })
     }
 
     /// The first row of the table of verdicts that fits, if the queue is stalled.
     pub fn stall(&self, sample: &Sample, now: BootTime, stall_after: Duration) -> Option<Stall> {
+        sample.ring?;
         let is_old = |since: &Since| now.since(since.t) >= stall_after;
         let ring = self.ring.filter(is_old);
         // A user ring's tail does not wait for a poll, so its CQ has no part in a stall of the ring.
@@ -149,7 +172,7 @@ impl Progress {
         }
         let since = ring?;
         let has_completion =
-            |cq: &CqState| is_kernels && cq.waiting_for_queue > 0 && !cq.polled_directly;
+            |cq: &CqState| is_kernels && cq.waiting_for_queue > 0 && !is_polled_at_will(cq);
         let verdict = match &sample.send_cq {
             // It has not waited long. The next samples will show whether it is taken.
             Some(cq) if has_completion(cq) && now.since(since.t) < stall_after * 2 => return None,

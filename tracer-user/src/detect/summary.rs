@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
+use std::time::Duration;
 
-use super::{Detector, Finding, Queue, QueueStatus, Scope};
-use crate::trace::{Adapter, BlindSpot, BootTime, Coverage, Event, Header, Qpn, UnboundCard};
+use super::{Detector, Finding, Queue, QueueStatus, Scope, Unobserved};
+use crate::trace::{Adapter, BootTime, Coverage, Event, Header, UnboundCard};
 
 pub struct Summary<'a> {
     pub header: &'a Header,
-    pub observed_for: std::time::Duration,
+    pub observed_for: Duration,
+    /// How much of that was gaps, if enough to hide a stall.
+    pub time_unobserved: Option<Duration>,
     pub adapters: Vec<&'a Adapter>,
     /// By device, then by number.
     pub queues: Vec<(&'a Queue, QueueStatus)>,
@@ -23,48 +25,12 @@ pub struct Summary<'a> {
     pub unobserved: Vec<Unobserved>,
     pub sampling_gaps: u64,
     pub dropped_records: u64,
+    pub lost_kernel_messages: u64,
     pub closed_queues_left_out: u64,
     pub findings_left_out: u64,
     pub command_status: Option<i32>,
     pub cpu_ms: Option<u64>,
     pub ended_cleanly: bool,
-}
-
-/// A queue, a device or the whole node that could not be seen.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Unobserved {
-    pub device: Option<String>,
-    pub lqpn: Option<Qpn>,
-    pub netdev: Option<String>,
-    pub txq: Option<u32>,
-    pub pid: Option<u32>,
-    /// A user queue is listed, but does not decide the exit status.
-    pub user: bool,
-    pub reason: String,
-}
-
-impl Unobserved {
-    pub(super) fn queue(Queue { info, .. }: &Queue, reason: &str) -> Self {
-        Self {
-            device: Some(info.device.clone()),
-            lqpn: info.lqpn,
-            netdev: info.netdev.clone(),
-            txq: info.txq,
-            pid: info.pid,
-            user: info.user,
-            reason: reason.to_owned(),
-        }
-    }
-}
-
-impl From<&BlindSpot> for Unobserved {
-    fn from(spot: &BlindSpot) -> Self {
-        Self {
-            device: spot.device.clone(),
-            reason: spot.reason.clone(),
-            ..Self::default()
-        }
-    }
 }
 
 impl Summary<'_> {
@@ -75,71 +41,50 @@ impl Summary<'_> {
 
     /// Whether "nothing found" would mean that all is well.
     pub fn is_complete(&self) -> bool {
-        self.unobserved.iter().all(|unobserved| unobserved.user)
+        self.unobserved.is_empty()
+    }
+
+    /// The same for the findings of one scope.
+    pub fn covers(&self, scope: Scope) -> bool {
+        !self.unobserved.iter().any(|entry| entry.could_hide(scope))
+    }
+
+    /// Whether the node's own health is in sight, whatever was missed before.
+    pub fn sees_node_now(&self) -> bool {
+        let mut present = self.unobserved.iter().filter(|entry| !entry.is_over);
+        !present.any(|entry| entry.could_hide(Scope::Node))
     }
 }
 
 impl Detector {
     pub fn summary(&self) -> Summary<'_> {
-        let now = self.now();
-        let mut queues: Vec<_> = self
-            .queues()
-            .map(|queue| (queue, queue.status(now, &self.header.settings)))
-            .collect();
-        queues.sort_by_key(|(Queue { info, id, .. }, _)| {
+        let mut queues: Vec<_> = self.queues().collect();
+        queues.sort_by_key(|Queue { info, id, .. }| {
             let interface = info.lqpn.is_none().then_some((&info.netdev, info.txq));
             (&info.device, interface, info.lqpn, *id)
         });
+        let status = |queue: &Queue| queue.status(self.now(), &self.header.settings);
         let (command_status, cpu_ms) = self.end.unwrap_or_default();
         Summary {
             header: &self.header,
             observed_for: self.observed_for(),
-            adapters: self.adapters.values().map(|state| &state.adapter).collect(),
+            adapters: self.described_adapters().collect(),
             unobserved: self.unobserved(&queues),
-            queues,
+            time_unobserved: self.time_unobserved(),
+            queues: queues.iter().map(|&queue| (queue, status(queue))).collect(),
             findings: self.findings().collect(),
-            scopes: self.ledger.scopes(),
+            scopes: self.findings.scopes(),
             events: self.events.iter().collect(),
             unbound_cards: &self.unbound_cards,
             coverage: &self.coverage,
-            sampling_gaps: self.sampling_gaps,
-            dropped_records: self.dropped_records,
+            sampling_gaps: self.blindness.gaps,
+            dropped_records: self.blindness.dropped_records,
+            lost_kernel_messages: self.lost_kernel_messages,
             closed_queues_left_out: self.closed_left_out,
-            findings_left_out: self.ledger.left_out(),
+            findings_left_out: self.findings.left_out(),
             command_status,
             cpu_ms,
             ended_cleanly: self.end.is_some(),
         }
-    }
-
-    fn unobserved(&self, queues: &[(&Queue, QueueStatus)]) -> Vec<Unobserved> {
-        let whole = |reason| Unobserved {
-            reason,
-            ..Unobserved::default()
-        };
-        let mut all: Vec<_> = self
-            .coverage
-            .blind_spots
-            .iter()
-            .map(Unobserved::from)
-            .collect();
-        if let left_out @ 1.. = self.coverage.queues_left_out {
-            all.push(whole(format!("{left_out} queues were left out; raise --max-queues, or narrow the run with --device")));
-        }
-        if all.is_empty() && !self.has_seen_queue {
-            let reason = match () {
-                () if self.ticks.is_none() => Some("no sample was taken"),
-                () if self.adapters.is_empty() => Some("the node has no RDMA device"),
-                () if self.header.settings.filtered => Some("no queue matched the selection"),
-                // An adapter that nobody uses may have no queue.
-                () => None,
-            };
-            all.extend(reason.map(|reason| whole(reason.to_owned())));
-        }
-        all.extend(queues.iter().filter_map(|(queue, _)| {
-            Some(Unobserved::queue(queue, queue.why_unobserved(self.now())?))
-        }));
-        all.extend_from_slice(&self.blind_spells.past);
-        all
     }
 }

@@ -1,43 +1,61 @@
-//! The end of a pass: judges the queues that have stood still, and then their adapters.
+//! The end of a pass: judges the queues that have stood still, and then their ports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::adapter::AdapterState;
-use super::queue::Suspect;
-use super::{Detector, Outcome, Queue, Verdict, adapter_entry};
-use crate::trace::{BootTime, QueueId};
+use super::port::PortMoment;
+use super::queue::{Causes, Suspect};
+use super::{Detector, Outcome, Queue, Verdict};
+use crate::trace::{BootTime, QpState, QueueId, QueueInfo, Settings};
 
-/// Sampling has a gap when a pass begins this much later than it should have, or an interval.
+/// A pass leaves a gap when it is this late, or `--stall-after`, and at least an interval.
 const LATENESS: Duration = Duration::from_secs(1);
 
 pub struct Ticks {
     pub first: BootTime,
     pub last: BootTime,
-    /// A later pass leaves a gap.
-    next_due: BootTime,
+    /// The clocks of the queues that stood at the first look run from here.
+    first_seen: BootTime,
+    pub followed_gap: bool,
+}
+
+impl Ticks {
+    /// By how much a pass at `t` is late, if that leaves a gap.
+    pub fn gap_before(&self, t: BootTime, settings: &Settings) -> Option<Duration> {
+        let lateness = t.since(self.last + settings.interval());
+        let allowed = LATENESS
+            .min(settings.stall_after())
+            .max(settings.interval());
+        (lateness > allowed).then_some(lateness)
+    }
+}
+
+fn port_of(queue: &QueueInfo) -> (&str, u32) {
+    (&queue.device, queue.port_or_first())
 }
 
 impl Detector {
+    /// Whether a scan may end: what stood at the first look has been judged, or cannot be.
+    pub fn has_looked_long_enough(&self) -> bool {
+        let stall_after = self.header.settings.stall_after();
+        self.ticks.as_ref().is_some_and(|ticks| {
+            ticks.last.since(ticks.first_seen) >= stall_after
+                && (!ticks.followed_gap || self.blindness.gaps > 1)
+        })
+    }
+
     /// The ports whose readings a finding lacks, or is about to.
     pub fn ports_of_interest(&self) -> BTreeSet<(&str, u32)> {
-        let settings = &self.header.settings;
-        let nearly = (settings.stall_after() * 3) / 4;
+        let nearly = (self.header.settings.stall_after() * 3) / 4;
         let port = |id| {
             let queue: &Queue = self.queues.get(id)?;
-            let since = queue
-                .progress
-                .ring
-                .filter(|since| self.now().since(since.t) >= nearly)?;
-            let (device, port) = (queue.info.device.as_str(), queue.info.port.unwrap_or(1));
-            self.adapters
-                .get(device)?
-                .readings(port, since.t)
-                .is_none()
-                .then_some((device, port))
+            let since = queue.progress.ring?.t;
+            let (device, number) = port_of(&queue.info);
+            let port = self.adapters.get(device)?.ports.get(&number)?;
+            (self.now().since(since) >= nearly && port.wants_readings(since))
+                .then_some((device, number))
         };
-        let suspects = self.suspects_for(nearly);
-        suspects.iter().filter_map(port).collect()
+        self.suspects_for(nearly).iter().filter_map(port).collect()
     }
 
     /// In order. On a busy node nearly every queue has a request outstanding, but not for long.
@@ -53,61 +71,98 @@ impl Detector {
     }
 
     pub(super) fn tick(&mut self, t: BootTime, took: Duration) {
-        let interval = self.header.settings.interval();
-        let has_gap = self.ticks.as_ref().is_some_and(|ticks| t > ticks.next_due);
-        self.sampling_gaps += u64::from(has_gap);
+        let settings = self.header.settings;
+        if self.ticks.is_none() {
+            self.judge_unbound_cards(t);
+        }
+        if let Some(logged) = self.logged.take() {
+            self.judge_logged(&logged, t);
+        }
+        let gap = self
+            .ticks
+            .as_ref()
+            .and_then(|ticks| ticks.gap_before(t, &settings));
+        self.blindness.gaps += u64::from(gap.is_some());
+        self.blindness.gap_time = self
+            .blindness
+            .gap_time
+            .saturating_add(gap.unwrap_or_default());
+        // A slow pass may have come to a queue only at its end.
+        let seen = if took > settings.interval() {
+            t + took
+        } else {
+            t
+        };
         self.ticks = Some(Ticks {
             first: self.ticks.as_ref().map_or(t, |ticks| ticks.first),
+            first_seen: self.ticks.as_ref().map_or(seen, |ticks| ticks.first_seen),
             last: t,
-            next_due: t + took + interval + interval.max(LATENESS),
+            followed_gap: gap.is_some(),
         });
-        let suspects = self.suspects_for(match has_gap {
-            true => Duration::ZERO,
-            false => self.header.settings.stall_after(),
-        });
-        for &id in &suspects {
-            self.with_queue(id, t, |queue, at, ledger| {
-                if has_gap {
-                    queue.progress.restart(t);
-                }
-                queue.judge(at, ledger);
-            });
-        }
-        self.judge_adapters(&suspects, t);
-        for &id in &suspects {
-            let adapter = self
-                .queues
-                .get(&id)
-                .and_then(|queue| self.adapters.get(&queue.info.device));
-            let finding = adapter.and_then(AdapterState::finding);
-            if let Some((adapter, queue)) = adapter.zip(self.queues.get(&id)) {
-                adapter.attach_readings(queue.stall, &mut self.ledger);
+        if gap.is_some() || seen != t {
+            for id in self.suspects_for(Duration::ZERO) {
+                self.with_queue(id, t, |queue, _, _| {
+                    queue.progress.allow_for_delay(gap.is_some(), t, seen)
+                });
             }
-            self.with_queue(id, t, |queue, at, ledger| {
-                queue.weigh(finding.as_ref(), at, ledger)
+        }
+        let suspects = self.suspects_for(settings.stall_after());
+        for &id in &suspects {
+            self.with_queue(id, t, |queue, at, findings| queue.judge(at, findings));
+        }
+        self.judge_ports(&suspects, t);
+        for &id in &suspects {
+            self.with_queue(id, t, |queue, at, findings| {
+                at.port.attach_readings(queue.stall, findings);
+                queue.weigh(&Causes::of(at, findings), at, findings)
             });
         }
         self.tie_timeouts(&suspects, t);
     }
 
-    fn judge_adapters(&mut self, suspects: &[QueueId], t: BootTime) {
-        let mut silent = BTreeMap::<&str, Vec<_>>::new();
+    fn judge_ports(&mut self, suspects: &[QueueId], t: BootTime) {
+        let mut silent = BTreeMap::<_, Vec<_>>::new();
+        let mut with_victims = BTreeSet::new();
         for queue in suspects.iter().filter_map(|id| self.queues.get(id)) {
-            let finding = queue.stall.and_then(|id| self.ledger.get(id));
-            if let Some(finding) =
-                finding.filter(|finding| finding.verdict == Verdict::NoCompletions)
-            {
-                adapter_entry(&mut self.adapters, &queue.info.device);
+            let Some(stall) = queue.stall.and_then(|id| self.findings.get(id)) else {
+                continue;
+            };
+            if matches!(stall.verdict, Verdict::NoCompletions | Verdict::NoProgress) {
+                with_victims.insert(port_of(&queue.info));
+            }
+            if stall.verdict == Verdict::NoCompletions {
                 silent
-                    .entry(&queue.info.device)
+                    .entry(port_of(&queue.info))
                     .or_default()
-                    .push((queue, finding.id));
+                    .push((&queue.info, stall.id));
             }
         }
         for (device, adapter) in &mut self.adapters {
-            let silent = silent.get(device.as_str()).map_or(&[][..], Vec::as_slice);
-            if !silent.is_empty() || adapter.has_finding() {
-                adapter.judge(silent, t, &self.header.settings, &mut self.ledger);
+            for (&number, port) in &mut adapter.ports {
+                let key = (device.as_str(), number);
+                let at = PortMoment {
+                    t,
+                    settings: &self.header.settings,
+                    device,
+                    number,
+                    fatal: adapter.fatal,
+                };
+                let is_connected = |queue: &Queue| {
+                    !queue.is_closed
+                        && queue.info.may_retry()
+                        && queue.info.port == Some(number)
+                        && queue.info.device == *device
+                        && !matches!(queue.sample.qp_state, Some(QpState::Reset | QpState::Init))
+                };
+                let has_connections = || self.queues.values().any(is_connected);
+                port.judge_down(
+                    with_victims.contains(&key),
+                    has_connections,
+                    &at,
+                    &mut self.findings,
+                );
+                let silent = silent.get(&key).map_or(&[][..], Vec::as_slice);
+                port.judge_stalled(silent, &at, &mut self.findings);
             }
         }
     }
@@ -131,17 +186,17 @@ impl Detector {
             .map(tie)
             .collect();
         for (id, stall) in ties {
-            self.with_queue(id, t, |queue, _, ledger| {
-                let known = queue.timeout.and_then(|id| ledger.get(id)?.parent);
-                let Some(parent) = stall.or(known).and_then(|id| ledger.get(id)) else {
+            self.with_queue(id, t, |queue, _, findings| {
+                let known = queue.timeout.and_then(|id| findings.get(id)?.parent);
+                let Some(parent) = stall.or(known).and_then(|id| findings.get(id)) else {
                     return;
                 };
                 let (id, scope, outcome) = (parent.id, parent.scope, parent.outcome);
-                ledger.revise_if(queue.timeout, |finding| {
+                findings.revise_if(queue.timeout, |finding| {
                     (finding.parent, finding.scope) = (Some(id), scope)
                 });
                 if outcome != Outcome::Ongoing {
-                    ledger.end(&mut queue.timeout, outcome, t);
+                    findings.end(&mut queue.timeout, outcome, t);
                 }
             });
         }

@@ -9,6 +9,7 @@ use super::layouts::{Layouts, Revision};
 use super::{DRIVERS, Sources};
 use crate::rdma::ib_core::{self, Device, IbCore};
 use crate::rdma::netdev::Netdevs;
+use crate::rdma::port::Ports;
 use crate::rdma::rdma_cm::RdmaCm;
 use crate::rdma::{Driver, DriverKind, DriverSpec, NetdevDriver, UlpDriver, netdev_owners};
 use crate::target::btf::Btf;
@@ -27,6 +28,7 @@ pub struct Readers {
     loaded: LoadedModules,
     pub netdev_owners: BTreeMap<KernelAddress, &'static str>,
     pub core: Option<IbCore>,
+    pub ports: Result<Ports, String>,
     pub rdma_cm: Option<RdmaCm>,
     pub netdevs: Option<Netdevs>,
     pub verbs: ByModule<dyn Driver>,
@@ -62,6 +64,7 @@ impl Readers {
             symbols,
             loaded,
             core: None,
+            ports: Err(String::new()),
             rdma_cm: None,
             netdevs: None,
             verbs: ByModule::new(),
@@ -132,6 +135,7 @@ impl Readers {
         self.core = core.and_then(|core| core.map_err(&mut go_without).ok());
         let netdevs = explained(layouts, "vmlinux", Netdevs::new(layout, symbols));
         self.netdevs = netdevs.map_err(go_without).ok();
+        self.ports = explained(layouts, ib_core::MODULE, Ports::resolve(layout));
         self.rdma_cm = RdmaCm::resolve(layout).ok();
         self.blind_spots = blind_spots;
     }

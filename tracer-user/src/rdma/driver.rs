@@ -12,7 +12,7 @@ use super::netdev::{Netdev, TxQueue};
 use super::{CompletionQueue, SendRing, Visibility};
 use crate::target::layout::FieldSet;
 use crate::target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
+    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
 use crate::trace::{DeviceFault, Qpn};
 
@@ -37,8 +37,6 @@ pub enum DriverKind {
 pub type Open<T> = fn(&Layout, &Symbols) -> Result<Box<T>, MissingField>;
 
 pub struct InterfaceSpec<T: ?Sized> {
-    /// The names of the `net_device_ops` that mark an interface as this module's.
-    pub ops: &'static [&'static str],
     pub check: Check,
     pub open: Open<T>,
 }
@@ -52,23 +50,22 @@ pub struct SendQueueSpec {
     pub indexes: &'static [&'static str],
 }
 
-/// The module behind each `net_device_ops` that the drivers know.
+/// The module behind each table that may be a `net_device_ops`. Vendor trees add such tables, so
+/// they are not known by a list.
 pub fn netdev_owners(
     drivers: &[DriverSpec],
     symbols: &Symbols,
 ) -> BTreeMap<KernelAddress, &'static str> {
-    let mut owners = BTreeMap::new();
-    for driver in drivers {
-        let names = match &driver.kind {
-            DriverKind::Verbs(_) => continue,
-            DriverKind::Netdev(interfaces, _) => interfaces.ops,
-            DriverKind::Ulp(interfaces) => interfaces.ops,
-        };
-        let owned =
-            |name: &&str| Some((symbols.address(Some(driver.module), name)?, driver.module));
-        owners.extend(names.iter().filter_map(owned));
-    }
-    owners
+    let with_interfaces = drivers
+        .iter()
+        .filter(|driver| !matches!(driver.kind, DriverKind::Verbs(_)));
+    let modules = with_interfaces.map(|driver| driver.module);
+    let tables = modules.flat_map(|module| {
+        symbols
+            .named_with(module, "_ops")
+            .map(move |ops| (ops, module))
+    });
+    tables.collect()
 }
 
 impl DriverSpec {
@@ -96,12 +93,18 @@ pub trait Driver {
     ) -> ReadResult<Option<Box<dyn CompletionQueue>>>;
 
     /// What the driver has already concluded about the adapter, from host memory alone.
-    fn fault(
-        &self,
-        _: &dyn KernelMemory,
-        _device: KernelAddress,
-    ) -> ReadResult<Option<DeviceFault>> {
-        Ok(None)
+    fn health(&self, _: &dyn KernelMemory, _device: KernelAddress) -> ReadResult<Health> {
+        Ok(Health::default())
+    }
+
+    /// The same of each PCI function that it drives, by address, RDMA device or not.
+    fn cards(&self, _: &dyn KernelMemory) -> Vec<(String, Health)> {
+        Vec::new()
+    }
+
+    /// A number that a later QP with this one's address and number would not have.
+    fn incarnation(&self, _: &dyn KernelMemory, _qp: KernelAddress) -> Option<u64> {
+        None
     }
 
     /// A connected QP's peer, where the driver keeps it.
@@ -128,6 +131,26 @@ pub trait Driver {
     /// function's first argument points at.
     fn async_argument(&self, _: Role) -> Option<Field> {
         None
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Health {
+    pub fault: Option<DeviceFault>,
+    /// The code of an error that the firmware reports while it goes on running.
+    pub syndrome: Option<u8>,
+}
+
+impl Health {
+    pub const UNKNOWN: ReadError = ReadError::Implausible("the offsets of that are not known");
+}
+
+impl From<Option<DeviceFault>> for Health {
+    fn from(fault: Option<DeviceFault>) -> Self {
+        Self {
+            fault,
+            syndrome: None,
+        }
     }
 }
 
@@ -215,4 +238,32 @@ pub struct UlpInterface {
     /// It sends through the adapter's netdev queues, and not through verbs QPs.
     pub offloaded: bool,
     pub mode: &'static str,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_is_its_modules_whatever_the_vendor_calls_its_table() {
+        let unused = |_: &Layout, _: &Symbols| Err(MissingField(""));
+        let kind = DriverKind::Ulp(InterfaceSpec {
+            check: |_| Ok(()),
+            open: unused,
+        });
+        let ulp = DriverSpec {
+            module: "ulp",
+            fields: &[],
+            hooks: &[],
+            discovery: &[],
+            kind,
+        };
+        let kallsyms = b"ffffffffc0000010 r ulp_netdev_ops_pf_sw_tss\t[ulp]\n\
+                         ffffffffc0000020 r other_netdev_ops\t[other]\n";
+        let owners = netdev_owners(&[ulp], &Symbols::parse(kallsyms, &[], &["ulp", "other"]));
+        assert_eq!(
+            Vec::from_iter(owners),
+            [(KernelAddress(0xffff_ffff_c000_0010), "ulp")]
+        );
+    }
 }

@@ -178,6 +178,16 @@ impl QpType {
     }
 }
 
+/// When a CQ's entries are taken.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Polling {
+    /// When its consumer likes, which expects no event.
+    Direct,
+    AtEachEvent,
+    /// Its consumer gets the events, and does with them what it likes.
+    ByOwnHandler,
+}
+
 pub struct IbCore {
     fields: CoreFields,
     tasks: Option<Tasks>,
@@ -185,6 +195,7 @@ pub struct IbCore {
     xarrays: Xarrays,
     devices: KernelAddress,
     direct_handler: Option<KernelAddress>,
+    polling_handlers: [Option<KernelAddress>; 2],
 }
 
 /// The bits of a task's state for stopped, traced and frozen.
@@ -203,6 +214,8 @@ impl IbCore {
             xarrays: Xarrays::resolve(layout)?,
             devices: symbol("devices").ok_or(MissingField("ib_core's table of devices"))?,
             direct_handler: symbol("ib_cq_completion_direct"),
+            polling_handlers: ["ib_cq_completion_softirq", "ib_cq_completion_workqueue"]
+                .map(symbol),
         })
     }
 
@@ -382,14 +395,13 @@ impl IbCore {
             .non_null()
     }
 
-    /// Whether a CQ of `qp` is `IB_POLL_DIRECT`, or has no handler at all. The handler tells on
-    /// every kernel; the enum's values have changed.
-    pub fn is_polled_directly(
+    /// The handler of a CQ of `qp` tells this on every kernel; the enum's values have changed.
+    pub fn polling(
         &self,
         memory: &dyn KernelMemory,
         cq: KernelAddress,
         qp: &Qp,
-    ) -> ReadResult<bool> {
+    ) -> ReadResult<Polling> {
         let [device, handler] =
             memory.fields(cq, [self.fields.cq_device, self.fields.cq_handler])?;
         if device != qp.identity.device.0 {
@@ -397,6 +409,10 @@ impl IbCore {
                 "the QP's CQ belongs to another device",
             ));
         }
-        Ok(handler == 0 || Some(KernelAddress(handler)) == self.direct_handler)
+        Ok(match KernelAddress(handler).non_null() {
+            handler if handler.is_none() || handler == self.direct_handler => Polling::Direct,
+            handler if self.polling_handlers.contains(&handler) => Polling::AtEachEvent,
+            _ => Polling::ByOwnHandler,
+        })
     }
 }

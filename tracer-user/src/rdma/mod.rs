@@ -5,8 +5,10 @@ pub mod discovery;
 mod driver;
 pub mod hooks;
 pub mod ib_core;
+pub mod log;
 pub mod netdev;
 pub mod pci;
+pub mod port;
 mod queue;
 pub mod rdma_cm;
 pub mod ring_buffer;
@@ -15,10 +17,11 @@ pub use self::driver::*;
 pub use self::queue::*;
 use crate::target::layout::FieldSet;
 
-pub const FIELDS: [&[FieldSet]; 5] = [
+pub const FIELDS: [&[FieldSet]; 6] = [
     ib_core::FIELDS,
     netdev::FIELDS,
     rdma_cm::FIELDS,
     pci::FIELDS,
+    port::FIELDS,
     discovery::FIELDS,
 ];

@@ -13,6 +13,7 @@ offsets! {
         link: "net_device.dev_list",
         name: "net_device.name",
         ops: "net_device.netdev_ops",
+        flags: "net_device.flags",
         parent: "net_device.dev.parent",
         queues: "net_device._tx",
         queue_count: "net_device.real_num_tx_queues",
@@ -27,6 +28,7 @@ pub const FIELDS: &[FieldSet] = &[NetFields::FIELDS];
 pub const NAMESPACES: &str = "net_namespace_list";
 
 const MAX_LIST: usize = 1 << 16;
+const IFF_SLAVE: u64 = 1 << 11;
 const MAX_QUEUES: u64 = 4096;
 const PRIVATE_ALIGNMENT: u32 = 32;
 
@@ -38,6 +40,8 @@ pub struct Netdev {
     pub ops: KernelAddress,
     /// `netdev_priv()`
     pub private: KernelAddress,
+    /// It is one leg of a bond.
+    pub is_enslaved: bool,
     pub queue_count: u32,
     /// Which of its adapter's ports it is on, from 0.
     pub port_index: u32,
@@ -109,13 +113,16 @@ impl Netdevs {
 
     pub fn read(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Netdev> {
         let fields = &self.fields;
-        let [ops, queues, count] =
-            memory.fields(address, [fields.ops, fields.queues, fields.queue_count])?;
+        let [ops, queues, count, flags] = memory.fields(
+            address,
+            [fields.ops, fields.queues, fields.queue_count, fields.flags],
+        )?;
         Ok(Netdev {
             address,
             name: memory.string(address + fields.name, 16)?,
             ops: KernelAddress(ops),
             private: address + u64::from(fields.whole.size.next_multiple_of(PRIVATE_ALIGNMENT)),
+            is_enslaved: flags & IFF_SLAVE != 0,
             queue_count: count.min(MAX_QUEUES) as u32,
             port_index: memory.field(address, fields.port_index)? as u32,
             queues: KernelAddress(queues),
@@ -126,10 +133,15 @@ impl Netdevs {
 
     /// The name of the device that it sits on, which for a card is its PCI address.
     pub fn bus_address(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> Option<String> {
-        let parent = memory.pointer(netdev.address + self.fields.parent).ok()?;
-        let name = memory
-            .pointer(parent.non_null()? + self.fields.device_name)
-            .ok()?;
-        memory.string(name, 64).ok()
+        self.device_name(
+            memory,
+            memory.pointer(netdev.address + self.fields.parent).ok()?,
+        )
+    }
+
+    /// Of any `struct device`.
+    pub fn device_name(&self, memory: &dyn KernelMemory, device: KernelAddress) -> Option<String> {
+        let name = memory.pointer(device.non_null()? + self.fields.device_name);
+        memory.string(name.ok()?, 64).ok()
     }
 }

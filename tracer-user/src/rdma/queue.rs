@@ -119,3 +119,16 @@ impl Visibility {
         health: true,
     };
 }
+
+/// Of a QP that only receives, and so has nothing that could be stuck unseen.
+pub struct NoSendRing;
+
+impl SendRing for NoSendRing {
+    fn read(&mut self, _: &dyn KernelMemory) -> ReadResult<RingReading> {
+        Ok(RingReading::new(Ring::free_running(0, 0, 0)))
+    }
+
+    fn inspect(&mut self, _: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
+        Ok(Some(Outstanding::default()))
+    }
+}

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::ib_core::{Device, IbCore, Table};
 use crate::target::layout::{FieldSet, offsets};
-use crate::target::{KernelAddress, KernelMemory};
+use crate::target::{Field, KernelAddress, KernelMemory};
 use crate::trace::Qpn;
 
 offsets! {
@@ -19,6 +19,14 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[RdmaCm::FIELDS];
 
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub peer: IpAddr,
+    pub loopback: Option<bool>,
+}
+
+/// Our own address is the `sockaddr_storage` before the peer's.
+const SOURCE: Field = Field::new(128, 0);
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 const AF_IB: u8 = 27;
@@ -29,23 +37,30 @@ impl RdmaCm {
         memory: &dyn KernelMemory,
         core: &IbCore,
         device: &Device,
-    ) -> FxHashMap<Qpn, IpAddr> {
+    ) -> FxHashMap<Qpn, Connection> {
         let ids = core.resources(memory, device, Table::ConnectionIds);
         let peer = |(_, entry): (u64, KernelAddress)| self.peer(memory, entry - self.entry);
         ids.into_iter().flatten().filter_map(peer).collect()
     }
 
-    fn peer(&self, memory: &dyn KernelMemory, id: KernelAddress) -> Option<(Qpn, IpAddr)> {
+    fn peer(&self, memory: &dyn KernelMemory, id: KernelAddress) -> Option<(Qpn, Connection)> {
         let number = memory
             .field(id, self.qp_num)
             .ok()
             .filter(|number| *number != 0)?;
-        let socket: [u8; 24] = memory.array(id + self.destination).ok()?;
-        let address = match socket[0] {
-            AF_INET => IpAddr::from(*socket[4..].first_chunk::<4>()?),
-            AF_INET6 | AF_IB => IpAddr::from(*socket[8..].first_chunk::<16>()?),
-            _ => return None,
-        };
-        (!address.is_unspecified()).then_some((Qpn(number as u32), address))
+        let peer = address(memory, id + self.destination)?;
+        let own = address(memory, id + self.destination - SOURCE);
+        let loopback = own.map(|own| own == peer);
+        Some((Qpn(number as u32), Connection { peer, loopback }))
     }
+}
+
+fn address(memory: &dyn KernelMemory, socket: KernelAddress) -> Option<IpAddr> {
+    let socket: [u8; 24] = memory.array(socket).ok()?;
+    let address = match socket[0] {
+        AF_INET => IpAddr::from(*socket[4..].first_chunk::<4>()?),
+        AF_INET6 | AF_IB => IpAddr::from(*socket[8..].first_chunk::<16>()?),
+        _ => return None,
+    };
+    (!address.is_unspecified()).then_some(address)
 }

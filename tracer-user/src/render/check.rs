@@ -9,6 +9,7 @@ use super::names::counted;
 use super::table::table;
 use super::terminal::printable;
 use super::{json, text};
+use crate::detect::Scope;
 use crate::detect::{QueueStatus, Summary, Verdict};
 use crate::drivers::report::{LayoutReport, Queues};
 use crate::target::live::preflight::NO_DEVICE;
@@ -138,13 +139,18 @@ pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[LayoutReport]) -
     );
     let has_nothing = summary.adapters.is_empty()
         && summary.queues.is_empty()
+        && summary
+            .coverage
+            .absent_devices
+            .iter()
+            .all(|absent| absent.others.is_empty())
         && summary.coverage.blind_spots.is_empty();
     lines.extend(
         text::unobserved(summary)
             .into_iter()
             .filter(|_| !has_nothing),
     );
-    lines.push(match (summary.is_complete(), has_all_hooks) {
+    lines.push(match (summary.covers(Scope::Node), has_all_hooks) {
         _ if has_nothing => format!("Nothing can be observed: {NO_DEVICE}."),
         (false, _) => "Not every kernel queue can be observed.".to_owned(),
         (true, false) => {

@@ -107,6 +107,7 @@ pub fn words(event: &Event) -> Option<String> {
             format!("{driver}'s probe of {pci_address} failed with {errno}")
         }
         Event::Reattached { modules, .. } => format!("{} came or went", modules.join(", ")),
+        Event::Renamed { device, to } => format!("{device} was renamed to {to}"),
         Event::Unknown => return None,
     })
 }

@@ -51,7 +51,7 @@ pub fn subject(finding: &Finding) -> String {
     };
     let mut name = queue(&QueueInfo {
         device,
-        port: finding.port.filter(|_| finding.queue.is_some()),
+        port: finding.port,
         lqpn: finding.lqpn,
         netdev: finding.netdev.clone(),
         txq: finding.txq,

@@ -25,6 +25,21 @@ struct Told {
     has_port: bool,
     /// It was only named or counted, so its changes are not told either.
     is_folded: bool,
+    is_repeat: bool,
+}
+
+impl Told {
+    fn of(finding: &Finding) -> Self {
+        Self {
+            verdict: finding.verdict,
+            severity: finding.severity,
+            scope: finding.scope,
+            parent: finding.parent,
+            has_port: finding.evidence.port_readings.is_some(),
+            is_folded: false,
+            is_repeat: false,
+        }
+    }
 }
 
 fn say(out: &mut impl Write, text: &str) -> io::Result<()> {
@@ -57,18 +72,21 @@ impl Story {
         // Told last, as a timeout and the reopening that it causes come in the same pass.
         let mut endings = Vec::new();
         for finding in news {
-            let before = self.0.remove(&finding.id);
+            let mut before = self.0.remove(&finding.id);
+            if let Some(repeats) = finding.evidence.repeats {
+                if !repeats.is_worse {
+                    self.repeat(out, header, finding, before)?;
+                    continue;
+                }
+                before = before.filter(|told| !told.is_repeat);
+            }
             let is_in_full = before.is_some_and(|told| !told.is_folded);
             let is_over_limit = shown >= TOLD_AT_ONCE && finding.queue.is_some();
             let told = Told {
-                verdict: finding.verdict,
-                severity: finding.severity,
-                scope: finding.scope,
-                parent: finding.parent,
-                has_port: finding.evidence.port_readings.is_some(),
                 is_folded: before.map_or(is_part_of_adapters(finding) || is_over_limit, |told| {
                     told.is_folded
                 }),
+                ..Told::of(finding)
             };
             match before {
                 None if is_over_limit => *untold.entry(finding.verdict.name()).or_default() += 1,
@@ -103,6 +121,29 @@ impl Story {
             )?;
         }
         endings.iter().try_for_each(|ending| say(out, ending))
+    }
+
+    /// A finding that comes and goes gets a line ever more rarely.
+    fn repeat(
+        &mut self,
+        out: &mut impl Write,
+        header: &Header,
+        finding: &Finding,
+        before: Option<Told>,
+    ) -> io::Result<()> {
+        if finding.outcome == Outcome::Ongoing {
+            self.0.insert(
+                finding.id,
+                Told {
+                    is_repeat: true,
+                    ..Told::of(finding)
+                },
+            );
+        }
+        match before.is_none() && finding.count.is_power_of_two() && finding.parent.is_none() {
+            true => say(out, &one_line(header, finding)),
+            false => Ok(()),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use super::table::table;
 use super::terminal::printable;
 use super::{json, moments, prose};
 use crate::detect::{Outcome, Queue, QueueStatus, Summary};
-use crate::trace::{Event, HookStatus};
+use crate::trace::{Event, HookStatus, NoDriver, UnboundCard};
 
 /// With more queues than this, the table keeps those that say most.
 const ROWS: usize = 40;
@@ -123,7 +123,8 @@ pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<
 /// What is worth knowing and is no finding.
 pub fn notes(summary: &Summary) -> Vec<String> {
     let mut notes = Vec::new();
-    for card in summary.unbound_cards {
+    let is_untold = |card: &&UnboundCard| matches!(card.reason, None | Some(NoDriver::NeverProbed));
+    for card in summary.unbound_cards.iter().filter(is_untold) {
         notes.push(format!(
             "No driver was bound to the RDMA card at {} ({}); see \"dmesg | qptrace explain\".",
             card.pci_address, card.pci_id
@@ -142,7 +143,9 @@ pub fn notes(summary: &Summary) -> Vec<String> {
     }
     for (t, event) in &summary.events[summary.events.len().saturating_sub(LISTED)..] {
         let what = match event {
-            Event::Device { .. } => moments::words(event).unwrap_or_default(),
+            Event::Device { .. } | Event::Renamed { .. } => {
+                moments::words(event).unwrap_or_default()
+            }
             Event::Reattached { modules, took_ms } => format!(
                 "{} came or went; sampling paused for {}",
                 modules.join(", "),
@@ -194,15 +197,11 @@ pub fn coverage(summary: &Summary) -> Vec<String> {
             "probe event",
             "lost, so counts may be low; verdicts do not rest on them",
         ),
+        (summary.sampling_gaps, "gap", "in sampling"),
         (
-            summary.sampling_gaps,
-            "gap",
-            "in sampling restarted the stall clocks",
-        ),
-        (
-            summary.dropped_records,
-            "record",
-            "could not be written to the trace",
+            summary.lost_kernel_messages,
+            "kernel message",
+            "overwritten before it could be saved",
         ),
         (summary.closed_queues_left_out, "closed queue", "not listed"),
         (summary.findings_left_out, "ended finding", "not listed"),
@@ -239,42 +238,45 @@ pub fn coverage(summary: &Summary) -> Vec<String> {
     lines
 }
 
-/// The findings that no other explains, as they stand at the end.
+/// The gravest findings that no other explains, as they stand at the end, and what was missed.
 fn conclusion(summary: &Summary) -> Vec<String> {
+    let missed = match summary.time_unobserved {
+        Some(time) => Some(format!(
+            "{} of {} were not observed",
+            names::duration(time),
+            names::duration(summary.observed_for)
+        )),
+        None if summary.is_complete() => None,
+        None => Some("not everything could be observed".to_owned()),
+    };
     if summary.findings.is_empty() {
-        let line = match summary.is_complete() {
-            true => "No findings.",
-            false => "No findings, but not everything could be observed.",
-        };
-        return vec![line.to_owned()];
+        return vec![missed.map_or("No findings.".to_owned(), |missed| {
+            format!("No findings, but {missed}.")
+        })];
     }
-    let roots: Vec<_> = summary
-        .findings
-        .iter()
-        .filter(|finding| finding.parent.is_none())
-        .collect();
-    let ongoing = summary
-        .findings
+    let mut roots = summary.findings.clone();
+    let ongoing = roots
         .iter()
         .filter(|finding| finding.outcome == Outcome::Ongoing)
         .count();
+    roots.retain(|finding| finding.parent.is_none());
+    roots.sort_by_key(|finding| std::cmp::Reverse(finding.gravity()));
     let mut lines = vec![format!(
         "{}, {ongoing} ongoing:",
-        counted(summary.findings.len(), "finding")
+        counted(summary.finding_count(), "finding")
     )];
     for finding in roots.iter().take(LISTED) {
         let (verdict, outcome) = (finding.verdict.name(), finding.outcome.name());
         lines.push(format!(
-            "  [{}] {} ({verdict}, {outcome})",
+            "  [{}] {} ({verdict}, scope {}, {outcome})",
             finding.id.0,
-            prose::headline(finding)
+            prose::headline(finding),
+            finding.scope.name()
         ));
     }
-    if roots.len() > LISTED {
-        lines.push(format!(
-            "  and {} more; --json lists them all",
-            roots.len() - LISTED
-        ));
+    if let more @ 1.. = roots.len().saturating_sub(LISTED) as u64 + summary.findings_left_out {
+        lines.push(format!("  and {more} more, none graver; --json tells each"));
     }
+    lines.extend(missed.map(|missed| format!("There may be more: {missed}.")));
     lines
 }

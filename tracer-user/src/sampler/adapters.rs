@@ -1,17 +1,18 @@
-//! Each adapter's description and health.
+//! Each adapter's description, its name, its health and its ports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::interfaces::Interfaces;
 use super::{Pass, Selection};
+use crate::drivers::blind_spot;
+use crate::rdma::Health;
 use crate::rdma::ib_core::Device;
-use crate::target::{KernelAddress, Target};
-use crate::trace::{Adapter, BootTime, DeviceFault, Record};
+use crate::target::KernelAddress;
+use crate::trace::{AbsentDevice, Adapter, BlindSpot, BootTime, Link, Record};
 
 struct Known {
-    address: KernelAddress,
     adapter: Adapter,
-    fault: Option<DeviceFault>,
+    links: Vec<Link>,
     is_new: bool,
 }
 
@@ -19,86 +20,259 @@ impl Known {
     fn description(&self) -> Record {
         Record::Adapter(Box::new(self.adapter.clone()))
     }
-
-    fn health(&self, t: BootTime) -> Record {
-        let (device, fault) = (self.adapter.device.clone(), self.fault.clone());
-        Record::Health { t, device, fault }
-    }
 }
 
 #[derive(Default)]
-pub struct Adapters(BTreeMap<String, Known>);
+pub struct Adapters {
+    known: BTreeMap<KernelAddress, Known>,
+    /// By device. A driver may have taken a dead card's device away, and still know of the card.
+    health: BTreeMap<String, Health>,
+    /// The device that each PCI function last had.
+    names: BTreeMap<String, String>,
+    /// Every name that was a selected device's or interface's at some time of the run.
+    matched: BTreeSet<String>,
+}
 
-pub fn describe(target: &dyn Target, device: &Device) -> Adapter {
+pub fn describe(pass: &Pass, device: &Device) -> Adapter {
     Adapter {
         device: device.name.clone(),
         driver: device.module.map(str::to_owned),
-        pci_address: target.bus_address(&device.name),
+        pci_address: pass.bus_address(device),
         ..Adapter::default()
     }
 }
 
+fn health_records(
+    t: BootTime,
+    device: &str,
+    now: &Health,
+    before: Option<&Health>,
+) -> impl Iterator<Item = Record> {
+    let (device, Health { fault, syndrome }) = (device.to_owned(), now.clone());
+    let has_new_fault = before.is_none_or(|before| before.fault != fault);
+    let has_new_syndrome = before.and_then(|before| before.syndrome) != syndrome;
+    let syndrome = has_new_syndrome.then(|| Record::Syndrome {
+        t,
+        device: device.clone(),
+        syndrome,
+    });
+    syndrome
+        .into_iter()
+        .chain(has_new_fault.then_some(Record::Health { t, device, fault }))
+}
+
+fn link_record(t: BootTime, link: &Link) -> Record {
+    let link = Box::new(link.clone());
+    Record::Link { t, link }
+}
+
+fn read_links(pass: &Pass, device: &Device, interfaces: &Interfaces) -> Result<Vec<Link>, String> {
+    let ports = pass.readers.ports.as_ref().map_err(String::clone)?;
+    let ports = ports.read(pass.memory, device.address);
+    let links = ports
+        .map_err(|error| error.to_string())?
+        .into_iter()
+        .map(|port| Link {
+            device: device.name.clone(),
+            port: port.number,
+            state: port.state.to_owned(),
+            ethernet: !port.is_infiniband,
+            bonded: !port.is_infiniband && interfaces.has_bond_on(&device.name),
+        });
+    Ok(links.collect())
+}
+
 impl Adapters {
+    /// Each device that has another name than in the last pass, by its old name and its new one.
+    pub(super) fn follow_renames(&mut self, pass: &Pass) -> Vec<(String, String)> {
+        let mut renames = Vec::new();
+        for device in pass.devices() {
+            if let Some(known) = self.known.get_mut(&device.address)
+                && known.adapter.device != device.name
+                && known.adapter.pci_address == pass.bus_address(device)
+            {
+                let old = std::mem::replace(&mut known.adapter.device, device.name.clone());
+                let health = self.health.remove(&old);
+                self.health
+                    .extend(health.map(|health| (device.name.clone(), health)));
+                renames.push((old, device.name.clone()));
+            }
+        }
+        renames
+    }
+
+    /// Returns what could not be read of them.
     pub(super) fn pass(
         &mut self,
         pass: &Pass,
         selection: &Selection,
         interfaces: &Interfaces,
         records: &mut Vec<Record>,
-    ) {
-        let Ok(devices) = &pass.devices else { return };
-        let mut before = std::mem::take(&mut self.0);
+    ) -> Vec<BlindSpot> {
+        let (Ok(devices), mut blind_spots) = (&pass.devices, Vec::new()) else {
+            return Vec::new();
+        };
+        let (mut before, mut health) = (std::mem::take(&mut self.known), BTreeMap::new());
         for device in devices.iter().filter(|own| selection.has_device(&own.name)) {
-            let (address, known) = (device.address, before.remove(&device.name));
-            let known = known.filter(|known| known.address == address);
+            let name = &device.name;
+            let known = before
+                .remove(&device.address)
+                .filter(|known| known.adapter.device == *name);
             let is_new = known.is_none();
-            let (adapter, fault) = match known {
-                Some(known) => (known.adapter, known.fault),
-                None => (describe(pass.target, device), None),
-            };
+            let (adapter, links) = known.map_or_else(
+                || (describe(pass, device), Vec::new()),
+                |known| (known.adapter, known.links),
+            );
             let mut known = Known {
-                address,
                 adapter,
-                fault,
+                links,
                 is_new,
             };
-            // A failed read is no news of recovery.
-            if let Ok(driver) = pass.readers.driver(device.module)
-                && let Ok(fault) = driver.fault(pass.memory, address)
-                && (is_new || fault != known.fault)
+            let mut go_without = |what, why| {
+                blind_spots.push(blind_spot(Some(name), format!("cannot read {what}: {why}")))
+            };
+            match pass
+                .readers
+                .driver(device.module)
+                .map(|driver| driver.health(pass.memory, device.address))
             {
-                known.fault = fault;
-                records.push(known.health(pass.t));
+                Ok(Ok(read)) => drop(health.insert(name.clone(), read)),
+                // A failed read is no news of recovery.
+                Ok(Err(error)) => {
+                    health.extend(
+                        self.health
+                            .get(name)
+                            .map(|last| (name.clone(), last.clone())),
+                    );
+                    go_without("what its driver thinks of it", error.to_string());
+                }
+                Err(_) => {}
             }
-            let modes = interfaces.modes(&device.name);
+            match read_links(pass, device, interfaces) {
+                Ok(links) => {
+                    let news = links.iter().filter(|link| !known.links.contains(link));
+                    records.extend(news.map(|link| link_record(pass.t, link)));
+                    known.links = links;
+                }
+                Err(reason) => go_without("the state of its ports", reason),
+            }
+            let modes = interfaces.modes(name);
             if is_new || modes != known.adapter.ipoib {
                 known.adapter.ipoib = modes;
                 records.push(known.description());
             }
-            self.0.insert(device.name.clone(), known);
+            self.names.extend(
+                known
+                    .adapter
+                    .pci_address
+                    .clone()
+                    .map(|address| (address, name.clone())),
+            );
+            self.known.insert(device.address, known);
+        }
+        self.add_cards_with_no_device(pass, selection, interfaces, &mut health);
+        for (device, now) in &health {
+            records.extend(health_records(pass.t, device, now, self.health.get(device)));
+        }
+        self.health = health;
+        let present = devices.iter().map(|device| &device.name);
+        let present = present.chain(interfaces.all.iter().map(|interface| &interface.device));
+        self.matched.extend(
+            present
+                .filter(|name| selection.devices.contains(name))
+                .cloned(),
+        );
+        blind_spots
+    }
+
+    /// A bond's second function, and a card that its driver could not bring back.
+    fn add_cards_with_no_device(
+        &self,
+        pass: &Pass,
+        selection: &Selection,
+        interfaces: &Interfaces,
+        health: &mut BTreeMap<String, Health>,
+    ) {
+        let drivers = pass.readers.verbs.values().flatten();
+        for (address, own) in drivers.flat_map(|driver| driver.cards(pass.memory)) {
+            let name = interfaces
+                .bond_of(&address)
+                .or(self.names.get(&address))
+                .unwrap_or(&address);
+            let is_news = own != Health::default() || self.health.contains_key(name);
+            let has_other_device = || {
+                let mut others = pass.devices().iter().filter(|device| device.name != *name);
+                others.any(|device| pass.bus_address(device).as_ref() == Some(&address))
+            };
+            if is_news
+                && selection.has_device(name)
+                && (health.contains_key(name) || !has_other_device())
+            {
+                let known = health.entry(name.clone()).or_default();
+                known.fault = known.fault.take().or(own.fault);
+                known.syndrome = known.syndrome.or(own.syndrome);
+            }
         }
     }
 
+    pub(super) fn absent(&self, pass: &Pass, selection: &Selection) -> Vec<AbsentDevice> {
+        let absent = selection
+            .devices
+            .iter()
+            .filter(|name| !self.matched.contains(*name));
+        let absent = absent.map(|device| AbsentDevice {
+            device: device.clone(),
+            others: pass
+                .devices()
+                .iter()
+                .map(|other| other.name.clone())
+                .collect(),
+        });
+        absent.collect()
+    }
+
     pub(super) fn frame(&self, t: BootTime, records: &mut Vec<Record>) {
-        for known in self.0.values() {
-            records.extend([known.description(), known.health(t)]);
+        for known in self.known.values() {
+            records.push(known.description());
+            records.extend(known.links.iter().map(|link| link_record(t, link)));
+        }
+        for (device, health) in &self.health {
+            records.extend(health_records(t, device, health, None));
         }
     }
 
     /// Those that the last pass was the first to see.
     pub fn appeared(&self) -> impl Iterator<Item = &str> {
-        let new = self.0.iter().filter(|(_, known)| known.is_new);
-        new.map(|(device, _)| device.as_str())
+        let new = self.known.values().filter(|known| known.is_new);
+        new.map(|known| known.adapter.device.as_str())
     }
 
     /// Whether it is there, and its driver has not given up on it.
     pub fn is_sound(&self, device: &str) -> bool {
-        self.0.get(device).is_some_and(|own| own.fault.is_none())
+        self.known
+            .values()
+            .any(|known| known.adapter.device == device)
+            && self
+                .health
+                .get(device)
+                .is_none_or(|health| health.fault.is_none())
+    }
+
+    /// Those whose drivers refuse every post.
+    pub(super) fn in_error_state(&self) -> impl Iterator<Item = &String> {
+        let failed = self
+            .health
+            .iter()
+            .filter(|(_, health)| health.fault == Some(crate::trace::DeviceFault::ErrorState));
+        failed.map(|(device, _)| device)
     }
 
     /// Gives the adapter's new record, if its firmware or board is news.
     pub fn set_versions(&mut self, device: &str, versions: [Option<String>; 2]) -> Option<Record> {
-        let known = self.0.get_mut(device)?;
+        let known = self
+            .known
+            .values_mut()
+            .find(|known| known.adapter.device == device)?;
         let before = known.adapter.clone();
         [known.adapter.firmware, known.adapter.board] = versions;
         (known.adapter != before).then(|| known.description())

@@ -57,6 +57,7 @@ pub struct Counter {
     absorbed: Option<Box<(Counts, Slot)>>,
     counts: Counts,
     is_current: bool,
+    is_card_dead: bool,
     reading: Option<RingReading>,
     predates_us: bool,
     posted_by_head: u64,
@@ -81,6 +82,10 @@ impl Counter {
 
     pub fn counts(&self) -> &Counts {
         &self.counts
+    }
+
+    pub fn note_dead_card(&mut self) {
+        self.is_current &= std::mem::replace(&mut self.is_card_dead, true);
     }
 
     pub fn resets(&self) -> u32 {
@@ -241,7 +246,18 @@ impl Counter {
         };
         bump(&mut send.posted, posted);
         bump(&mut send.signaled, signaled);
-        bump(&mut send.post_errors, failed_calls);
+        // The driver of a dead card refuses them before it looks at the ring.
+        let unexplained = posts
+            .offered
+            .saturating_sub(posted.saturating_add(posts.refused));
+        let by_dead_card =
+            unexplained * u64::from(self.is_card_dead && !self.countable.exact_errors);
+        count(
+            &mut send.post_errnos,
+            || errno_name(libc::EIO),
+            by_dead_card,
+        );
+        bump(&mut send.post_errors, failed_calls + by_dead_card);
         send.post_errors_inferred = Some(!self.countable.exact_errors);
         for entry in posts.errnos.iter().filter(|_| !is_refuted) {
             count(

@@ -2,16 +2,23 @@
 
 use super::ByAddress;
 use super::by_queue::ByQueue;
-use crate::rdma::ib_core::{IbCore, Qp};
+use crate::rdma::ib_core::{IbCore, Polling, Qp};
 use crate::rdma::{Completion, CompletionQueue, Driver, Notification};
 use crate::target::prefetch::{self, Script};
 use crate::target::{KernelAddress, KernelMemory};
-use crate::trace::{CqState, Failure, Qpn, Side, WcStatus};
+use crate::trace::{CqState, Failure, Qpn, QueueInfo, Side, WcStatus};
 
 /// A failed QP's last entries are all errors, so this many show whether to look further back.
 const GLANCE: u32 = 16;
 /// A pass reads the whole past of at most this many new CQs, and glances at the rest.
 const WHOLE_READS: usize = 4096;
+
+/// The consumers with handlers of their own whose sources show that they empty a CQ before they
+/// wait for its next event. BeeGFS does not, and nothing is assumed of any other.
+fn polls_at_each_event(queue: &QueueInfo) -> bool {
+    let owner = queue.owner.as_deref();
+    queue.netdev.is_some() || matches!(owner, Some("ib_ipoib" | "ko2iblnd" | "rds_rdma" | "smc"))
+}
 
 /// A queue's send CQ and receive CQ.
 pub type CqKeys = [Option<KernelAddress>; 2];
@@ -30,7 +37,7 @@ struct Cq {
     waiting_script: Script,
     taken_script: Script,
     reader: Box<dyn CompletionQueue>,
-    polled_directly: bool,
+    polling: Polling,
     /// No probe sees what its process takes, and that may take nothing for long.
     is_users: bool,
     has_waiting_error: bool,
@@ -52,10 +59,10 @@ impl Cqs {
         &mut self,
         key: KernelAddress,
         reader: Box<dyn CompletionQueue>,
-        polled_directly: bool,
+        polling: Polling,
     ) -> KernelAddress {
         if let Some(cq) = self.0.get_mut(&key) {
-            (cq.reader, cq.polled_directly, cq.is_users) = (reader, polled_directly, false);
+            (cq.reader, cq.polling, cq.is_users) = (reader, polling, false);
             cq.users += 1;
             return key;
         }
@@ -63,7 +70,7 @@ impl Cqs {
             waiting_script: Script::default(),
             taken_script: Script::default(),
             reader,
-            polled_directly,
+            polling,
             is_users: false,
             has_waiting_error: false,
             users: 1,
@@ -99,8 +106,8 @@ impl Cqs {
         cq: KernelAddress,
         qp: &Qp,
     ) -> Option<KernelAddress> {
-        let polled_directly = core.is_polled_directly(memory, cq, qp).ok()?;
-        self.join(cq, driver.open_cq(memory, cq, qp).ok()??, polled_directly);
+        let polling = core.polling(memory, cq, qp).ok()?;
+        self.join(cq, driver.open_cq(memory, cq, qp).ok()??, polling);
         self.get(Some(cq))?.is_users = qp.user;
         Some(cq)
     }
@@ -175,9 +182,10 @@ impl Cqs {
         &mut self,
         memory: &dyn KernelMemory,
         key: Option<KernelAddress>,
-        (qpn, side): (Option<Qpn>, Side),
+        (queue, side): (&QueueInfo, Side),
         is_due: bool,
     ) -> Option<CqState> {
+        let qpn = queue.lqpn;
         let cq = self.get(key)?;
         let waiting_for_queue = cq
             .waiting_by_queue
@@ -195,7 +203,11 @@ impl Cqs {
             consumer_index,
             waiting: cq.waiting,
             waiting_for_queue,
-            polled_directly: !cq.is_users && (cq.polled_directly || notification.polled_directly),
+            polled_directly: !cq.is_users
+                && (cq.polling == Polling::Direct || notification.polled_directly),
+            may_poll_late: !cq.is_users
+                && cq.polling == Polling::ByOwnHandler
+                && !polls_at_each_event(queue),
             armed: notification.armed,
             eq: notification.eq,
         })

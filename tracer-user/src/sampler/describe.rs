@@ -1,13 +1,12 @@
 //! Works out who a queue is: its port, its owner, its peer and its interface.
 
-use std::net::IpAddr;
-
 use rustc_hash::FxHashMap;
 
 use super::Pass;
 use super::interfaces::{Interface, Interfaces};
 use crate::rdma::ib_core::{Device, IbCore, Qp, QpType};
 use crate::rdma::netdev::TxQueue;
+use crate::rdma::rdma_cm::Connection;
 use crate::target::KernelAddress;
 use crate::trace::{Qpn, QueueInfo};
 
@@ -15,7 +14,7 @@ use crate::trace::{Qpn, QueueInfo};
 pub struct Describer<'a> {
     pub pass: &'a Pass<'a>,
     pub interfaces: &'a Interfaces,
-    peers: FxHashMap<KernelAddress, FxHashMap<Qpn, IpAddr>>,
+    peers: FxHashMap<KernelAddress, FxHashMap<Qpn, Connection>>,
 }
 
 /// What needs no read of memory.
@@ -60,8 +59,10 @@ impl<'a> Describer<'a> {
         } else {
             info.owner = core.owning_module(memory, qp);
         }
-        if !info.is_datagram() {
-            info.peer = self.peer(core, device, qp).map(|peer| peer.to_string());
+        if !info.is_datagram()
+            && let Some(Connection { peer, loopback }) = self.connection(core, device, qp)
+        {
+            (info.peer, info.loopback) = (Some(peer.to_string()), loopback);
         }
         let context = core.cq_context(memory, qp.recv_cq);
         let Some(interface) = context.and_then(|own| self.interfaces.of_cq_context(own)) else {
@@ -89,13 +90,19 @@ impl<'a> Describer<'a> {
         (info, None)
     }
 
-    fn peer(&mut self, core: &IbCore, device: &Device, qp: &Qp) -> Option<IpAddr> {
+    fn connection(&mut self, core: &IbCore, device: &Device, qp: &Qp) -> Option<Connection> {
         let (memory, readers) = (self.pass.memory, self.pass.readers);
         let connected = readers.rdma_cm.and_then(|rdma_cm| {
             let peers = self.peers.entry(device.address);
             let peers = peers.or_insert_with(|| rdma_cm.peers(memory, core, device));
             peers.get(&qp.identity.number).copied()
         });
-        connected.or_else(|| readers.driver(device.module).ok()?.peer(memory, qp))
+        connected.or_else(|| {
+            let peer = readers.driver(device.module).ok()?.peer(memory, qp)?;
+            Some(Connection {
+                peer,
+                loopback: None,
+            })
+        })
     }
 }

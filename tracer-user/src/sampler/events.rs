@@ -21,12 +21,16 @@ fn text(name: &[u8]) -> String {
 }
 
 pub fn record(
-    table: &QueueTable,
+    table: &mut QueueTable,
     pass: &Pass,
     events: &[(Role, RawEvent)],
     records: &mut Vec<Record>,
 ) {
     for (role, raw) in events {
+        let subject = KernelAddress(raw.subject);
+        let is_connection = matches!(role, Role::QpModified) && raw.values[0] == UNREAD;
+        let is_known = table.is_listed(subject) || table.departed.contains_key(&subject);
+        table.unsampled += u64::from(is_connection && !is_known);
         let (t, events) = (BootTime(raw.time_ns), translate(table, pass, *role, raw));
         let events = events.into_iter().map(Box::new);
         records.extend(events.map(|event| Record::Event { t, event }));

@@ -20,6 +20,8 @@ pub struct Interface {
     pub module: &'static str,
     /// The RDMA device, or for an Ethernet port with none, its PCI address.
     pub device: String,
+    /// The PCI function of an Ethernet interface.
+    function: Option<String>,
     /// `None` for Ethernet.
     pub ulp: Option<UlpInterface>,
 }
@@ -99,6 +101,24 @@ impl Interfaces {
         self.all.iter().any(|own| own.netdev.address == netdev)
     }
 
+    fn bond_legs(&self) -> impl Iterator<Item = &Interface> {
+        self.all
+            .iter()
+            .filter(|own| own.netdev.is_enslaved && own.ulp.is_none())
+    }
+
+    pub fn has_bond_on(&self, device: &str) -> bool {
+        self.bond_legs().any(|leg| leg.device == device)
+    }
+
+    /// The device that a PCI function is a leg of.
+    pub fn bond_of(&self, function: &str) -> Option<&String> {
+        let leg = self
+            .bond_legs()
+            .find(|leg| leg.function.as_deref() == Some(function));
+        Some(&leg?.device)
+    }
+
     /// The ULP's interface whose CQs have this context.
     pub fn of_cq_context(&self, context: KernelAddress) -> Option<&Interface> {
         let mut all = self.all.iter();
@@ -121,38 +141,46 @@ fn identify(
     before: &[Interface],
 ) -> Option<Result<Interface, String>> {
     let module = *pass.readers.netdev_owners.get(&netdev.ops)?;
-    let (device, ulp) = match pass.readers.ulps.get(module) {
+    let (device, function, ulp) = match pass.readers.ulps.get(module) {
         // Its module is still loading, and the next pass will have a reader for it.
         _ if !pass.readers.is_loaded(module) => return None,
         Some(Err(reason)) => return Some(Err(format!("{}: {reason}", netdev.name))),
         Some(Ok(reader)) => {
             let ulp = reader.interface(pass.memory, &netdev).ok()?;
-            (pass.device_at(ulp.device)?.name.clone(), Some(ulp))
+            (pass.device_at(ulp.device)?.name.clone(), None, Some(ulp))
         }
-        None => (ethernet_device(pass, netdevs, &netdev, before)?, None),
+        None => {
+            let function = netdevs.bus_address(pass.memory, &netdev)?;
+            (
+                ethernet_device(pass, &netdev, &function, before),
+                Some(function),
+                None,
+            )
+        }
     };
     Some(Ok(Interface {
         netdev,
         module,
         device,
+        function,
         ulp,
     }))
 }
 
-fn ethernet_device(
-    pass: &Pass,
-    netdevs: &Netdevs,
-    netdev: &Netdev,
-    before: &[Interface],
-) -> Option<String> {
-    let names = || pass.devices().iter().map(|device| &device.name);
+fn ethernet_device(pass: &Pass, netdev: &Netdev, function: &str, before: &[Interface]) -> String {
     let known = before
         .iter()
         .find(|own| own.netdev.address == netdev.address);
-    if let Some(name) = known.and_then(|known| names().find(|name| **name == known.device)) {
-        return Some(name.clone());
-    }
-    let bus_address = netdevs.bus_address(pass.memory, netdev)?;
-    let name = names().find(|name| pass.target.bus_address(name).as_ref() == Some(&bus_address));
-    Some(name.cloned().unwrap_or(bus_address))
+    let devices = || pass.devices().iter();
+    let known = known.and_then(|known| devices().find(|device| device.name == known.device));
+    let on = |is_it: &dyn Fn(&str) -> bool| {
+        devices().find(|device| pass.bus_address(device).is_some_and(|own| is_it(&own)))
+    };
+    let slot = function.rsplit_once('.').map_or(function, |(slot, _)| slot);
+    // A bond has one RDMA device, on the first of its card's functions.
+    let of_bond = || on(&|own| netdev.is_enslaved && own.starts_with(slot));
+    let device = known
+        .or_else(|| on(&|own| own == function))
+        .or_else(of_bond);
+    device.map_or(function, |device| &device.name).to_owned()
 }

@@ -10,6 +10,7 @@ mod events;
 mod history;
 mod interfaces;
 mod listing;
+mod past;
 mod queue;
 mod reopen;
 mod ring;
@@ -19,17 +20,19 @@ mod untracked;
 
 use self::adapters::Adapters;
 use self::interfaces::Interfaces;
+use self::past::Past;
 use self::queue::Queue;
 use self::slots::SlotMatcher;
 use self::table::QueueTable;
 use self::untracked::UntrackedQps;
 use crate::drivers::{Readers, Revision};
 use crate::probes::Probes;
+use crate::rdma::Driver;
 use crate::rdma::ib_core::{Device, IbCore};
 use crate::target::{
     Jiffies, KernelAddress, KernelMemory, ReadError, ReadResult, Target, prefetch,
 };
-use crate::trace::{BlindSpot, BootTime, Qpn, QueueInfo, Record, SequentialMap, Settings};
+use crate::trace::{BootTime, Coverage, Qpn, QueueInfo, Record, SequentialMap, Settings};
 
 type ByAddress<T> = SequentialMap<KernelAddress, T>;
 
@@ -81,12 +84,29 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn devices(&self) -> &[Device] {
+    pub fn devices(&self) -> &[Device] {
         self.devices.as_deref().unwrap_or_default()
     }
 
     fn device_at(&self, address: KernelAddress) -> Option<&Device> {
         self.devices().iter().find(|own| own.address == address)
+    }
+
+    fn driver_at(&self, device: KernelAddress) -> Option<&'a dyn Driver> {
+        self.readers.driver(self.device_at(device)?.module).ok()
+    }
+
+    /// A device in another network namespace is not in our sysfs. Any begins with its DMA device.
+    fn bus_address(&self, device: &Device) -> Option<String> {
+        self.target.bus_address(&device.name).or_else(|| {
+            let function = self.memory.pointer(device.address).ok()?;
+            let name = self
+                .readers
+                .netdevs
+                .as_ref()?
+                .device_name(self.memory, function);
+            name.filter(|name| name.contains(':'))
+        })
     }
 
     fn core(&self) -> Option<&'a IbCore> {
@@ -100,6 +120,7 @@ pub struct Sampler {
     pub adapters: Adapters,
     interfaces: Interfaces,
     untracked: UntrackedQps,
+    pub past: Past,
 }
 
 impl Sampler {
@@ -110,12 +131,8 @@ impl Sampler {
             adapters: Adapters::default(),
             interfaces: Interfaces::default(),
             untracked: UntrackedQps::default(),
+            past: Past::default(),
         }
-    }
-
-    /// How many queues the last pass could not take up.
-    pub fn left_out(&self) -> u64 {
-        self.table.left_out
     }
 
     /// A frame, and behind it every open queue and adapter as it was last recorded.
@@ -138,15 +155,19 @@ impl Sampler {
         }
     }
 
-    /// Returns what kept queues from being listed.
+    /// Returns what it could not see.
     pub fn pass(
         &mut self,
         pass: &Pass,
         mut probes: Option<&mut Probes>,
         records: &mut Vec<Record>,
-    ) -> Vec<BlindSpot> {
+    ) -> Coverage {
         let (table, interfaces) = (&mut self.table, &mut self.interfaces);
         table.begin_pass();
+        for (from, to) in self.adapters.follow_renames(pass) {
+            table.rename_device(pass.t, &from, &to, records);
+            self.untracked = UntrackedQps::default();
+        }
         let events = probes.as_deref_mut().map(Probes::take_events);
         let events = events.unwrap_or_default();
         let mut slots = probes
@@ -156,7 +177,7 @@ impl Sampler {
             slots.match_ended(table, records);
         }
         let untracked = &mut self.untracked;
-        let blind_spots = listing::list_all(
+        let mut blind_spots = listing::list_all(
             table,
             interfaces,
             untracked,
@@ -186,7 +207,7 @@ impl Sampler {
                     queue.read_timeouts(pass.memory);
                 }
             }
-            queue.close(pass, records);
+            queue.close(pass, &mut table.cqs, records);
         }
         // Only now, since a queue that has gone may have had the same netdev queue.
         if let Some(probes) = probes {
@@ -194,9 +215,26 @@ impl Sampler {
                 probes.set_tx_ring(&tx_queue, Some(ring));
             }
         }
-        self.adapters
-            .pass(pass, &table.selection, interfaces, records);
-        blind_spots
+        // Read last, so that whatever a dead card's driver has made up is known for that.
+        blind_spots.extend(
+            self.adapters
+                .pass(pass, &table.selection, interfaces, records),
+        );
+        for device in self.adapters.in_error_state() {
+            let queues = table
+                .queues
+                .values_mut()
+                .filter(|queue| queue.info.device == *device);
+            queues.for_each(|queue| queue.counter.note_dead_card());
+        }
+        records.extend(self.past.record(pass, &table.selection));
+        Coverage {
+            blind_spots,
+            queues_left_out: table.left_out,
+            unsampled_qps: table.unsampled,
+            absent_devices: self.adapters.absent(pass, &table.selection),
+            ..Coverage::default()
+        }
     }
 }
 
@@ -206,7 +244,7 @@ fn read_rings_and_cqs(table: &mut QueueTable, pass: &Pass) {
     table.cqs.read_waiting(pass.memory);
     let (queues, mut replaced) = (table.queues.values_mut(), Vec::new());
     prefetch::for_each(pass.memory, queues, Queue::script, |memory, queue| {
-        if queue.read(memory, pass.core(), &mut table.cqs) == Err(ReadError::Replaced) {
+        if queue.read(memory, pass, &mut table.cqs) == Err(ReadError::Replaced) {
             replaced.push(queue.address);
         }
     });

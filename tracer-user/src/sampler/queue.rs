@@ -9,10 +9,10 @@ use super::describe::Describer;
 use super::history::{self, Recorder};
 use super::ring::{SampledRing, unobserved};
 use crate::probes::SlotTable;
-use crate::rdma::ib_core::{IbCore, Qp};
+use crate::rdma::ib_core::Qp;
 use crate::rdma::netdev::TxQueue;
 use crate::target::prefetch::Script;
-use crate::target::{KernelAddress, KernelMemory, ReadResult};
+use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{
     BootTime, Failure, ProcessState, QpState, QueueId, QueueInfo, Record, Sample, Settings, Side,
     WcStatus,
@@ -75,6 +75,8 @@ pub struct Queue {
     recorder: Recorder,
     descriptions_left: u8,
     is_introduced: bool,
+    /// Noted while it is stuck, so that a successor does not inherit the stall.
+    incarnation: Option<u64>,
     timeouts: u32,
     failure: Option<Failure>,
     recorded: Option<Sample>,
@@ -97,6 +99,7 @@ impl Queue {
             recorder: Recorder::default(),
             descriptions_left: if predates_us { 1 } else { YOUNG_PASSES },
             is_introduced: false,
+            incarnation: None,
             timeouts: 0,
             failure: None,
             recorded: None,
@@ -127,6 +130,7 @@ impl Queue {
                 generation: known.generation,
                 port: found.port.or(known.port),
                 peer: found.peer.or(known.peer.clone()),
+                loopback: found.loopback.or(known.loopback),
                 owner: found.owner.or(known.owner.clone()),
                 netdev: found.netdev.or(known.netdev.clone()),
                 txq: found.txq.or(known.txq),
@@ -165,7 +169,7 @@ impl Queue {
     pub fn read(
         &mut self,
         memory: &dyn KernelMemory,
-        core: Option<&IbCore>,
+        pass: &Pass,
         cqs: &mut Cqs,
     ) -> ReadResult<()> {
         self.read_timeouts(memory);
@@ -173,13 +177,26 @@ impl Queue {
         let Ok(ring) = &mut self.ring else {
             return Ok(());
         };
-        let (state_before, qp) = (ring.qp_state(), core.zip(self.source.qp()));
+        let (state_before, qp) = (ring.qp_state(), pass.core().zip(self.source.qp()));
         let had_reading = ring.reading.is_some();
         let confirm = || qp.map_or(Ok(()), |(core, qp)| core.confirm(memory, &qp.identity));
         let is_news = ring.read(memory, confirm);
         self.is_resting &= is_news == Ok(false);
         if ring.tail_moved {
             cqs.note_moved_ring(ring.cqs[0]);
+        }
+        let is_stuck = !ring.tail_moved && ring.is_owed();
+        if let Some((_, qp)) = qp.filter(|_| is_stuck || self.incarnation.is_some()) {
+            let now = pass
+                .driver_at(qp.identity.device)
+                .and_then(|driver| driver.incarnation(memory, self.address));
+            if now
+                .zip(self.incarnation)
+                .is_some_and(|(now, before)| now != before)
+            {
+                return Err(ReadError::Replaced);
+            }
+            self.incarnation = now.or(self.incarnation).filter(|_| is_stuck);
         }
         if is_news? && let Some(reading) = &ring.reading {
             if had_reading && state_before != reading.qp_state {
@@ -215,7 +232,7 @@ impl Queue {
             let is_due = [sample.awaits_progress(), sample.receives > Some(0)];
             [sample.send_cq, sample.recv_cq] = [Side::Send, Side::Recv].map(|side| {
                 let (key, is_due) = (keys[side as usize], is_due[side as usize]);
-                cqs.state(pass.memory, key, (self.info.lqpn, side), is_due)
+                cqs.state(pass.memory, key, (&self.info, side), is_due)
             });
         }
         let bears_on_cq = sample.send_cq.is_some() || sample.recv_cq.is_some();
@@ -248,8 +265,18 @@ impl Queue {
         })
     }
 
-    pub fn close(&mut self, pass: &Pass, records: &mut Vec<Record>) {
+    /// No probe sees a process's completions, and it may exit on the first that fails. Its pages
+    /// are freed by now, but as a rule still hold what they did.
+    pub fn leaves_cqs_to_read(&self) -> bool {
+        self.info.user && self.recorded.is_some()
+    }
+
+    pub fn close(&mut self, pass: &Pass, cqs: &mut Cqs, records: &mut Vec<Record>) {
         let (t, id) = (pass.t, self.id);
+        if self.leaves_cqs_to_read() {
+            self.follow_failure(cqs);
+            cqs.leave(&self.cqs());
+        }
         self.counter.update(None);
         if let Some(failure) = self.counter.take_failure() {
             self.note_failure(failure);

@@ -3,7 +3,7 @@
 use tracer_common::{ABSENT, RingAddresses, RingOffsets};
 
 use super::cqs::{CqKeys, Cqs};
-use crate::rdma::ib_core::{IbCore, Qp};
+use crate::rdma::ib_core::{IbCore, Polling, Qp};
 use crate::rdma::{Driver, NetdevDriver, Outstanding, RingReading, SendQueue, SendRing};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{QpState, Sample};
@@ -72,7 +72,7 @@ impl SampledRing {
 
     pub fn of_netdev(driver: &dyn NetdevDriver, queue: SendQueue, cqs: &mut Cqs) -> Self {
         let (reader, cq) = driver.open(queue);
-        let cq = cqs.join(queue.address + driver.cq_member(), cq, false);
+        let cq = cqs.join(queue.address + driver.cq_member(), cq, Polling::AtEachEvent);
         let addresses = addresses(queue.address, driver.ring_offsets());
         Self::new(reader, [Some(cq), None], addresses)
     }
@@ -120,6 +120,13 @@ impl SampledRing {
 
     pub fn qp_state(&self) -> Option<QpState> {
         self.reading?.qp_state
+    }
+
+    pub fn is_owed(&self) -> bool {
+        self.reading.is_some_and(|reading| reading.ring.full)
+            || self
+                .outstanding
+                .is_some_and(|outstanding| outstanding.signaled > 0)
     }
 
     /// How many are posted and have not completed.

@@ -6,7 +6,7 @@ use super::cqs::Cqs;
 use super::queue::{NewQueue, Queue, Source};
 use super::{ByAddress, Selection};
 use crate::target::{KernelAddress, ReadError, ReadResult};
-use crate::trace::{BootTime, QueueId};
+use crate::trace::{BootTime, Event, QueueId, Record};
 
 /// Past this many numbers that are no longer in use, their generations start over.
 const REMEMBERED_NUMBERS: usize = 1 << 16;
@@ -30,6 +30,8 @@ pub struct QueueTable {
     pub departed: ByAddress<Vec<Queue>>,
     pub cqs: Cqs,
     pub left_out: u64,
+    /// QPs that a probe saw being connected, and that were gone by the next pass.
+    pub unsampled: u64,
     /// Everything in the kernel's tables, selected or not, by its address there.
     listings: ByAddress<Listing>,
     /// How often each device's, or netdev's, queue numbers have been used.
@@ -121,6 +123,21 @@ impl QueueTable {
         gone.into_iter().for_each(|queue| self.depart(queue));
     }
 
+    /// The selection follows the device, and not the name.
+    pub fn rename_device(&mut self, t: BootTime, from: &str, to: &str, records: &mut Vec<Record>) {
+        let (device, name) = (from.to_owned(), to.to_owned());
+        let event = Box::new(Event::Renamed { device, to: name });
+        records.push(Record::Event { t, event });
+        let of_queues = self.queues.values_mut().map(|queue| &mut queue.info.device);
+        let names = of_queues.chain(&mut self.selection.devices);
+        names
+            .filter(|name| *name == from)
+            .for_each(|name| to.clone_into(name));
+        let numbers = self.generations.remove(from);
+        self.generations
+            .extend(numbers.map(|numbers| (to.to_owned(), numbers)));
+    }
+
     pub fn is_listed(&self, address: KernelAddress) -> bool {
         self.listings.contains_key(&address)
     }
@@ -134,7 +151,9 @@ impl QueueTable {
     pub fn depart(&mut self, address: KernelAddress) {
         if let Some(queue) = self.queues.swap_remove(&address) {
             self.listings.swap_remove(&queue.listed_at);
-            self.cqs.leave(&queue.cqs());
+            if !queue.leaves_cqs_to_read() {
+                self.cqs.leave(&queue.cqs());
+            }
             self.add_departed(queue);
         }
     }

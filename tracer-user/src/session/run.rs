@@ -9,12 +9,12 @@ use super::outputs::TraceWriter;
 use crate::detect::{Detector, Finding};
 use crate::drivers::{self, Readers, Sources};
 use crate::probes::{Attach, Probes};
-use crate::rdma::{ib_core, pci};
+use crate::rdma::ib_core;
 use crate::sampler::{Pass, Sampler, Selection, adapters};
 use crate::target::Target;
 use crate::target::live::{LiveTarget, clock};
 use crate::trace::{
-    BlindSpot, BootTime, Coverage, Destination, Event, FORMAT, Header, Record, Settings, millis,
+    BootTime, Coverage, Destination, Event, FORMAT, Header, Record, Settings, millis,
 };
 
 /// Hit counts change all the time, and are not worth a record on every pass.
@@ -89,9 +89,11 @@ impl Run {
             probes.map_err(warn).ok()
         };
         let probes = (options.attach != Attach::None).then(attach).flatten();
-        let mut devices = readers.devices(target.memory()).unwrap_or_default();
-        devices.retain(|device| options.selection.has_device(&device.name));
-        let describe = |device| adapters::describe(&*target, device);
+        let pass = Pass::begin(&*target, &readers);
+        let devices = pass
+            .devices()
+            .iter()
+            .filter(|device| options.selection.has_device(&device.name));
         let (host, words) = (target.host(), std::env::args_os());
         let header = Header {
             format: FORMAT,
@@ -104,25 +106,31 @@ impl Run {
             wall_offset_ns: target.wall_offset_ns(),
             settings: options.settings,
             modules: readers.layouts.modules.clone(),
-            adapters: devices.iter().map(describe).collect(),
+            adapters: devices
+                .map(|device| adapters::describe(&pass, device))
+                .collect(),
             hooks: probes.as_ref().map(Probes::hooks).unwrap_or_default(),
             piece: 0,
         };
         // What was so before we came.
-        let unbound = target
-            .pci_functions()
-            .into_iter()
-            .filter_map(pci::unbound_card);
-        let mut records: Vec<_> = unbound.map(Record::UnboundCard).collect();
-        if options.recording
-            && let Err(error) = target.read_log(&mut records, BACKLOG_MESSAGES)
-        {
-            warnings.push(format!("the trace will lack the kernel's log: {error}"));
+        let (mut sampler, mut records) = (
+            Sampler::new(options.selection.clone(), options.settings),
+            Vec::new(),
+        );
+        if let Err(error) = target.read_log(&mut records, BACKLOG_MESSAGES) {
+            warnings.push(format!("cannot read the kernel's log: {error}"));
         }
+        sampler.past.read(&records, target.log_lag_ns());
+        records.retain(|_| options.recording);
+        records.extend(
+            sampler
+                .past
+                .unbound_cards(&target.pci_functions(), &options.selection),
+        );
         Ok(Self {
             wall_offset_ns: header.wall_offset_ns,
             detector: Detector::new(header),
-            sampler: Sampler::new(options.selection.clone(), options.settings),
+            sampler,
             trace: None,
             helpers: None,
             coverage: Default::default(),
@@ -182,13 +190,16 @@ impl Run {
         self.target.begin_pass();
         self.follow_modules_and_layouts();
         let (pass, records) = (Pass::begin(&*self.target, &self.readers), &mut self.records);
-        let (t, mut blind_spots) = (pass.t, self.readers.blind_spots.clone());
+        let t = pass.t;
         let wall_offset_ns = self.target.wall_offset_ns();
         if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {
             self.wall_offset_ns = wall_offset_ns;
             records.push(Record::Clock { t, wall_offset_ns });
         }
-        blind_spots.extend(self.sampler.pass(&pass, self.probes.as_mut(), records));
+        let mut coverage = self.sampler.pass(&pass, self.probes.as_mut(), records);
+        coverage
+            .blind_spots
+            .splice(..0, self.readers.blind_spots.clone());
         if let Some(probes) = self.probes.as_mut().filter(|_| !is_last) {
             probes.keep_pace(t);
         }
@@ -199,11 +210,14 @@ impl Run {
                 Answer::Versions(device, versions) => adapters.set_versions(&device, versions),
             });
         }
-        if self.options.recording {
-            // A log that cannot be opened was warned of at the start.
-            let _ = self.target.read_log(records, MESSAGES_PER_PASS);
+        // A log that cannot be opened was warned of at the start.
+        let mut messages = Vec::new();
+        let _ = self.target.read_log(&mut messages, MESSAGES_PER_PASS);
+        if !messages.is_empty() {
+            self.sampler.past.read(&messages, self.target.log_lag_ns());
+            records.extend(messages.into_iter().filter(|_| self.options.recording));
         }
-        self.record_coverage(t, is_last, blind_spots);
+        self.record_coverage(t, is_last, coverage);
         let took_us = self.target.now().since(t).as_micros() as u64;
         self.records.push(Record::Tick { t, took_us });
         t
@@ -269,23 +283,19 @@ impl Run {
         self.records.push(Record::Modules { modules });
     }
 
-    fn record_coverage(&mut self, t: BootTime, is_last: bool, blind_spots: Vec<BlindSpot>) {
+    fn record_coverage(&mut self, t: BootTime, is_last: bool, mut coverage: Coverage) {
         let ((recorded_at, recorded), records) = (&self.coverage, &mut self.records);
-        let queues_left_out = self.sampler.left_out();
         let is_news = (records.iter()).any(|record| matches!(record, Record::Modules { .. }))
-            || recorded.blind_spots != blind_spots
-            || recorded.queues_left_out != queues_left_out;
+            || recorded.blind_spots != coverage.blind_spots
+            || recorded.absent_devices != coverage.absent_devices
+            || recorded.queues_left_out != coverage.queues_left_out;
         if !(is_last || is_news || t.since(*recorded_at) >= COVERAGE_PERIOD) {
             return;
         }
         let hooks = self.probes.as_ref().map(Probes::hooks).unwrap_or_default();
         let missed: u64 = hooks.iter().filter_map(|hook| hook.missed).sum();
-        let coverage = Coverage {
-            lost_events: missed + self.probes.as_ref().map_or(0, Probes::lost),
-            hooks,
-            blind_spots,
-            queues_left_out,
-        };
+        coverage.lost_events = missed + self.probes.as_ref().map_or(0, Probes::lost);
+        coverage.hooks = hooks;
         if coverage != *recorded {
             records.push(Record::Coverage(Box::new(coverage.clone())));
         }

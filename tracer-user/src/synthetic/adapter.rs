@@ -95,7 +95,7 @@ impl Adapter {
     fn make_qp(&self, device: KernelAddress, number: u32) -> Qp {
         let [qp, cq] = ["mlx5_ib_qp", "mlx5_ib_cq"].map(|name| self.allocate(name));
         self.set(cq, "ib_cq.device", device.0);
-        self.set(cq, "ib_cq.comp_handler", 1);
+        self.set(cq, "ib_cq.comp_handler", super::POLLING_HANDLER);
         self.set(cq, "mlx5_ib_cq.ibcq.cqe", (ENTRIES - 1).into());
         for (path, value) in [
             ("ib_qp.device", device.0),

@@ -13,6 +13,9 @@ use crate::target::fake::{FakeMemory, FakeTarget};
 use crate::target::{KernelAddress, Layout, Symbols};
 use crate::trace::Settings;
 
+/// The address of the core's own handler of a CQ's events.
+pub const POLLING_HANDLER: u64 = 1;
+
 /// `devices` is the RDMA core's table of them.
 pub fn target(
     memory: &FakeMemory,
@@ -23,11 +26,14 @@ pub fn target(
     let namespaces = memory.allocate(16);
     memory.set_pointer(namespaces, namespaces);
     let [devices, namespaces] = [devices.0, namespaces.0];
-    let kallsyms = format!("{devices:x} d devices\t[ib_core]\n{namespaces:x} D {NAMESPACES}\n");
+    let kallsyms = format!(
+        "{devices:x} d devices\t[ib_core]\n{namespaces:x} D {NAMESPACES}\n\
+         {POLLING_HANDLER:016x} t ib_cq_completion_softirq\t[ib_core]\n"
+    );
     FakeTarget {
         memory: memory.clone(),
         layout: layout.clone(),
-        symbols: Symbols::parse(kallsyms.as_bytes(), &["devices", NAMESPACES], &[]),
+        symbols: Symbols::parse(kallsyms.as_bytes(), &[NAMESPACES], &["ib_core"]),
         modules: vec!["ib_core", "mlx5_core", driver],
         ..FakeTarget::default()
     }

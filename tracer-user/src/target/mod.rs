@@ -48,6 +48,10 @@ pub trait Target {
     fn jiffies(&self) -> Jiffies;
     /// Appends up to `limit` of the kernel's messages that were not read before.
     fn read_log(&self, records: &mut Vec<Record>, limit: usize) -> io::Result<()>;
+    /// How far the clock of those messages has fallen behind `now`.
+    fn log_lag_ns(&self) -> i64 {
+        0
+    }
 }
 
 /// What a target is opened for: these symbols, and these modules with all of theirs.
@@ -73,6 +77,8 @@ pub struct PciFunction {
     pub device: u32,
     pub driver: Option<String>,
     pub is_virtual: bool,
+    /// Its `driver_override` is set.
+    pub is_reserved: bool,
 }
 
 /// Ties jiffies, in which the flight recorder keeps time, to boot time.

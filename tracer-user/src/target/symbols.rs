@@ -50,6 +50,15 @@ impl Symbols {
         self.address(Some(module), "__this_module").is_some()
     }
 
+    /// Those of a module's symbols that have `part` in their names.
+    pub fn named_with(&self, module: &str, part: &str) -> impl Iterator<Item = KernelAddress> {
+        let named = self.0.iter().filter(move |(name, _)| name.contains(part));
+        let places = named.flat_map(|(_, places)| places);
+        places
+            .filter(move |(home, _)| home.as_deref() == Some(module))
+            .map(|(_, at)| *at)
+    }
+
     /// `module` is `None` for the kernel itself.
     pub fn address(&self, module: Option<&str>, name: &str) -> Option<KernelAddress> {
         let places = self.0.get(name)?;

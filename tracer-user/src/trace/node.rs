@@ -46,6 +46,9 @@ pub struct Settings {
     /// Only some of a device's queues were sampled, so nothing can be said of the rest.
     #[serde(default)]
     pub filtered: bool,
+    /// How far a scan looks back for what is over. A watch tells only what it sees.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recent_ms: Option<u64>,
 }
 
 impl Default for Settings {
@@ -55,6 +58,7 @@ impl Default for Settings {
             stall_after_ms: 2_000,
             rc_stall_after_ms: 30_000,
             filtered: false,
+            recent_ms: None,
         }
     }
 }
@@ -106,6 +110,65 @@ pub struct UnboundCard {
     pub pci_address: String,
     /// `vendor:device`, as `lspci -n` prints it.
     pub pci_id: String,
+    #[serde(default)]
+    pub reason: Option<NoDriver>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "cause", rename_all = "kebab-case")]
+pub enum NoDriver {
+    /// It is reserved for another driver, or its own was unbound from it.
+    OnPurpose,
+    ProbeFailed {
+        t: BootTime,
+        driver: String,
+        errno: i32,
+    },
+    /// The log reaches back to the boot, and no driver has tried.
+    NeverProbed,
+    /// The log no longer tells.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What the kernel's log tells of faults that leave no date in memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Logged {
+    /// The time of its oldest message, unless that is the first of the boot.
+    pub begins: Option<BootTime>,
+    /// The watchdog's last timeout on each interface.
+    pub timeouts: BTreeMap<String, BootTime>,
+    /// The last fatal error of each card, by PCI address.
+    pub fatal_errors: BTreeMap<String, LoggedError>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoggedError {
+    pub t: BootTime,
+    pub driver: String,
+    /// The card has since lost its driver, or left the bus.
+    pub is_gone: bool,
+}
+
+/// A port as the RDMA core last heard of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub device: String,
+    pub port: u32,
+    /// As sysfs names it: `DOWN`, `INIT`, `ARMED` or `ACTIVE`.
+    pub state: String,
+    pub ethernet: bool,
+    /// It stands for several cables, and each QP uses one of them.
+    pub bonded: bool,
+}
+
+/// A device that was asked for, and that has not been there at any time of the run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AbsentDevice {
+    pub device: String,
+    /// Those that the node has.
+    pub others: Vec<String>,
 }
 
 /// Why a driver takes its adapter for dead.
@@ -125,6 +188,15 @@ pub struct PortReading {
     pub state: Option<String>,
     pub port_xmit_wait: Option<u64>,
     pub port_xmit_data: Option<u64>,
+}
+
+/// Where a counter of 32 bits stops, until someone clears it.
+pub const SATURATED: Option<u64> = Some(u32::MAX as u64);
+
+impl PortReading {
+    pub fn counts_data(&self) -> bool {
+        self.port_xmit_data.is_some() && self.port_xmit_data != SATURATED
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +230,11 @@ pub struct Coverage {
     pub blind_spots: Vec<BlindSpot>,
     /// Queues beyond the limit, which are not sampled.
     pub queues_left_out: u64,
+    /// Processes' QPs that were connected, and gone, between two passes.
+    #[serde(default)]
+    pub unsampled_qps: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub absent_devices: Vec<AbsentDevice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

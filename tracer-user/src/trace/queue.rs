@@ -24,6 +24,9 @@ pub struct QueueInfo {
     /// Posted to from user space, where no probe fires.
     #[serde(default)]
     pub user: bool,
+    /// Whether it is connected to its own address, where both ends are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loopback: Option<bool>,
 }
 
 impl QueueInfo {
@@ -33,6 +36,25 @@ impl QueueInfo {
             Some(qp_type) => matches!(qp_type, "UD" | "GSI" | "SMI" | "RAW_PACKET"),
             None => self.lqpn.is_none(),
         }
+    }
+
+    /// An Ethernet interface states no port, and a QP none until it is set up.
+    pub fn port_or_first(&self) -> u32 {
+        self.port.unwrap_or(1)
+    }
+
+    /// QP0 or QP1, which every port has, cabled or not.
+    pub fn is_management(&self) -> bool {
+        matches!(self.qp_type.as_deref(), Some("GSI" | "SMI"))
+    }
+
+    /// Its requests complete without leaving the adapter.
+    pub fn is_local(&self) -> bool {
+        self.loopback == Some(true) || self.qp_type.as_deref() == Some("REG_UMR")
+    }
+
+    pub fn is_ethernet_interface(&self) -> bool {
+        self.lqpn.is_none() && self.owner.as_ref().is_some_and(|owner| owner != "ib_ipoib")
     }
 
     /// It may wait for a peer's acknowledgement, and retry, for a long time.
@@ -87,7 +109,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// The ring holds something that the adapter owes a completion for, or it has no room.
+    /// The ring holds something that the adapter may owe a completion for, or it has no room.
     pub fn awaits_progress(&self) -> bool {
         let all_are_owed = self.frees_unsignaled || self.qp_state == Some(QpState::Err);
         self.ring.is_some_and(|ring| {
@@ -222,6 +244,9 @@ pub struct CqState {
     pub waiting_for_queue: u32,
     /// Its owner polls it when it likes, and expects no interrupt.
     pub polled_directly: bool,
+    /// Its consumer serves its events itself, and is not known to poll at each.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_poll_late: bool,
     /// An event was asked for, and the driver has not handled one since.
     pub armed: Option<bool>,
     pub eq: Option<EqState>,
@@ -338,6 +363,10 @@ pub enum Event {
         port: Option<u32>,
         event: String,
         fatal: bool,
+    },
+    Renamed {
+        device: String,
+        to: String,
     },
     PciProbeFailed {
         driver: String,

@@ -18,6 +18,18 @@ pub enum Record {
         device: String,
         fault: Option<DeviceFault>,
     },
+    /// The code of an error that the firmware reports while it goes on running, or its end.
+    Syndrome {
+        t: BootTime,
+        device: String,
+        syndrome: Option<u8>,
+    },
+    Link {
+        t: BootTime,
+        #[serde(flatten)]
+        link: Box<Link>,
+    },
+    Logged(Box<Logged>),
     Port(Box<PortReading>),
     Queue {
         t: BootTime,

@@ -2,25 +2,55 @@
 
 use super::{Moment, Queue};
 use crate::detect::finding::*;
-use crate::detect::ledger::Ledger;
-use crate::trace::{BootTime, Failure, WcStatus};
+use crate::detect::findings::Findings;
+use crate::trace::{BootTime, Failure, Ring, WcStatus, millis};
 
 impl Queue {
+    /// `captured` is head and tail as a probe found them.
     pub(in crate::detect) fn note_timeout(
         &mut self,
-        t: BootTime,
-        ring: Option<(u32, u32)>,
-        ledger: &mut Ledger,
+        captured: Option<(u32, u32)>,
+        at: &Moment,
+        findings: &mut Findings,
     ) {
         self.timeout_events += 1;
-        self.count_timeouts(t, ring, ledger);
+        let (ring, is_new) = (self.sample.ring, self.timeout.is_none());
+        // The probe dated it, however late the pass that brought it.
+        self.tell_timeouts(
+            ring.filter(|_| self.sample.awaits_progress()),
+            None,
+            at,
+            findings,
+        );
+        if let (Some(ring), Some((head, tail)), true) = (ring, captured, is_new) {
+            findings.revise_if(self.timeout, |finding| {
+                finding.evidence.ring = Some(ring.moved_to(head, tail));
+                finding.evidence.ring_is_earlier = None;
+            });
+        }
     }
 
+    /// By the time that the counter is read, the driver may have emptied the ring.
     pub(super) fn count_timeouts(
         &mut self,
-        t: BootTime,
-        captured: Option<(u32, u32)>,
-        ledger: &mut Ledger,
+        earlier_ring: Option<Ring>,
+        at: &Moment,
+        findings: &mut Findings,
+    ) {
+        self.tell_timeouts(
+            earlier_ring,
+            at.last_pass.filter(|_| at.follows_gap),
+            at,
+            findings,
+        );
+    }
+
+    fn tell_timeouts(
+        &mut self,
+        earlier_ring: Option<Ring>,
+        unseen_since: Option<BootTime>,
+        at: &Moment,
+        findings: &mut Findings,
     ) {
         let seen = self
             .sample
@@ -29,19 +59,54 @@ impl Queue {
             .max(self.timeout_events);
         let new = seen.saturating_sub(std::mem::replace(&mut self.timeouts_told, seen));
         if new > 0 && self.timeout.is_none() {
-            let mut finding = Finding::new(Verdict::TxTimeout, Scope::Unknown, t);
-            finding.evidence.ring = self.sample.ring.map(|ring| match captured {
-                Some((head, tail)) => ring.moved_to(head, tail),
-                None => ring,
-            });
-            if let Some(stall) = self.stall.and_then(|id| ledger.get(id)) {
-                (finding.parent, finding.scope) = (Some(stall.id), stall.scope);
+            let mut finding = self.timeout_finding(at, findings);
+            match unseen_since {
+                Some(since) => {
+                    finding.since = since;
+                    finding.evidence.unobserved_ms = Some(millis(at.t.since(since)));
+                }
+                None => {
+                    finding.evidence.ring = earlier_ring;
+                    finding.evidence.ring_is_earlier = earlier_ring.and(Some(true));
+                }
             }
-            self.timeout = self.open(ledger, finding);
+            self.timeout = self.open(findings, finding);
         }
-        ledger.revise_if(self.timeout, |finding| {
+        findings.revise_if(self.timeout, |finding| {
             *finding.evidence.timeouts.get_or_insert(0) += new
         });
+    }
+
+    /// A connected peer can fill an interface's queue, and so can a switch's pause frames.
+    fn timeout_finding(&self, at: &Moment, findings: &Findings) -> Finding {
+        let scope = if at.is_datagram_ipoib {
+            Scope::Node
+        } else {
+            Scope::Unknown
+        };
+        let mut finding = Finding::new(Verdict::TxTimeout, scope, at.t);
+        if let Some(stall) = self.stall.and_then(|id| findings.get(id)) {
+            (finding.parent, finding.scope) = (Some(stall.id), stall.scope);
+        }
+        finding
+    }
+
+    /// The watchdog last fired at `when`, before the run.
+    pub(in crate::detect) fn note_logged_timeout(
+        &mut self,
+        when: BootTime,
+        at: &Moment,
+        findings: &mut Findings,
+    ) {
+        let mut finding = self.timeout_finding(at, findings);
+        (finding.since, finding.evidence.from_log) = (when, Some(true));
+        finding.evidence.timeouts = Some(0);
+        finding.evidence.earlier_timeouts = Some(self.earlier_timeouts);
+        self.timeout = self.open(findings, finding);
+        // Memory does not show whether the queue was reopened, or got going by itself.
+        if self.progress.ring.is_none() {
+            findings.end(&mut self.timeout, Outcome::Reset, at.t);
+        }
     }
 
     /// The QP has failed, as a completion or the adapter's own report shows.
@@ -49,17 +114,24 @@ impl Queue {
         &mut self,
         failure: Option<Failure>,
         async_event: Option<&str>,
-        at: &Moment,
-        ledger: &mut Ledger,
+        at: &mut Moment,
+        findings: &mut Findings,
     ) {
         if self.error.is_none() {
             let mut finding = Finding::new(Verdict::QpError, Scope::Unknown, at.t);
             finding.evidence.ring = self.sample.ring;
             finding.evidence.history.clone_from(&self.history);
-            self.error = self.open(ledger, finding);
+            self.error = self.open(findings, finding);
         }
         let own_fault = self.own_scope();
-        ledger.revise_if(self.error, |finding| {
+        let is_answered = at.port.is_answered(self.last_completion, at.t, at.settings);
+        let is_unanswered =
+            failure.is_some_and(|failure| failure.status == WcStatus::RETRIES_EXCEEDED);
+        if let Some(error) = self.error.filter(|_| is_unanswered) {
+            at.port.note_unanswered(error, at.t);
+        }
+        let link = is_unanswered.then(|| at.port.evidence(at.t, at.t, at.settings));
+        findings.revise_if(self.error, |finding| {
             let evidence = &mut finding.evidence;
             evidence.async_event = evidence
                 .async_event
@@ -81,10 +153,12 @@ impl Queue {
                 side,
                 cause_overwritten: status == WcStatus::FLUSHED,
             });
+            evidence.link = link;
             finding.scope = match status {
+                _ if finding.parent.is_some() => Scope::Node,
                 _ if status.is_peers_answer() => Scope::Peer,
-                // Silence may be our own link's, unless other sends get through.
-                WcStatus::RETRIES_EXCEEDED if at.adapter_works => Scope::Peer,
+                // Silence may be our own link's, unless another host answers over it.
+                WcStatus::RETRIES_EXCEEDED if is_answered => Scope::Peer,
                 _ if status.is_local() => own_fault,
                 _ => Scope::Unknown,
             };

@@ -3,11 +3,17 @@
 mod faults;
 mod stalls;
 
+pub use self::stalls::Causes;
 use super::finding::*;
-use super::ledger::Ledger;
+use super::findings::Findings;
+use super::port::Port;
 use super::progress::{Movement, Progress, Since};
 use crate::trace::{BootTime, QpState, QueueId, QueueInfo, Sample, Settings, Side, Step, WcStatus};
 
+/// It arms its send CQ again at each event, and polls it only when it needs room.
+const LATE_POLLER: &str = "beegfs";
+
+#[derive(Default)]
 pub struct Queue {
     pub id: QueueId,
     pub info: QueueInfo,
@@ -19,10 +25,12 @@ pub struct Queue {
     last_activity: Option<BootTime>,
     /// The watchdog's count at our first look.
     pub earlier_timeouts: u32,
-    pub(super) unobserved_since: Option<BootTime>,
+    /// The last pass that could read it, and the first that could not.
+    pub(super) unobserved_since: Option<(BootTime, BootTime)>,
     pub(super) was_ever_read: bool,
     pub(super) progress: Progress,
     pub(super) stall: Option<FindingId>,
+    last_stall: Option<FindingId>,
     pub(super) timeout: Option<FindingId>,
     error: Option<FindingId>,
     drain: Option<FindingId>,
@@ -48,49 +56,39 @@ pub enum Suspect {
 pub struct Moment<'a> {
     pub t: BootTime,
     pub settings: &'a Settings,
-    /// Another queue of its adapter has completed a send lately.
-    pub adapter_works: bool,
+    /// `None` at the first look.
+    pub last_pass: Option<BootTime>,
+    pub follows_gap: bool,
+    /// Its interface's packets wait for no peer.
+    pub is_datagram_ipoib: bool,
     pub adapter_is_flushing: bool,
+    /// The adapter's `device-fatal`.
+    pub fatal: Option<FindingId>,
+    pub port: &'a mut Port,
 }
 
 impl Queue {
-    pub(super) fn new(id: QueueId, info: QueueInfo) -> Self {
+    pub(super) fn new(id: QueueId) -> Self {
         Self {
             id,
-            info,
-            sample: Sample::default(),
-            history: None,
-            is_closed: false,
-            last_completion: None,
-            last_activity: None,
-            earlier_timeouts: 0,
-            unobserved_since: None,
-            was_ever_read: false,
-            progress: Progress::default(),
-            stall: None,
-            timeout: None,
-            error: None,
-            drain: None,
-            has_had_finding: false,
-            is_sampled: false,
-            timeout_events: 0,
-            timeouts_told: 0,
-            is_flushing: false,
-            draining_since: None,
-            flushed_since: None,
+            ..Self::default()
         }
     }
 
     pub fn status(&self, now: BootTime, settings: &Settings) -> QueueStatus {
-        let has_moved = self
-            .last_activity
-            .is_some_and(|at| now.since(at) <= settings.stall_after());
+        let is_recent = |at: BootTime| now.since(at) <= settings.stall_after();
+        let is_working = self.last_activity.is_some_and(is_recent)
+            || self
+                .progress
+                .earliest()
+                .is_some_and(|since| is_recent(since.t));
+        let has_failed = matches!(self.sample.qp_state, Some(QpState::Err | QpState::Sqe));
         match () {
             () if self.is_closed => QueueStatus::Closed,
             () if self.stall.or(self.drain).is_some() => QueueStatus::Stalled,
-            () if self.error.is_some() => QueueStatus::Error,
+            () if self.error.is_some() || has_failed => QueueStatus::Error,
             () if self.why_unobserved(now).is_some() => QueueStatus::Unobserved,
-            () if has_moved || self.progress.is_running() => QueueStatus::Active,
+            () if is_working => QueueStatus::Active,
             () => QueueStatus::Idle,
         }
     }
@@ -99,15 +97,22 @@ impl Queue {
     pub fn why_unobserved(&self, now: BootTime) -> Option<&str> {
         let is_lasting = self
             .unobserved_since
-            .is_some_and(|since| since < now || !self.was_ever_read);
+            .is_some_and(|(_, since)| since < now || !self.was_ever_read);
         let is_undecided = self
             .progress
             .ring
             .is_some_and(|since| since.is_lower_bound && since.t < now);
+        // A process need not collect the flushes of a QP that it is done with.
+        let is_unpolled = self.sample.qp_state != Some(QpState::Err)
+            && self.progress.has_inherited_completion(&self.sample, now);
         match &self.sample.unobserved {
             _ if self.is_closed || self.stall.or(self.drain).is_some() => None,
             Some(reason) if is_lasting => Some(reason),
-            _ if is_undecided => {
+            _ if is_unpolled && self.info.user => Some(
+                "its process has not taken a completion since we could first look; \
+                 it is hung or computing, and only a watch of 30 times --stall-after tells which",
+            ),
+            _ if is_undecided || is_unpolled => {
                 Some("it has not moved since we could first look, which is not yet --stall-after")
             }
             _ => None,
@@ -126,35 +131,34 @@ impl Queue {
         }
     }
 
-    fn open(&mut self, ledger: &mut Ledger, finding: Finding) -> Option<FindingId> {
+    fn open(&mut self, findings: &mut Findings, finding: Finding) -> Option<FindingId> {
         self.has_had_finding = true;
-        Some(ledger.open(finding.about(self.id, &self.info)))
+        Some(findings.open(finding.about(self.id, &self.info)))
     }
 
-    /// Returns whether a send has completed, and well, since the sample before.
     pub(super) fn take_sample(
         &mut self,
-        sample: Sample,
-        is_first_look: bool,
-        at: &Moment,
-        ledger: &mut Ledger,
-    ) -> bool {
-        let t = at.t;
-        let was_blind = self.unobserved_since.is_some();
-        let movement = self.progress.follow(
-            &sample,
-            Since {
-                t,
-                is_lower_bound: is_first_look || was_blind,
-            },
-        );
+        mut sample: Sample,
+        at: &mut Moment,
+        findings: &mut Findings,
+    ) {
+        let (t, is_first_look) = (at.t, at.last_pass.is_none());
+        if self.info.owner.as_deref() == Some(LATE_POLLER) {
+            let cqs = sample.send_cq.iter_mut().chain(&mut sample.recv_cq);
+            cqs.for_each(|cq| cq.may_poll_late = true);
+        }
+        let now = Since {
+            t,
+            is_lower_bound: is_first_look || self.unobserved_since.is_some(),
+        };
+        let movement = self.progress.follow(&sample, now);
         let before = std::mem::replace(&mut self.sample, sample);
         let sample = &self.sample;
         self.was_ever_read |= sample.ring.is_some();
-        self.unobserved_since = sample
-            .unobserved
-            .as_ref()
-            .map(|_| self.unobserved_since.unwrap_or(t));
+        self.unobserved_since = sample.unobserved.as_ref().map(|_| {
+            self.unobserved_since
+                .unwrap_or((at.last_pass.unwrap_or(t), t))
+        });
         if !std::mem::replace(&mut self.is_sampled, true) {
             self.earlier_timeouts = sample.timeouts;
         } else if movement == Movement::Advanced
@@ -176,40 +180,41 @@ impl Queue {
             && !(self.is_flushing || at.adapter_is_flushing);
         self.flushed_since = is_only_flushed.then(|| self.flushed_since.unwrap_or(t));
 
-        self.count_timeouts(t, None, ledger);
+        let stuck_ring = before.ring.filter(|_| before.awaits_progress());
+        self.count_timeouts(stuck_ring, at, findings);
         let cause = self
             .sample
             .failure
             .filter(|failure| failure.status != WcStatus::FLUSHED);
         if let Some(failure) = cause.filter(|failure| before.failure != Some(*failure)) {
-            self.fail(Some(failure), None, at, ledger);
-            ledger.revise_if(self.error, |finding| {
+            self.fail(Some(failure), None, at, findings);
+            findings.revise_if(self.error, |finding| {
                 finding.age_is_lower_bound |= is_first_look
             });
         }
         match movement {
-            Movement::Restarted => self.end_all(Outcome::Reset, t, ledger),
-            Movement::Advanced if is_flushed => self.end_stall(Outcome::Flushed, t, ledger),
+            Movement::Restarted => self.end_all(Outcome::Reset, t, findings),
+            Movement::Advanced if is_flushed => self.end_stall(Outcome::Flushed, t, findings),
             Movement::Advanced => {
                 self.last_completion = Some(t);
-                if self.stall_of_cq(ledger).is_none() {
-                    self.end_stall(Outcome::Recovered, t, ledger);
+                at.port.note_completion(&self.info, t);
+                if self.stall_of_cq(findings).is_none() {
+                    self.end_stall(Outcome::Recovered, t, findings);
                 }
-                ledger.end(&mut self.error, Outcome::Recovered, t);
-                return true;
+                findings.end(&mut self.error, Outcome::Recovered, t);
+                return;
             }
             Movement::None => {}
         }
         if movement != Movement::None {
             self.draining_since = self.draining_since.and(Some(t));
         }
-        false
     }
 
     /// The side and time of a stall that a send's completion does not mend, and a poll does. Some
     /// rings move on though nothing is polled.
-    fn stall_of_cq(&self, ledger: &Ledger) -> Option<(Side, BootTime)> {
-        let finding = ledger.get(self.stall?)?;
+    fn stall_of_cq(&self, findings: &Findings) -> Option<(Side, BootTime)> {
+        let finding = findings.get(self.stall?)?;
         let side = finding.evidence.cq_side?;
         let is_unpolled = matches!(finding.verdict, Verdict::NotPolled | Verdict::NoProgress)
             && finding.evidence.cq.as_ref()?.waiting_for_queue > 0;
@@ -217,34 +222,34 @@ impl Queue {
         (side == Side::Recv || (is_unpolled && moves_unpolled)).then_some((side, finding.found))
     }
 
-    fn end_stall(&mut self, outcome: Outcome, t: BootTime, ledger: &mut Ledger) {
+    fn end_stall(&mut self, outcome: Outcome, t: BootTime, findings: &mut Findings) {
         for held in [&mut self.stall, &mut self.timeout, &mut self.drain] {
-            ledger.end(held, outcome, t);
+            findings.end(held, outcome, t);
         }
         if outcome == Outcome::Recovered {
             self.history = None;
         }
     }
 
-    fn end_all(&mut self, outcome: Outcome, t: BootTime, ledger: &mut Ledger) {
-        self.end_stall(outcome, t, ledger);
-        ledger.end(&mut self.error, outcome, t);
+    fn end_all(&mut self, outcome: Outcome, t: BootTime, findings: &mut Findings) {
+        self.end_stall(outcome, t, findings);
+        findings.end(&mut self.error, outcome, t);
         (self.is_flushing, self.draining_since, self.flushed_since) = (false, None, None);
     }
 
     /// A netdev's queues close when the interface is reopened, and its fresh rings prove nothing.
-    pub(super) fn close(&mut self, t: BootTime, ledger: &mut Ledger) {
+    pub(super) fn close(&mut self, t: BootTime, findings: &mut Findings) {
         self.is_closed = true;
         let outcome = self
             .info
             .lqpn
             .map_or(Outcome::Reset, |_| Outcome::Destroyed);
-        self.end_all(outcome, t, ledger);
+        self.end_all(outcome, t, findings);
     }
 
-    pub(super) fn take_history(&mut self, steps: Vec<Step>, ledger: &mut Ledger) {
+    pub(super) fn take_history(&mut self, steps: Vec<Step>, findings: &mut Findings) {
         for held in [self.stall, self.error, self.drain] {
-            ledger.revise_if(held, |finding| {
+            findings.revise_if(held, |finding| {
                 finding
                     .evidence
                     .history

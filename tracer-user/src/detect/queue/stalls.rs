@@ -2,12 +2,39 @@
 
 use super::{Moment, Queue};
 use crate::detect::finding::*;
-use crate::detect::ledger::Ledger;
+use crate::detect::findings::Findings;
 use crate::detect::progress::{self, Since, Stall};
-use crate::trace::{BootTime, ProcessState, Side, millis};
+use crate::trace::{BootTime, ProcessState, Side};
+
+/// The findings about a queue's adapter and port, each with its scope.
+pub struct Causes {
+    fatal: Option<(FindingId, Scope)>,
+    down: Option<(FindingId, Scope)>,
+    stalled: Option<(FindingId, Scope)>,
+}
+
+impl Causes {
+    pub(in crate::detect) fn of(at: &Moment, findings: &Findings) -> Self {
+        let with_scope = |id| Some((id?, findings.get(id?)?.scope));
+        Self {
+            fatal: with_scope(at.fatal),
+            down: with_scope(at.port.down_finding()),
+            stalled: with_scope(at.port.stalled_finding()),
+        }
+    }
+
+    fn explaining(&self, verdict: Verdict) -> Option<(FindingId, Scope)> {
+        match verdict {
+            Verdict::NoCompletions => self.fatal.or(self.down).or(self.stalled),
+            Verdict::NoProgress => self.fatal.or(self.down),
+            Verdict::DrainStuck => self.fatal,
+            _ => None,
+        }
+    }
+}
 
 impl Queue {
-    pub(in crate::detect) fn judge(&mut self, at: &Moment, ledger: &mut Ledger) {
+    pub(in crate::detect) fn judge(&mut self, at: &mut Moment, findings: &mut Findings) {
         let (t, stall_after) = (at.t, at.settings.stall_after());
         if self
             .flushed_since
@@ -15,34 +42,46 @@ impl Queue {
             .is_some()
             && self.error.is_none()
         {
-            self.fail(self.sample.failure, None, at, ledger);
+            self.fail(self.sample.failure, None, at, findings);
         }
-        if let Some((side, found)) = self.stall_of_cq(ledger)
+        if let Some((side, found)) = self.stall_of_cq(findings)
             && self.sample.unobserved.is_none()
             && self.progress.is_cq_wait_over(side, found)
         {
-            self.end_stall(Outcome::Recovered, t, ledger);
+            self.end_stall(Outcome::Recovered, t, findings);
+        }
+        // Nobody waits for the management datagrams of a port that has no cable.
+        if self.info.is_management() && at.port.is_down() && at.port.down_finding().is_none() {
+            let anew = Since {
+                t,
+                is_lower_bound: false,
+            };
+            self.progress.ring = self.progress.ring.and(Some(anew));
         }
         let stall = self.progress.stall(&self.sample, t, stall_after);
+        let stall = stall.filter(|stall| {
+            let cq = progress::cq(&self.sample, stall.side);
+            // Whatever held us up may have held up its poller too, so that gets one more pass.
+            let may_be_polled_next =
+                at.follows_gap && cq.is_some_and(|cq| cq.waiting_for_queue > 0);
+            self.stall.is_some() || !may_be_polled_next
+        });
         let (drain, stall) = match stall {
             Some(stall) if stall.verdict == Verdict::DrainStuck => (Some(stall), None),
             other => (self.stuck_drain(at), other),
         };
         if let Some(stall) = stall {
-            self.stall = self.state_stall(self.stall, &stall, t, ledger);
+            self.stall = self.state_stall(self.stall, &stall, t, findings);
         }
         match drain {
-            Some(drain) => self.drain = self.state_stall(self.drain, &drain, t, ledger),
+            Some(drain) => self.drain = self.state_stall(self.drain, &drain, t, findings),
             None if !self.is_unflushed() && self.sample.ring.is_some() => {
-                ledger.end(&mut self.drain, Outcome::Flushed, t)
+                findings.end(&mut self.drain, Outcome::Flushed, t)
             }
             None => {}
         }
-        for held in [self.stall, self.drain] {
-            ledger.revise_if(held, |finding| {
-                finding.stalled_ms = Some(millis(t.since(finding.since)))
-            });
-        }
+        findings.age(self.stall, t);
+        findings.age(self.drain, t);
     }
 
     fn is_unflushed(&self) -> bool {
@@ -73,18 +112,25 @@ impl Queue {
         held: Option<FindingId>,
         stall: &Stall,
         t: BootTime,
-        ledger: &mut Ledger,
+        findings: &mut Findings,
     ) -> Option<FindingId> {
         let held = held.or_else(|| {
-            let mut finding = Finding::new(stall.verdict, Scope::Unknown, t);
-            (finding.since, finding.age_is_lower_bound) =
-                (stall.since.t, stall.since.is_lower_bound);
+            let finding = Finding::new(stall.verdict, Scope::Unknown, t);
+            let mut finding = finding.about(self.id, &self.info).begun(stall.since);
             finding.evidence.history.clone_from(&self.history);
-            self.open(ledger, finding)
+            self.has_had_finding = true;
+            Some(findings.open_again(&mut self.last_stall, finding))
         });
         let (sample, send) = (&self.sample, &self.sample.counts.send);
         let failed_posts = send.post_errors.filter(|errors| *errors > 0);
-        ledger.revise_if(held, |finding| {
+        findings.revise_if(held, |finding| {
+            // Losing sight of a CQ takes back nothing that it has shown.
+            if stall.verdict == Verdict::NoProgress
+                && sample.send_cq.is_none()
+                && finding.evidence.cq.is_some()
+            {
+                return;
+            }
             finding.verdict = stall.verdict;
             finding.peer.clone_from(&self.info.peer);
             let evidence = &mut finding.evidence;
@@ -105,44 +151,63 @@ impl Queue {
         held
     }
 
-    /// Sets how grave its stalls are and whose fault, given the finding about its adapter.
-    pub(in crate::detect) fn weigh(
-        &self,
-        adapter: Option<&(FindingId, Verdict)>,
-        at: &Moment,
-        ledger: &mut Ledger,
-    ) {
+    /// Sets how grave its stalls are and whose fault.
+    pub(in crate::detect) fn weigh(&self, causes: &Causes, at: &Moment, findings: &mut Findings) {
         for held in [self.stall, self.drain] {
-            ledger.revise_if(held, |finding| {
+            findings.revise_if(held, |finding| {
                 let is_silent = matches!(
                     finding.verdict,
-                    Verdict::NoCompletions | Verdict::NoProgress | Verdict::DrainStuck
-                );
-                let explains = |(_, verdict): &&(_, Verdict)| match verdict {
-                    Verdict::DeviceStalled => finding.verdict == Verdict::NoCompletions,
-                    _ => is_silent,
-                };
-                finding.parent = adapter.filter(explains).map(|(id, _)| *id);
-                let may_be_retrying = matches!(
-                    finding.verdict,
                     Verdict::NoCompletions | Verdict::NoProgress
-                ) && self.info.may_retry()
-                    && finding.parent.is_none();
+                );
+                finding.evidence.link = is_silent.then(|| {
+                    let mut link = at.port.evidence(finding.latest_onset(), at.t, at.settings);
+                    link.ethernet |= self.info.is_ethernet_interface();
+                    link
+                });
+                let cause = causes.explaining(finding.verdict);
+                finding.parent = cause.map(|(id, _)| id);
+                finding.scope = cause.map_or(self.scope_alone(finding), |(_, scope)| scope);
+                let may_be_retrying = is_silent
+                    && self.info.may_retry()
+                    && cause.is_none()
+                    && at.t.since(finding.latest_onset()) < at.settings.rc_stall_after();
                 let may_be_computing = finding.verdict == Verdict::NotPolled
                     && finding.evidence.process == Some(ProcessState::Running);
-                let is_young = at.t.since(finding.since) < at.settings.rc_stall_after();
-                finding.severity = match (may_be_retrying && is_young) || may_be_computing {
+                finding.severity = match may_be_retrying || may_be_computing {
                     true => Severity::Warning,
                     false => Severity::Error,
                 };
-                finding.scope = match finding.verdict {
-                    _ if finding.parent.is_some() => Scope::Node,
-                    Verdict::NoProgress => Scope::Unknown,
-                    Verdict::NotPolled | Verdict::UnsignaledFull => self.own_scope(),
-                    _ if may_be_retrying => Scope::Unknown,
-                    _ => Scope::Node,
-                };
             });
+        }
+    }
+
+    /// `node` takes evidence that no peer, switch, job or habit of a consumer could have produced.
+    fn scope_alone(&self, finding: &Finding) -> Scope {
+        let evidence = &finding.evidence;
+        let may_poll_late = evidence.cq.as_ref().is_some_and(|cq| cq.may_poll_late);
+        let is_ours = match finding.verdict {
+            Verdict::NotPolled if may_poll_late => false,
+            Verdict::NotPolled | Verdict::UnsignaledFull => return self.own_scope(),
+            Verdict::NoCompletions => {
+                !self.info.may_retry()
+                    && !evidence
+                        .link
+                        .as_ref()
+                        .is_some_and(LinkEvidence::may_be_held_back)
+            }
+            // Unsignaled requests that were done before the error are never flushed.
+            Verdict::DrainStuck => {
+                evidence.drain_seen == Some(true)
+                    || evidence
+                        .signaled_outstanding
+                        .max(evidence.receives_outstanding)
+                        > Some(0)
+            }
+            verdict => verdict == Verdict::MissedInterrupt,
+        };
+        match is_ours && !self.info.user {
+            true => Scope::Node,
+            false => Scope::Unknown,
         }
     }
 }

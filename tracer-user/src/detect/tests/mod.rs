@@ -1,12 +1,17 @@
 //! The detector, fed with records as the sampler would make them.
 
 mod adapters;
+mod blame;
+mod coverage;
+mod histories;
 mod outcomes;
+mod past;
 mod properties;
+mod repeats;
 mod stalls;
 
 use super::*;
-use crate::trace::{CqState, EqState, QpState, Qpn, QueueInfo, Ring, Sample, Settings};
+use crate::trace::*;
 
 const INTERVAL_MS: u64 = 250;
 /// The passes that span the default `--stall-after`.
@@ -32,6 +37,12 @@ impl Run {
         let mut run = Self {
             detector: Detector::new(Header {
                 settings,
+                adapters: vec![Adapter {
+                    device: "mlx5_0".into(),
+                    pci_address: Some("0000:03:00.0".into()),
+                    ipoib: [("ib0".into(), "enhanced".into())].into(),
+                    ..Adapter::default()
+                }],
                 ..Header::default()
             }),
             t: BootTime(1_000_000_000),
@@ -88,6 +99,46 @@ impl Run {
         }
     }
 
+    /// The next pass comes this many seconds late.
+    fn sleep(&mut self, seconds: u64) {
+        self.t = self.t + Duration::from_secs(seconds);
+    }
+
+    fn link(&mut self, change: impl FnOnce(&mut Link)) {
+        let mut link = Box::new(Link {
+            device: "mlx5_0".into(),
+            port: 1,
+            state: "ACTIVE".into(),
+            ethernet: false,
+            bonded: false,
+        });
+        change(&mut link);
+        self.push(Record::Link { t: self.t, link });
+    }
+
+    /// The helper's answer: two readings of `port_xmit_wait` and `port_xmit_data`.
+    fn counters(&mut self, readings: [(u64, u64); 2]) {
+        for (wait, data) in readings {
+            self.push(Record::Port(Box::new(PortReading {
+                t: self.t,
+                device: "mlx5_0".into(),
+                port: 1,
+                state: Some("ACTIVE".into()),
+                port_xmit_wait: Some(wait),
+                port_xmit_data: Some(data),
+            })));
+        }
+    }
+
+    fn health(&mut self, fault: Option<DeviceFault>) {
+        let (t, device) = (self.t, "mlx5_0".into());
+        self.push(Record::Health { t, device, fault });
+    }
+
+    fn drains_the_node(&self) -> bool {
+        self.detector.summary().scopes.contains(&Scope::Node)
+    }
+
     /// Shows the sample, and lets it stand for `--stall-after`.
     fn stand(&mut self, id: u64, sample: Sample) {
         self.sample(id, sample);
@@ -141,6 +192,18 @@ fn rc() -> QueueInfo {
     qp("RC", None)
 }
 
+fn to(peer: &str) -> QueueInfo {
+    qp("RC", Some(peer))
+}
+
+fn users(queue: QueueInfo) -> QueueInfo {
+    QueueInfo {
+        user: true,
+        pid: Some(4242),
+        ..queue
+    }
+}
+
 fn tx_queue(txq: u32) -> QueueInfo {
     QueueInfo {
         device: "mlx5_0".into(),
@@ -188,5 +251,25 @@ fn unreadable() -> Sample {
     Sample {
         unobserved: Some("the memory is not mapped".into()),
         ..Sample::default()
+    }
+}
+
+/// As a process's queue is sampled.
+fn of_process(sample: Sample) -> Sample {
+    Sample {
+        process: Some(ProcessState::Running),
+        ..sample
+    }
+}
+
+fn failed(status: u32) -> Sample {
+    let failure = Failure {
+        status: WcStatus(status),
+        vendor_syndrome: Some(0x81),
+        side: Some(Side::Send),
+    };
+    Sample {
+        failure: Some(failure),
+        ..ring(15, 15)
     }
 }

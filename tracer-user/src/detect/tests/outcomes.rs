@@ -1,24 +1,11 @@
 //! How findings end, and the verdicts that need no stall.
 
 use super::*;
-use crate::trace::{Failure, Side, WcStatus};
 
 fn stalled(info: QueueInfo) -> Run {
     let mut run = Run::new(&[info]);
     run.stand(0, ring(15, 10));
     run
-}
-
-fn failed(status: u32) -> Sample {
-    let failure = Failure {
-        status: WcStatus(status),
-        vendor_syndrome: Some(0x81),
-        side: Some(Side::Send),
-    };
-    Sample {
-        failure: Some(failure),
-        ..ring(15, 15)
-    }
 }
 
 #[test]
@@ -260,4 +247,117 @@ fn a_timeout_has_its_stalls_scope_though_the_reopening_ends_both_at_once() {
         (timeout.scope, timeout.outcome),
         (Scope::Node, Outcome::Reset)
     );
+}
+
+#[test]
+fn completions_that_a_driver_makes_up_for_a_dead_card_are_no_recovery() {
+    let mut run = Run::new(&[rc(), tx_queue(0)]);
+    (0..2).for_each(|id| run.sample(id, ring(15, 10)));
+    run.passes(STALL + 1);
+    (0..2).for_each(|id| run.sample(id, ring(15, 15)));
+    run.health(Some(DeviceFault::ErrorState));
+    run.passes(1);
+    let outcomes: Vec<_> = run
+        .detector
+        .findings()
+        .map(|found| (found.verdict, found.outcome))
+        .collect();
+    let flushed = |verdict| (verdict, Outcome::Flushed);
+    assert_eq!(
+        outcomes,
+        [
+            flushed(Verdict::NoCompletions),
+            flushed(Verdict::NoCompletions),
+            flushed(Verdict::DeviceStalled),
+            (Verdict::DeviceFatal, Outcome::Ongoing),
+        ]
+    );
+}
+
+#[test]
+fn a_qp_in_the_error_state_is_not_idle() {
+    let mut run = Run::new(&[rc()]);
+    run.stand(
+        0,
+        Sample {
+            qp_state: Some(QpState::Err),
+            ..ring(10, 10)
+        },
+    );
+    assert_eq!(run.status(0), QueueStatus::Error);
+}
+
+#[test]
+fn losing_sight_of_the_cq_does_not_weaken_a_verdict() {
+    let mut run = stalled(tx_queue(0));
+    run.stand(
+        0,
+        Sample {
+            send_cq: None,
+            ..ring(15, 10)
+        },
+    );
+    assert_eq!(run.only().verdict, Verdict::NoCompletions);
+}
+
+#[test]
+fn a_timeout_that_only_its_counter_shows_has_the_ring_from_before_the_reopening() {
+    let mut run = stalled(tx_queue(0));
+    run.sample(
+        0,
+        Sample {
+            resets: 1,
+            timeouts: 1,
+            ..ring(0, 0)
+        },
+    );
+    run.passes(1);
+    let evidence = &run.finding(Verdict::TxTimeout).evidence;
+    assert_eq!(
+        (evidence.ring, evidence.ring_is_earlier),
+        (ring(15, 10).ring, Some(true))
+    );
+}
+
+#[test]
+fn a_timeout_within_a_gap_gets_no_time_and_no_ring() {
+    let mut run = Run::new(&[tx_queue(0)]);
+    let last_look = run.detector.now();
+    run.sleep(40);
+    run.sample(
+        0,
+        Sample {
+            resets: 1,
+            timeouts: 1,
+            ..ring(0, 0)
+        },
+    );
+    run.passes(1);
+    let timeout = run.only();
+    assert_eq!((timeout.since, timeout.scope), (last_look, Scope::Node));
+    assert_eq!(
+        (timeout.evidence.unobserved_ms, timeout.evidence.ring),
+        (Some(40_250), None)
+    );
+}
+
+#[test]
+fn a_grave_finding_outlasts_any_number_of_lesser_ones() {
+    let mut run = Run::new(&[]);
+    for id in 0..10_000 {
+        run.push(Record::Queue {
+            t: run.t,
+            id: QueueId(id),
+            info: Box::new(rc()),
+        });
+        run.sample(id, failed(12));
+        run.close(id);
+        if id == 5_000 {
+            run.health(Some(DeviceFault::ErrorState));
+            run.health(None);
+        }
+        run.passes(1);
+    }
+    assert_eq!(run.finding(Verdict::DeviceFatal).outcome, Outcome::Reset);
+    assert_eq!(run.detector.summary().finding_count(), 10_001);
 }

@@ -16,7 +16,7 @@ fn traffic() -> impl Strategy<Value = Vec<(u32, u32)>> {
     )
 }
 
-fn any_sample() -> impl Strategy<Value = Sample> {
+pub fn any_sample() -> impl Strategy<Value = Sample> {
     let cq = || {
         prop::option::of(any::<(bool, bool)>()).prop_map(|cq| cq.and_then(|(a, b)| waiting(a, b)))
     };
@@ -77,7 +77,7 @@ proptest! {
     }
 
     #[test]
-    fn whatever_the_samples_each_finding_is_announced_as_it_stands_and_ends_once(
+    fn whatever_the_samples_each_finding_is_announced_as_it_stands_and_ends_once_each_time(
         steps in vec((0..3u64, any_sample(), 0..12u64), 0..30),
     ) {
         let mut run = Run::new(&[rc(), qp("UD", None), tx_queue(0)]);
@@ -92,7 +92,9 @@ proptest! {
             let (last, earlier) = lines.split_last().unwrap();
             prop_assert_eq!((last.verdict, last.outcome), (finding.verdict, finding.outcome));
             prop_assert_ne!(finding.outcome, Outcome::Ongoing);
-            prop_assert!(earlier.iter().all(|line| line.outcome == Outcome::Ongoing));
+            let ends = earlier.iter().filter(|line| line.outcome != Outcome::Ongoing);
+            prop_assert!(ends.clone().all(|line| line.outcome == Outcome::Recovered));
+            prop_assert!(ends.count() < finding.count as usize);
             prop_assert!(finding.stalled_ms.is_none_or(|age| age >= 2000));
         }
     }

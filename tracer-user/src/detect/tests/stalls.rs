@@ -134,57 +134,34 @@ fn a_directly_polled_cq_may_hold_completions_but_must_get_them() {
 }
 
 #[test]
-fn a_gap_in_sampling_or_a_failed_read_restarts_the_clock() {
-    let gap: fn(&mut Run) = |run| run.t = run.t + Duration::from_secs(5);
-    let failed_read: fn(&mut Run) = |run| {
-        run.sample(0, unreadable());
-        run.passes(1);
-        run.sample(0, ring(11, 10));
-    };
-    for interruption in [gap, failed_read] {
-        let mut run = Run::new(&[rc()]);
-        run.sample(0, ring(11, 10));
-        run.passes(STALL - 1);
-        interruption(&mut run);
-        run.passes(STALL);
-        assert_eq!(run.verdicts(), []);
-        run.passes(1);
-        assert!(run.only().age_is_lower_bound);
+fn reads_that_fail_now_and_then_do_not_hide_a_stall() {
+    let mut run = Run::new(&[rc()]);
+    for _ in 0..=STALL / 2 {
+        for sample in [ring(11, 10), unreadable()] {
+            run.sample(0, sample);
+            run.passes(1);
+        }
     }
+    assert_eq!(run.verdicts(), [Verdict::NoCompletions]);
 }
 
 #[test]
-fn a_queue_that_stood_from_the_first_look_is_not_called_healthy_meanwhile() {
-    let mut run = Run::unsampled(Settings::default(), &[rc()]);
-    run.sample(0, ring(11, 10));
-    run.passes(3);
-    assert_eq!(run.status(0), QueueStatus::Unobserved);
-    assert!(!run.detector.summary().is_complete());
-    run.passes(STALL);
-    assert!(run.only().age_is_lower_bound);
-}
-
-#[test]
-fn only_a_kernel_queue_that_stays_unreadable_makes_the_run_incomplete() {
-    for (user, passes, is_complete) in [(false, 1, true), (false, 2, false), (true, 2, true)] {
-        let mut run = Run::new(&[QueueInfo { user, ..rc() }]);
-        run.sample(0, unreadable());
-        run.passes(passes);
+fn a_ring_that_reads_the_same_across_a_gap_stood_still_unless_it_may_have_lapped() {
+    let may_lap = Sample {
+        ring: Ring::wrapping(11, 10, 16),
+        ..ring(11, 10)
+    };
+    for (sample, stalled_ms) in [(ring(11, 10), Some(5_250)), (may_lap, None)] {
+        let mut run = Run::new(&[rc()]);
+        run.sample(0, sample);
+        run.passes(1);
+        run.sleep(5);
+        run.passes(1);
         assert_eq!(
-            run.detector.summary().is_complete(),
-            is_complete,
-            "user {user}, {passes} passes"
+            run.detector.findings().find_map(|stall| stall.stalled_ms),
+            stalled_ms
         );
     }
-}
-
-#[test]
-fn a_queue_that_was_out_of_sight_for_long_is_still_owned_up_to_once_closed() {
-    let mut run = Run::new(&[rc()]);
-    run.stand(0, unreadable());
-    run.close(0);
-    run.passes(1);
-    assert!(!run.detector.summary().is_complete());
 }
 
 #[test]
@@ -204,24 +181,6 @@ fn an_rc_stall_is_a_warning_while_it_may_be_retrying_and_a_datagram_stall_never(
     let mut run = Run::new(&[qp("UD", None)]);
     run.stand(0, ring(11, 10));
     assert_eq!(grade(&run), (Severity::Error, Scope::Node));
-}
-
-#[test]
-fn a_blind_spot_that_has_cleared_counts_only_if_it_could_have_hidden_a_stall() {
-    for (passes, is_complete) in [(1, true), (STALL, false)] {
-        let mut run = Run::new(&[rc()]);
-        let spot = crate::trace::BlindSpot {
-            device: None,
-            reason: "cannot list its QPs".into(),
-        };
-        run.push(Record::Coverage(Box::new(Coverage {
-            blind_spots: vec![spot],
-            ..Coverage::default()
-        })));
-        run.passes(passes);
-        run.push(Record::Coverage(Box::default()));
-        assert_eq!(run.detector.summary().is_complete(), is_complete);
-    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::rdma::ring_buffer::{
     BAD_GEOMETRY, MAX_SCAN, OVERFULL, Odometer, Pages, RingBuffer, be32,
 };
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification, OpenedQp,
+    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
     Outstanding, RingReading, SendRing,
 };
 use crate::target::layout::offsets;
@@ -125,14 +125,10 @@ impl Driver for Cxgb4 {
         }))
     }
 
-    fn fault(
-        &self,
-        memory: &dyn KernelMemory,
-        device: KernelAddress,
-    ) -> ReadResult<Option<DeviceFault>> {
+    fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
         let flags = memory.optional(device, self.qp.device_flags)?;
         let fatal = flags.is_some_and(|flags| flags & DEVICE_FATAL != 0);
-        Ok(fatal.then_some(DeviceFault::ErrorState))
+        Ok(fatal.then_some(DeviceFault::ErrorState).into())
     }
 }
 

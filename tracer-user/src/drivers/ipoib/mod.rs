@@ -39,7 +39,6 @@ pub const SPEC: DriverSpec = DriverSpec {
     ],
     discovery: &[discovery::STEPS],
     kind: DriverKind::Ulp(InterfaceSpec {
-        ops: &["ipoib_netdev_ops_pf", "ipoib_netdev_ops_vf"],
         check: discovery::check,
         open: |layout, symbols| Ok(Box::new(Ipoib::new(layout, symbols)?)),
     }),

@@ -9,7 +9,7 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::Qp;
 use crate::rdma::ring_buffer::{BAD_GEOMETRY, Pages, RingBuffer};
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification, OpenedQp,
+    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
     Outstanding, RingReading, SendRing,
 };
 use crate::target::layout::offsets;
@@ -196,17 +196,15 @@ impl Driver for Mlx4 {
         }))
     }
 
-    fn fault(
-        &self,
-        memory: &dyn KernelMemory,
-        device: KernelAddress,
-    ) -> ReadResult<Option<DeviceFault>> {
+    fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
         let Some(fields) = self.0.health else {
-            return Ok(None);
+            return Err(Health::UNKNOWN);
         };
         let core = memory.pointer(device + fields.core_device)?;
         let state = memory.field(memory.pointer(core + fields.persistent)?, fields.state)?;
-        Ok((state & DEVICE_INTERNAL_ERROR != 0).then_some(DeviceFault::ErrorState))
+        Ok((state & DEVICE_INTERNAL_ERROR != 0)
+            .then_some(DeviceFault::ErrorState)
+            .into())
     }
 
     fn async_argument(&self, role: Role) -> Option<Field> {

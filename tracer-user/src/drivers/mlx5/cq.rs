@@ -36,6 +36,8 @@ offsets! {
 const SOLICITED_ONLY: u32 = 1 << 24;
 const LOG_EVENT_SIZE: u64 = 6;
 const INVALID_OPCODE: u8 = 15;
+/// The vendor's syndrome, and the syndrome for an aborted operation.
+const PAGE_FAULT_IN_SRQ: [u8; 2] = [0x93, 0x22];
 
 pub struct Fields {
     buffers: BufferFields,
@@ -90,6 +92,8 @@ pub fn decode(entry: &[u8]) -> Option<Completion> {
         0 => (Side::Send, false),
         1..=4 => (Side::Recv, false),
         13 => (Side::Send, true),
+        // libmlx5 posts the buffer again, and shows this to nobody.
+        14 if entry[54..56] == PAGE_FAULT_IN_SRQ => return None,
         14 => (Side::Recv, true),
         _ => return None,
     };

@@ -4,6 +4,8 @@
 mod buffer;
 mod cq;
 mod discovery;
+mod health;
+mod incarnation;
 pub mod netdev;
 mod user;
 
@@ -13,21 +15,22 @@ use tracer_common::{ABSENT, RingOffsets};
 
 use self::buffer::BufferFields;
 use self::cq::{CoreCqFields, Cq, EqFields};
+use self::health::{HealthFields, HealthReader};
+use self::incarnation::{DebugFields, Incarnations, InodeFields};
 use self::user::devx::DevxFields;
 use self::user::{UserFields, UserQueues};
 use super::mellanox;
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::{
-    CompletionQueue, Driver, DriverKind, DriverSpec, OpenedQp, Outstanding, RingReading, SendRing,
-    UntrackedQp, Visibility,
+    CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, RingReading,
+    SendRing, UntrackedQp, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::process::PageFields;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
-use crate::trace::DeviceFault;
 use crate::trace::codes::IbEvent;
 
 const MODULE: &str = "mlx5_ib";
@@ -38,6 +41,8 @@ pub const SPEC: DriverSpec = DriverSpec {
         QpFields::FIELDS,
         CqFields::FIELDS,
         HealthFields::FIELDS,
+        DebugFields::FIELDS,
+        InodeFields::FIELDS,
         BufferFields::FIELDS,
         CoreCqFields::FIELDS,
         EqFields::FIELDS,
@@ -94,24 +99,14 @@ offsets! {
     }
 }
 
-offsets! {
-    struct HealthFields in "mlx5_ib" {
-        core_device: "mlx5_ib_dev.mdev",
-        state: "mlx5_core_dev.state",
-        missed_checks: "mlx5_core_dev.priv.health.miss_counter",
-    }
-}
-
 const NO_USER_LAYOUT: &str =
     "the layout of mlx5_ib's user queues is not known; run \"qptrace layout --help\"";
-const DEVICE_INTERNAL_ERROR: u64 = 2;
-/// The count at which the driver logs that the device's health is compromised.
-const MISSED_CHECKS_LIMIT: u32 = 3;
 
 struct Mlx5 {
     qp: Rc<(QpFields, BufferFields)>,
     cq: Option<(CqFields, Rc<cq::Fields>)>,
-    health: Option<HealthFields>,
+    health: Option<HealthReader>,
+    incarnations: Option<Incarnations>,
     user: Option<UserQueues>,
     devx: Option<DevxFields>,
 }
@@ -123,7 +118,10 @@ impl Mlx5 {
             cq: CqFields::resolve(layout)
                 .ok()
                 .zip(cq::Fields::resolve(layout).ok()),
-            health: HealthFields::resolve(layout).ok(),
+            health: HealthReader::new(layout, symbols).ok(),
+            incarnations: DebugFields::resolve(layout)
+                .and_then(|debug| Ok(Incarnations(debug, InodeFields::resolve(layout)?)))
+                .ok(),
             user: UserQueues::new(layout, symbols).ok(),
             devx: DevxFields::resolve(layout).ok(),
         })
@@ -192,22 +190,18 @@ impl Driver for Mlx5 {
         }))
     }
 
-    fn fault(
-        &self,
-        memory: &dyn KernelMemory,
-        device: KernelAddress,
-    ) -> ReadResult<Option<DeviceFault>> {
-        let Some(fields) = self.health else {
-            return Ok(None);
-        };
-        let core = memory.pointer(device + fields.core_device)?;
-        let [state, missed] = memory.fields(core, [fields.state, fields.missed_checks])?;
-        // Dead firmware leaves the state as it was. Only the missed checks show it.
-        Ok(match (state, missed as u32) {
-            (DEVICE_INTERNAL_ERROR, _) => Some(DeviceFault::ErrorState),
-            (_, missed @ MISSED_CHECKS_LIMIT..) => Some(DeviceFault::MissedHealthChecks { missed }),
-            _ => None,
-        })
+    fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
+        let reader = self.health.as_ref().ok_or(Health::UNKNOWN)?;
+        reader.of_device(memory, device)
+    }
+
+    fn cards(&self, memory: &dyn KernelMemory) -> Vec<(String, Health)> {
+        let reader = self.health.as_ref();
+        reader.map_or_else(Vec::new, |reader| reader.of_cards(memory))
+    }
+
+    fn incarnation(&self, memory: &dyn KernelMemory, qp: KernelAddress) -> Option<u64> {
+        self.incarnations?.of(memory, qp)
     }
 
     fn untracked_qps(

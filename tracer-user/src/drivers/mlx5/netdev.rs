@@ -60,7 +60,6 @@ pub const SPEC: DriverSpec = DriverSpec {
     kind: DriverKind::Netdev(
         InterfaceSpec {
             // Ethernet ports, and their representors.
-            ops: &["mlx5e_netdev_ops", "mlx5e_netdev_ops_rep"],
             check: discovery::netdev::check,
             open: |layout, _| Ok(Box::new(Mlx5Netdevs::new(layout)?)),
         },

@@ -9,7 +9,7 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, SIGNAL_ON_REQUEST};
 use crate::rdma::ring_buffer::{Pages, RingBuffer};
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification, OpenedQp,
+    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
     Outstanding, RingReading, SendRing,
 };
 use crate::target::layout::offsets;
@@ -165,19 +165,15 @@ impl Driver for Mthca {
         }))
     }
 
-    fn fault(
-        &self,
-        memory: &dyn KernelMemory,
-        device: KernelAddress,
-    ) -> ReadResult<Option<DeviceFault>> {
+    fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
         let Some(fields) = self.0.device else {
-            return Ok(None);
+            return Err(Health::UNKNOWN);
         };
         // A device is listed before it is first active. Its PCI function points at it only then.
         let pci = memory.pointer(device + fields.pci)?;
         let started = memory.pointer(pci + fields.bound)? == device;
         let failed = started && memory.field(device, fields.active)? == 0;
-        Ok(failed.then_some(DeviceFault::ErrorState))
+        Ok(failed.then_some(DeviceFault::ErrorState).into())
     }
 }
 

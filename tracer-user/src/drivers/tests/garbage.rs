@@ -98,7 +98,7 @@ proptest! {
             if let Ok(index) = cq.consumer_index(&memory) {
                 let _ = (cq.waiting(&memory, index), cq.taken(&memory, index, u32::MAX));
             }
-            let _ = (cq.notification(&memory), node.driver.fault(&memory, node.device));
+            let _ = (cq.notification(&memory), node.driver.health(&memory, node.device));
             prop_assert!(node.memory.reads.get() < 10 * MAX_SCAN as usize);
         }
     }

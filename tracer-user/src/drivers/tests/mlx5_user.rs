@@ -342,6 +342,33 @@ fn a_reset_starts_the_ring_over() {
 }
 
 #[test]
+fn a_doorbell_overrules_a_state_that_devx_left_stale() {
+    let mut job = Job::new();
+    job.node
+        .set(job.qp.identity.address, "mlx5_ib_qp", &[("state", 1)]);
+    job.post(&[SIGNALED; 5]);
+    assert_eq!(job.node.look(&job.qp).1, outstanding(5, 5));
+}
+
+#[test]
+fn a_page_fault_in_an_srq_is_no_failure() {
+    let job = Job::new();
+    for (vendor, failures) in [(0x93, 0), (0x94, 1)] {
+        let entry = job.rings.complete(&job.node, QPN, 14, 0);
+        job.node.memory.write(entry + 54, &[vendor, 0x22]);
+        assert_eq!(job.node.completions(&job.qp)[1].len(), failures);
+    }
+}
+
+#[test]
+fn a_qp_with_no_send_ring_has_nothing_to_hide() {
+    let job = Job::new();
+    job.node
+        .set(job.qp.identity.address, "mlx5_ib_qp", &[("sq.wqe_cnt", 0)]);
+    assert_eq!(job.node.look(&job.qp).1, outstanding(0, 0));
+}
+
+#[test]
 fn what_cannot_be_read_says_why() {
     let job = Job::new();
     assert_eq!(job.why_unobserved(), "");

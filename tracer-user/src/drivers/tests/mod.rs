@@ -159,7 +159,10 @@ impl Node {
         self.set(
             cq,
             "ib_cq",
-            &[("device", self.device.0), ("comp_handler", 1)],
+            &[
+                ("device", self.device.0),
+                ("comp_handler", crate::synthetic::POLLING_HANDLER),
+            ],
         );
         let members = [
             ("device", self.device.0),
@@ -212,7 +215,7 @@ impl Node {
     }
 
     fn fault(&self) -> Option<DeviceFault> {
-        self.driver.fault(&self.memory, self.device).unwrap()
+        self.driver.health(&self.memory, self.device).unwrap().fault
     }
 
     /// Head, tail and whether all requests are signaled, as the probes find them.

@@ -274,3 +274,21 @@ fn a_path_is_named_by_its_lid_or_else_by_its_gid() {
     set("ib.dlid", &[1, 1]);
     assert_eq!(set("type", &[1]).unwrap(), "lid 257");
 }
+
+#[test]
+fn a_consumer_with_its_own_handler_may_leave_completions_for_later() {
+    let card = mlx4::Card::new(64, true);
+    card.post(7, &[false, true]);
+    card.complete(0x248, 0x4a);
+    card.arm(1, 2);
+    assert_eq!(verdicts(&card.node, &card.qp), [MissedInterrupt]);
+    let own_handler = synthetic::POLLING_HANDLER + 1;
+    card.node
+        .set(card.qp.send_cq, "ib_cq", &[("comp_handler", own_handler)]);
+    card.post(7, &[false, true]);
+    let findings = Watch::new(&card.node, &card.qp).after(3);
+    assert!(
+        findings.iter().all(|found| found.scope != Scope::Node),
+        "{findings:?}"
+    );
+}

@@ -6,6 +6,7 @@
 pub mod ib_device;
 mod ib_qp;
 pub mod object;
+mod port;
 mod rdma_cm;
 mod search;
 pub mod validate;
@@ -104,7 +105,7 @@ impl Step {
 }
 
 /// Each builds on those before it.
-const CORE_STEPS: &[&[Step]] = &[ib_device::STEPS, ib_qp::STEPS, rdma_cm::STEPS];
+const CORE_STEPS: &[&[Step]] = &[ib_device::STEPS, ib_qp::STEPS, port::STEPS, rdma_cm::STEPS];
 
 /// What has been found so far.
 #[derive(Clone, Debug, Default)]

@@ -70,7 +70,7 @@ fn core(search: &Search) -> Result<(), Miss> {
             .is_ok_and(|qp| {
                 let number = qp.identity.number.0;
                 let owns = |cq: KernelAddress| {
-                    cq.is_null() || core.is_polled_directly(search.memory, cq, &qp).is_ok()
+                    cq.is_null() || core.polling(search.memory, cq, &qp).is_ok()
                 };
                 // Only a user's QP has a task.
                 let task = search.memory.optional(qp.identity.address, task);

@@ -28,6 +28,11 @@ pub fn wall_offset_ns() -> i64 {
     (0..3).map(measure).min().map_or(0, |(_, offset)| offset)
 }
 
+/// What NTP has added to the time since boot. The kernel's log counts without it.
+pub fn slew_ns() -> i64 {
+    now().0 as i64 - read(ClockId::CLOCK_MONOTONIC_RAW).as_nanos() as i64
+}
+
 /// The CPU time that this process has used.
 pub fn cpu_time() -> Duration {
     read(ClockId::CLOCK_PROCESS_CPUTIME_ID)

@@ -109,6 +109,10 @@ impl Target for LiveTarget {
         clock::wall_offset_ns()
     }
 
+    fn log_lag_ns(&self) -> i64 {
+        clock::slew_ns()
+    }
+
     fn jiffies(&self) -> Jiffies {
         self.memory.raw().jiffies()
     }

@@ -44,6 +44,7 @@ pub fn pci_functions() -> Vec<PciFunction> {
             vendor: hex("vendor")?,
             device: hex("device")?,
             driver: link_name(&directory.join("driver")),
+            is_reserved: text("driver_override").is_some_and(|driver| driver != "(null)"),
             is_virtual: directory.join("physfn").is_symlink(),
         })
     };

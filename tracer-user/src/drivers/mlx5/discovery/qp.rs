@@ -15,7 +15,14 @@ pub const STEPS: &[Step] = &[
         rings,
     ),
     Step::new(MODULE, &["mlx5_ib_qp.state"], state),
-    Step::new(MODULE, &["mlx5_ib_qp.trans_qp.base.mqp"], core_qp),
+    Step::new(
+        MODULE,
+        &[
+            "mlx5_ib_qp.trans_qp.base.mqp",
+            "mlx5_ib_qp.trans_qp.base.mqp.dbg",
+        ],
+        core_qp,
+    ),
 ];
 
 const LEAST_SIZE: u32 = 2048;
@@ -173,10 +180,15 @@ fn core_qp(search: &Search) -> Found {
     const CORE_QP_WINDOW: u32 = 128;
     let entry = search.offset("ib_qp.res")?;
     let handlers = search.functions(MODULE, &["mlx5_ib_qp_event"]);
-    let (at, _) = samples(search)?.locate("a QP's hardware part", |qp, at| {
-        let has_handler =
-            || words(at..at + CORE_QP_WINDOW).any(|at| handlers.contains(&qp.word(at)));
-        at > entry && qp.word(at) == qp.address && has_handler()
+    let handler = |qp: &Object, at: u32| {
+        words(at..at + CORE_QP_WINDOW).find(|at| handlers.contains(&qp.word(*at)))
+    };
+    let (at, qps) = samples(search)?.locate("a QP's hardware part", |qp, at| {
+        at > entry && qp.word(at) == qp.address && handler(qp, at).is_some()
     })?;
-    Ok(vec![beside("mlx5_ib_qp.trans_qp.base.mqp", at + 8, 0)])
+    // The handler is followed by the QP's number and its entry in debugfs.
+    let handler = qps.iter().find_map(|qp| handler(qp, at));
+    let entry = handler.map(|handler| beside("mlx5_ib_qp.trans_qp.base.mqp.dbg", handler + 16, 8));
+    let core = beside("mlx5_ib_qp.trans_qp.base.mqp", at + 8, 0);
+    Ok(entry.into_iter().chain([core]).collect())
 }

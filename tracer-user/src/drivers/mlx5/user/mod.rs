@@ -15,7 +15,7 @@ use self::cq::UserCq;
 use self::ring::UserRing;
 use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::ring_buffer::{PAGE, Pages, RingBuffer};
-use crate::rdma::{CompletionQueue, OpenedQp};
+use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp};
 use crate::target::layout::offsets;
 use crate::target::process::ProcessMemory;
 use crate::target::{
@@ -161,15 +161,17 @@ impl UserQueues {
 
     fn open_ring(&self, memory: &dyn KernelMemory, qp: &Qp) -> ReadResult<OpenedQp> {
         let (f, address) = (&self.reader.fields, qp.identity.address);
-        if !matches!(
-            qp.qp_type,
-            QpType::RC | QpType::UC | QpType::UD | QpType::XRC_INI
-        ) {
-            return Ok(OpenedQp::Unobserved("user QPs of this type are not read"));
-        }
         let [umem, blocks] = memory.fields(address, [f.buffer, f.blocks])?;
-        if umem == 0 || blocks == 0 {
-            return Ok(OpenedQp::Unobserved("it has no send ring"));
+        if blocks == 0 {
+            return Ok(OpenedQp::Ring(Box::new(NoSendRing)));
+        }
+        if umem == 0
+            || !matches!(
+                qp.qp_type,
+                QpType::RC | QpType::UC | QpType::UD | QpType::XRC_INI
+            )
+        {
+            return Ok(OpenedQp::Unobserved("user QPs of this type are not read"));
         }
         let Some(cq) = self.cq(memory, qp.send_cq)? else {
             return Ok(OpenedQp::Unobserved(match f.cq_flags {

@@ -25,8 +25,6 @@ pub struct UserRing {
     cq: Rc<UserCq>,
     /// Reads until its pages are next checked.
     reads_left: u32,
-    /// They were checked since it last moved.
-    is_checked: bool,
     last: Option<Look>,
     /// How often it was seen to get on.
     progress: u32,
@@ -76,7 +74,6 @@ impl UserRing {
             cq,
             // Not all of a job's QPs in one pass.
             reads_left: 1 + qp.number.0 % CHECK_EVERY,
-            is_checked: false,
             last: None,
             progress: 0,
             max_requests: None,
@@ -88,17 +85,16 @@ impl UserRing {
     }
 
     /// A new QP may have this one's address and number. Another process's is noticed at once, and
-    /// the same process's before a stall is claimed, or else within a few reads.
+    /// the same process's at once while it is stuck, or else within a few reads.
     fn check_pages(&mut self, memory: &dyn KernelMemory, is_stuck: bool) -> ReadResult<()> {
         let (f, qp) = (&self.reader.fields, self.qp.address);
         let mut is_same = memory.field(qp, f.maker)? == self.pages.maker;
         self.reads_left = self.reads_left.saturating_sub(1);
-        if is_same && (self.reads_left == 0 || (is_stuck && !self.is_checked)) {
+        if is_same && (self.reads_left == 0 || is_stuck) {
             let cq = UserCq::open(memory, self.reader.clone(), memory.pointer(qp + f.send_cq)?)?;
             is_same = self.reader.send_pages(memory, qp)? == self.pages && cq.is_same_as(&self.cq);
             self.reads_left = CHECK_EVERY * u32::from(is_same);
         }
-        self.is_checked = is_stuck;
         is_same.then_some(()).ok_or(ReadError::Replaced)
     }
 
@@ -192,7 +188,9 @@ impl SendRing for UserRing {
         // Read before the head, so that whatever is posted later completes after it.
         let taken = self.cq.taken(memory)?;
         let (head, last) = (self.head(memory)?, self.last);
-        let is_unstarted = matches!(state, Some(QpState::Reset | QpState::Init | QpState::Rtr));
+        // A QP that was connected through DEVX keeps INIT as its state here, and sends all the same.
+        let is_unstarted = state == Some(QpState::Reset)
+            || (head == 0 && matches!(state, Some(QpState::Init | QpState::Rtr)));
         let mut look = Look {
             state,
             head,

@@ -1,0 +1,263 @@
+//! The findings so far, and which of them are news.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::finding::*;
+use super::progress::Since;
+use crate::trace::{BootTime, QueueId, QueueInfo, millis};
+
+/// A run may last for ever, so beyond this many that have ended, the least grave are let go.
+const KEPT_ENDED: usize = 4096;
+/// Yet this many of each gravity stay.
+const KEPT_OF_EACH: usize = 64;
+/// What comes back within this long of recovering is the same finding.
+const REPEATS_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Findings {
+    kept: BTreeMap<FindingId, Finding>,
+    made: u64,
+    news: BTreeSet<FindingId>,
+    /// By gravity, in the order of their ends.
+    ended: BTreeMap<u8, VecDeque<FindingId>>,
+    /// Of every finding that has ended, kept or not.
+    ended_scopes: BTreeSet<Scope>,
+}
+
+impl Finding {
+    pub(super) fn new(verdict: Verdict, scope: Scope, found: BootTime) -> Self {
+        Self {
+            id: FindingId(0),
+            parent: None,
+            verdict,
+            severity: Severity::Error,
+            scope,
+            found,
+            since: found,
+            count: 1,
+            ended: None,
+            queue: None,
+            device: None,
+            port: None,
+            lqpn: None,
+            generation: None,
+            qp_type: None,
+            owner: None,
+            peer: None,
+            pid: None,
+            netdev: None,
+            txq: None,
+            stalled_ms: None,
+            age_is_lower_bound: false,
+            outcome: Outcome::Ongoing,
+            evidence: Evidence::default(),
+        }
+    }
+
+    pub(super) fn on(self, device: &str, port: Option<u32>) -> Self {
+        Self {
+            device: Some(device.to_owned()),
+            port,
+            ..self
+        }
+    }
+
+    pub(super) fn begun(self, since: Since) -> Self {
+        Self {
+            since: since.t,
+            age_is_lower_bound: since.is_lower_bound,
+            ..self
+        }
+    }
+
+    pub(super) fn about(self, id: QueueId, info: &QueueInfo) -> Self {
+        let info = info.clone();
+        Self {
+            queue: Some(id),
+            device: Some(info.device),
+            port: info.port,
+            lqpn: info.lqpn,
+            generation: Some(info.generation),
+            qp_type: info.qp_type,
+            owner: info.owner,
+            peer: info.peer,
+            pid: info.pid,
+            netdev: info.netdev,
+            txq: info.txq,
+            ..self
+        }
+    }
+
+    /// What a reader must be told again if it changes. Ages and counts are not among it.
+    fn gist(&self) -> impl PartialEq + use<> {
+        let evidence = &self.evidence;
+        let arrived = (
+            evidence.history.is_some(),
+            evidence.port_readings.is_some(),
+            evidence.async_event.is_some(),
+            evidence.error.as_ref().map(|error| error.status),
+            evidence.repeats.map(|repeats| repeats.is_worse),
+        );
+        (
+            self.verdict,
+            self.severity,
+            self.scope,
+            self.parent,
+            self.outcome,
+            arrived,
+        )
+    }
+}
+
+impl Findings {
+    pub fn open(&mut self, finding: Finding) -> FindingId {
+        self.made += 1;
+        let id = FindingId(self.made);
+        self.kept.insert(id, Finding { id, ..finding });
+        self.news.insert(id);
+        id
+    }
+
+    /// Opens `finding` as one more time of the `last` about its subject, if that has just recovered.
+    pub fn open_again(&mut self, last: &mut Option<FindingId>, mut finding: Finding) -> FindingId {
+        let is_repeated = |earlier: &&mut Finding| {
+            (earlier.verdict, earlier.outcome) == (finding.verdict, Outcome::Recovered)
+                && earlier
+                    .ended
+                    .is_some_and(|end| finding.since.since(end) <= REPEATS_WITHIN)
+        };
+        let earlier = last.and_then(|id| self.kept.get_mut(&id));
+        let Some(earlier) = earlier.filter(is_repeated) else {
+            return *last.insert(self.open(finding));
+        };
+        let (id, lasted, before) = (
+            earlier.id,
+            earlier.stalled_ms.unwrap_or(0),
+            earlier.evidence.repeats,
+        );
+        finding.evidence.repeats = Some(Repeats {
+            earlier_total_ms: lasted
+                .saturating_add(before.map_or(0, |before| before.earlier_total_ms)),
+            earlier_longest_ms: lasted.max(before.map_or(0, |before| before.earlier_longest_ms)),
+            is_worse: false,
+            latest_onset: finding.since,
+        });
+        if let Some(ended) = self.ended.get_mut(&earlier.gravity())
+            && let Some(place) = ended.iter().rposition(|other| *other == id)
+        {
+            ended.remove(place);
+        }
+        *earlier = Finding {
+            id,
+            since: earlier.since,
+            count: earlier.count.saturating_add(1),
+            age_is_lower_bound: earlier.age_is_lower_bound,
+            // It stays as grave as it has been.
+            severity: earlier.severity,
+            ..finding
+        };
+        self.news.insert(id);
+        id
+    }
+
+    pub fn get(&self, id: FindingId) -> Option<&Finding> {
+        self.kept.get(&id)
+    }
+
+    pub fn revise(&mut self, id: FindingId, change: impl FnOnce(&mut Finding)) {
+        let Some(finding) = self.kept.get_mut(&id) else {
+            return;
+        };
+        let (before, verdict, severity) = (finding.gist(), finding.verdict, finding.severity);
+        change(finding);
+        if let Some(repeats) = &mut finding.evidence.repeats {
+            finding.severity = finding.severity.max(severity);
+            repeats.is_worse |= (finding.verdict, finding.severity) != (verdict, severity)
+                || finding.stalled_ms > Some(repeats.earlier_longest_ms.saturating_mul(2));
+        }
+        if finding.gist() != before {
+            self.news.insert(id);
+        }
+    }
+
+    pub fn revise_if(&mut self, held: Option<FindingId>, change: impl FnOnce(&mut Finding)) {
+        if let Some(id) = held {
+            self.revise(id, change);
+        }
+    }
+
+    /// Brings the age of a stall up to `t`.
+    pub fn age(&mut self, held: Option<FindingId>, t: BootTime) {
+        self.revise_if(held, |finding| {
+            finding.stalled_ms = Some(millis(t.since(finding.latest_onset())))
+        });
+    }
+
+    /// Ends the finding, if there is one, and forgets it in its holder.
+    pub fn end(&mut self, held: &mut Option<FindingId>, outcome: Outcome, t: BootTime) {
+        let Some(finding) = held.take().and_then(|id| self.kept.get_mut(&id)) else {
+            return;
+        };
+        (finding.outcome, finding.ended) = (outcome, Some(t));
+        let lasted = millis(t.since(finding.latest_onset()));
+        finding.stalled_ms = finding.stalled_ms.and(Some(lasted));
+        self.news.insert(finding.id);
+        let ended = self.ended.entry(finding.gravity()).or_default();
+        ended.push_back(finding.id);
+        self.ended_scopes.insert(finding.scope);
+    }
+
+    /// A driver makes up completions for a dead adapter, and a pass shows those before the death.
+    pub fn revoke_recoveries(&mut self, device: &str) {
+        for id in &self.news {
+            if let Some(finding) = self.kept.get_mut(id)
+                && finding.outcome == Outcome::Recovered
+                && finding.device.as_deref() == Some(device)
+            {
+                finding.outcome = Outcome::Flushed;
+            }
+        }
+    }
+
+    pub fn rename_device(&mut self, from: &str, to: &str) {
+        let devices = self
+            .kept
+            .values_mut()
+            .flat_map(|finding| &mut finding.device);
+        devices
+            .filter(|device| *device == from)
+            .for_each(|device| to.clone_into(device));
+    }
+
+    pub fn take_news(&mut self) -> Vec<Finding> {
+        let news = std::mem::take(&mut self.news);
+        let news = news.iter().filter_map(|id| self.kept.get(id));
+        let news = news.cloned().collect();
+        let ended: usize = self.ended.values().map(VecDeque::len).sum();
+        let mut excess = ended.saturating_sub(KEPT_ENDED);
+        for ended in self.ended.values_mut() {
+            // The first and the last say most.
+            let count = excess.min(ended.len().saturating_sub(KEPT_OF_EACH));
+            let from = (ended.len() - count) / 2;
+            ended
+                .drain(from..from + count)
+                .for_each(|id| drop(self.kept.remove(&id)));
+            excess -= count;
+        }
+        news
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Finding> {
+        self.kept.values()
+    }
+
+    pub fn left_out(&self) -> u64 {
+        self.made - self.kept.len() as u64
+    }
+
+    pub fn scopes(&self) -> BTreeSet<Scope> {
+        let kept = self.all().map(|finding| finding.scope);
+        kept.chain(self.ended_scopes.iter().copied()).collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! What is known of one port: whether it is up, whether it sends, and whether it is answered.
+
+mod counters;
+mod down;
+mod stalled;
+
+use self::counters::Counters;
+use super::finding::*;
+use super::findings::Findings;
+use crate::trace::{BootTime, Link, PortReading, QueueInfo, Settings};
+
+const ACTIVE: &str = "ACTIVE";
+
+#[derive(Default)]
+pub struct Port {
+    state: Option<String>,
+    ethernet: bool,
+    bonded: bool,
+    counters: Counters,
+    /// When a send last left it, when one of a consumer did, and when another host last answered one.
+    last_sent: Option<BootTime>,
+    last_used: Option<BootTime>,
+    last_answered: Option<BootTime>,
+    down: down::Down,
+    stalled: stalled::Stalled,
+}
+
+/// Where and when a port is judged.
+pub struct PortMoment<'a> {
+    pub t: BootTime,
+    pub settings: &'a Settings,
+    pub device: &'a str,
+    pub number: u32,
+    /// The adapter's `device-fatal`.
+    pub fatal: Option<FindingId>,
+}
+
+impl Port {
+    pub fn take_link(&mut self, link: &Link, t: BootTime, is_first_look: bool) {
+        (self.ethernet, self.bonded) = (link.ethernet, link.bonded);
+        self.take_state(&link.state, t, is_first_look);
+    }
+
+    /// An event says at once what the core's cache says a moment later.
+    pub fn take_event(&mut self, event: &str, t: BootTime) {
+        match event {
+            "PORT_ERR" => self.take_state("DOWN", t, false),
+            "PORT_ACTIVE" => self.take_state(ACTIVE, t, false),
+            _ => {}
+        }
+    }
+
+    fn take_state(&mut self, state: &str, t: BootTime, is_first_look: bool) {
+        self.down
+            .follow(state.starts_with(ACTIVE), t, is_first_look);
+        self.state = Some(state.to_owned());
+    }
+
+    pub fn take_reading(&mut self, reading: PortReading) {
+        self.counters.take(reading);
+    }
+
+    /// A send of this queue has completed, and well.
+    pub fn note_completion(&mut self, queue: &QueueInfo, t: BootTime) {
+        if queue.is_local() {
+            return;
+        }
+        self.last_sent = Some(t);
+        if !queue.is_management() {
+            self.last_used = Some(t);
+        }
+        // NCCL connects a QP to itself, and only the connection manager would tell us so.
+        if queue.may_retry() && (!queue.user || queue.loopback.is_some()) {
+            self.last_answered = Some(t);
+        }
+    }
+
+    /// Whether another host has lately answered over the one cable that all its queues use.
+    pub fn is_answered(&self, after: Option<BootTime>, now: BootTime, settings: &Settings) -> bool {
+        !self.bonded
+            && !self.is_down()
+            && self.last_answered > after
+            && self
+                .last_answered
+                .is_some_and(|at| now.since(at) < settings.stall_after())
+    }
+
+    fn sends(&self, stalled_since: BootTime, now: BootTime, settings: &Settings) -> bool {
+        let stall_after = settings.stall_after();
+        self.last_sent.is_some_and(|at| now.since(at) < stall_after)
+            || self.counters.show_sending(stalled_since, stall_after)
+    }
+
+    /// What it says of a queue that has stood since then.
+    pub fn evidence(
+        &self,
+        stalled_since: BootTime,
+        now: BootTime,
+        settings: &Settings,
+    ) -> LinkEvidence {
+        LinkEvidence {
+            state: self.state.clone(),
+            ethernet: self.ethernet,
+            bonded: self.bonded,
+            sends: self.sends(stalled_since, now, settings),
+            lacks_credits: !self.ethernet && self.counters.show_no_credits(stalled_since),
+        }
+    }
+
+    /// Whether to ask the adapter about it, for a queue that has stood since then.
+    pub fn wants_readings(&self, stalled_since: BootTime) -> bool {
+        self.counters.pair(stalled_since).is_none() || self.stalled.has_several
+    }
+
+    pub fn attach_readings(&self, held: Option<FindingId>, findings: &mut Findings) {
+        findings.revise_if(held, |finding| {
+            if finding.evidence.port_readings.is_none() {
+                let pair = self.counters.pair(finding.latest_onset());
+                finding.evidence.port_readings = pair.map(|pair| pair.to_vec());
+            }
+        });
+    }
+}
+
+impl LinkEvidence {
+    /// Whether the switch can be holding back even a datagram, for a fault that lies elsewhere.
+    pub fn may_be_held_back(&self) -> bool {
+        self.ethernet || self.lacks_credits
+    }
+}

@@ -1,0 +1,130 @@
+//! A finding in words: a sentence, its evidence, and what to do next. It claims no more than the
+//! evidence shows. The text may hold names from outside, which each output must make safe.
+
+mod adapter;
+mod queue;
+
+pub use self::adapter::port;
+use super::names::{self, counted};
+use crate::detect::{Finding, Outcome, Verdict};
+
+pub struct Prose {
+    pub headline: String,
+    pub evidence: Vec<String>,
+    /// Begins by saying whether it is read-only or disruptive.
+    pub next: String,
+}
+
+pub fn headline(finding: &Finding) -> String {
+    let evidence = &finding.evidence;
+    let at_least = if finding.age_is_lower_bound && finding.count == 1 {
+        "at least "
+    } else {
+        ""
+    };
+    let age = format!(
+        "{at_least}{}",
+        names::millis(finding.stalled_ms.unwrap_or(0))
+    );
+    let what = match finding.verdict {
+        Verdict::NoCompletions => format!("no completions for {age}"),
+        Verdict::MissedInterrupt => format!("a completion has waited {age} for its interrupt"),
+        Verdict::NotPolled => format!("a completion has waited {age} to be polled"),
+        Verdict::UnsignaledFull => format!("full of unsignaled requests for {age}"),
+        Verdict::NoProgress => format!("no progress for {age}"),
+        Verdict::DrainStuck => format!("still not flushed after {age}"),
+        Verdict::DeviceStalled => format!("no completions on any queue for {age}"),
+        Verdict::PortDown => format!("its port has not been active for {age}"),
+        Verdict::TxTimeout => match evidence.unobserved_ms {
+            Some(span) => format!(
+                "the kernel's watchdog timed out somewhere in {} that were not observed",
+                names::millis(span)
+            ),
+            None => "the kernel's watchdog timed out".to_owned(),
+        },
+        Verdict::DeviceFatal => adapter::fatal_error(finding),
+        Verdict::QpError => match (&evidence.error, &evidence.async_event) {
+            (Some(error), _) if !error.cause_overwritten => format!("failed: {}", error.meaning),
+            (_, Some(event)) => format!("failed: the adapter reported {event}"),
+            _ => "failed, and the cause is no longer in its completion queue".to_owned(),
+        },
+        Verdict::PciProbeFailed => adapter::failed_probe(evidence),
+    };
+    let when = match (evidence.from_log, finding.count) {
+        (Some(true), _) => format!(
+            ", {} ago",
+            names::duration(finding.found.since(finding.since))
+        ),
+        (_, 1) => String::new(),
+        (_, count) => format!(", the last of {count} times"),
+    };
+    format!("{}: {what}{when}", names::subject(finding))
+}
+
+/// How it ended, if it has.
+pub fn ending(finding: &Finding) -> Option<String> {
+    let evidence = &finding.evidence;
+    let how = match finding.outcome {
+        Outcome::Ongoing => return None,
+        // When it ended is not known, and may not have been how.
+        _ if evidence.from_log.is_some() || evidence.unobserved_ms.is_some() => {
+            return Some(format!("{} is past that now", names::subject(finding)));
+        }
+        Outcome::Recovered => "recovered",
+        Outcome::Flushed => "was flushed, which is no recovery,",
+        Outcome::Reset if finding.netdev.is_some() => {
+            "was reopened with empty rings, which is no recovery,"
+        }
+        Outcome::Reset => "was reset, which is no recovery,",
+        Outcome::Destroyed => "was destroyed",
+    };
+    let lasted = names::duration(finding.ended?.since(finding.latest_onset()));
+    Some(format!("{} {how} after {lasted}", names::subject(finding)))
+}
+
+pub fn prose(finding: &Finding) -> Prose {
+    let (mut evidence, next) = match finding.verdict {
+        Verdict::NoCompletions => queue::no_completions(finding),
+        Verdict::MissedInterrupt => queue::missed_interrupt(&finding.evidence),
+        Verdict::NotPolled => queue::not_polled(finding),
+        Verdict::UnsignaledFull => queue::unsignaled_full(finding),
+        Verdict::NoProgress => queue::no_progress(&finding.evidence),
+        Verdict::QpError => queue::qp_error(finding),
+        Verdict::DrainStuck => queue::drain_stuck(finding),
+        Verdict::TxTimeout => queue::tx_timeout(finding),
+        Verdict::DeviceStalled => adapter::device_stalled(finding),
+        Verdict::DeviceFatal => adapter::device_fatal(&finding.evidence),
+        Verdict::PortDown => adapter::port_down(finding),
+        Verdict::PciProbeFailed => adapter::no_driver(finding),
+    };
+    evidence.extend(finding.evidence.repeats.map(|repeats| {
+        format!(
+            "The earlier times lasted {} in all, and at most {}.",
+            names::millis(repeats.earlier_total_ms),
+            names::millis(repeats.earlier_longest_ms)
+        )
+    }));
+    evidence.extend(queue::failed_posts(&finding.evidence));
+    evidence.extend(finding.evidence.earlier_timeouts.map(|count| {
+        format!(
+            "The watchdog had timed out on it {} before we came.",
+            counted(count, "time")
+        )
+    }));
+    evidence.extend(port(&finding.evidence));
+    Prose {
+        headline: headline(finding),
+        evidence,
+        next: format!("Next {next}"),
+    }
+}
+
+type Story = (Vec<String>, String);
+
+fn story<const N: usize>(lines: [Option<String>; N], next: impl Into<String>) -> Story {
+    (lines.into_iter().flatten().collect(), next.into())
+}
+
+fn said(text: &str) -> Option<String> {
+    Some(text.to_owned())
+}
