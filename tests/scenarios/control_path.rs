@@ -12,7 +12,8 @@ fn failed_probe(kernel: Kernel) -> Run {
         modprobe mlx4_core
         await_finding pci-probe-failed 15 || true
         stop_watch
-        scan
+        start_rxe
+        scan --fail-on node
     ",
     )
 }
@@ -75,10 +76,13 @@ scenarios! {
         assert_eq!(watch.status, 1);
     }
 
-    fn scan_shows_a_card_with_no_driver(kernel) {
+    fn a_later_scan_finds_the_failed_probe_beside_a_working_device(kernel) {
         let scan = failed_probe(kernel).report("scan");
-        assert!(scan.summary.to_string().contains("0000:00:03.0"), "{:#}", scan.summary);
-        assert_ne!(scan.status, 0);
+        assert_has!(scan.only_finding(), {
+            "verdict": "pci-probe-failed", "scope": "node",
+            "evidence": {"driver": "mlx4_core", "pci_address": "0000:00:03.0", "errno": -11, "from_log": true},
+        });
+        assert_eq!(scan.status, 1);
     }
 
     fn watch_finds_a_stuck_drain_and_its_end(kernel) {

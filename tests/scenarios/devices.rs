@@ -16,17 +16,13 @@ const WITH_DATAGRAMS: Case = Case {
     shape: "qps=6 ud=1",
     script: STALL_ALL,
 };
-const SEVERAL_PEERS: Case = Case {
-    shape: "qps=6 peers=3",
-    script: STALL_ALL,
-};
 const ONE_PEER: Case = Case {
     shape: "qps=6",
     script: STALL_ALL,
 };
 const SERIES: Series = Series {
     watch_args: "",
-    cases: &[WITH_DATAGRAMS, SEVERAL_PEERS, ONE_PEER],
+    cases: &[WITH_DATAGRAMS, ONE_PEER],
 };
 
 #[track_caller]
@@ -58,6 +54,27 @@ fn dead_firmware(kernel: Kernel) -> Run {
     )
 }
 
+/// Soft-RoCE stands for the node's other card.
+fn left_the_bus(kernel: Kernel) -> Run {
+    MLX5.then_reboot().run(
+        kernel,
+        r#"
+        load_rxe dummy; ip link add d0 type dummy; rdma link add rxe0 type rxe netdev d0
+        start_load qps=2
+        qp 1 qpn >refusing.qpn
+        start_watch --stall-after 500ms
+        card stall_qpn "$(qp 0 qpn)"; qp 0 post 3
+        await_finding no-completions
+        card leave_bus 1
+        await_log 'Fatal error' 10
+        qp 1 post 4
+        await 200 test ! -e /sys/class/infiniband/mlx5_0
+        stop_watch
+        scan --fail-on node --recent 0
+    "#,
+    )
+}
+
 scenarios! {
     fn queues_that_stop_with_a_datagram_queue_are_one_story(kernel) {
         let run = SERIES.run(kernel, &WITH_DATAGRAMS);
@@ -75,8 +92,15 @@ scenarios! {
         assert_eq!(first["port_xmit_data"], second["port_xmit_data"], "nothing was sent in between");
     }
 
-    fn queues_that_stop_to_several_peers_are_one_story(kernel) {
-        assert_one_story(&SERIES.run(kernel, &SEVERAL_PEERS).report("watch"), 6);
+    fn queues_that_stop_to_several_addresses_accuse_it_once_it_sends_no_retry(kernel) {
+        let run = MLX5.run(kernel, "
+            start_load qps=6 peers=3
+            card stall_qpn -1; load post 3
+            scan
+            record watch qptrace watch --json --attach none --rc-stall-after 4s --duration 8s
+        ");
+        assert_eq!(run.report("scan").findings(json!({"scope": "unknown"})).len(), 6);
+        assert_one_story(&run.report("watch"), 6);
     }
 
     fn queues_that_stop_to_one_peer_do_not_accuse_the_adapter(kernel) {
@@ -119,14 +143,22 @@ scenarios! {
         assert!(run.duration("scan") <= 3.0, "scan took {:.2}s", run.duration("scan"));
     }
 
-    fn watch_finds_a_card_that_left_the_bus(kernel) {
-        let run = MLX5.then_reboot().run(kernel, "
-            start_watch
-            card leave_bus 1
-            await_finding device-fatal || true
-            stop_watch
-        ");
-        let watch = run.report("watch");
+    fn watch_finds_a_card_that_left_the_bus_and_nothing_on_it_recovers(kernel) {
+        let watch = left_the_bus(kernel).report("watch");
         assert_has!(watch.finding(json!({"verdict": "device-fatal"})), {"device": "mlx5_0", "scope": "node"});
+        assert!(!watch.findings(json!({"verdict": "no-completions"})).is_empty());
+        assert_eq!(watch.findings(json!({"outcome": "recovered"})), [&Value::Null; 0]);
+    }
+
+    fn posts_that_a_dead_card_refuses_are_counted(kernel) {
+        let run = left_the_bus(kernel);
+        let queue = json!({"lqpn": run.number("refusing.qpn"), "device": "mlx5_0"});
+        assert_has!(run.report("watch").queue(queue), {"send": {"post_errors": 4, "post_errnos": {"EIO": 4}}});
+    }
+
+    fn scan_finds_that_one_of_two_cards_is_gone(kernel) {
+        let scan = left_the_bus(kernel).report("scan");
+        assert_has!(scan.only_finding(), {"verdict": "device-fatal", "scope": "node", "outcome": "ongoing"});
+        assert_eq!(scan.status, 1);
     }
 }

@@ -9,9 +9,11 @@ use crate::harness::prelude::*;
 const STATES: [&str; 6] = ["idle", "busy", "enhanced", "used", "ethernet", "soft"];
 
 /// One path from each step of the search, and the state by which it must have been found.
-const EXPECTED: [(&str, &str); 19] = [
+const EXPECTED: [(&str, &str); 21] = [
     ("ib_wc", "idle"),
     ("ib_device.name", "idle"),
+    ("ib_port_data.cache.port_state", "idle"),
+    ("mlx5_ib_qp.trans_qp.base.mqp.dbg", "idle"),
     ("ib_qp.qp_num", "idle"),
     ("ib_qp.port", "idle"),
     ("ib_qp.qp_context", "idle"),

@@ -2,6 +2,8 @@
 
 mod harness;
 
+mod blame;
+mod blindness;
 mod check;
 mod control_path;
 mod counts;
@@ -16,6 +18,7 @@ mod layout_files;
 mod memory_gate;
 mod no_btf;
 mod outcomes;
+mod past;
 mod probe_kinds;
 mod probe_pace;
 mod recording;

@@ -134,7 +134,10 @@ scenarios! {
 
     fn completions_wait_unreported_until_their_process_is_stopped(kernel) {
         let run = misbehaviour(kernel);
-        run.report("computing").assert_healthy();
+        let computing = run.report("computing");
+        computing.assert_no_finding();
+        assert_has!(computing.queue(noted(&run, "job0")), {"state": "unobserved"});
+        assert_eq!(computing.status, 3);
         let stopped = run.report("stopped");
         assert_eq!(stopped.only_finding(), stopped.finding(noted(&run, "job0")));
         assert_has!(stopped.only_finding(), {"verdict": "not-polled", "scope": "job"});
@@ -198,11 +201,13 @@ scenarios! {
             tell_job devx
             echo "$REPLY" >job1.qpn
             scan "${quick[@]}"
+            record node qptrace scan --fail-on node "${quick[@]}"
         "#));
         let scan = run.report("scan");
         assert_has!(scan.queue(noted(&run, "job0")), {"state": "idle"});
         assert_has!(scan.queue(noted(&run, "job1")), {"state": "unobserved", "owner": "vm-job"});
         assert!(scan.summary["coverage"]["unobserved"].to_string().contains("DEVX"));
+        assert_eq!([scan.status, run.status("node")], [3, 0]);
     }
 
     fn soft_roce_lists_the_peer_and_sees_even_an_unsignaled_request_stall(kernel) {

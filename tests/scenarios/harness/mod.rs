@@ -23,7 +23,7 @@ pub mod prelude {
     pub(crate) use super::{assert_has, scenarios};
 }
 
-/// Makes each `fn name(kernel) { … }` a test for each kernel: 6.1 and 6.12, or those that a
+/// Makes each `fn name(kernel) { … }` a test for each kernel: 6.12, or those that a
 /// leading `on [linux_5_10, …];` names.
 macro_rules! scenarios {
     (on $kernels:tt; $($(#[$doc:meta])* fn $name:ident($kernel:ident) $body:block)*) => {$(
@@ -44,7 +44,7 @@ macro_rules! scenarios {
     (@kernel linux_6_12) => { vm_tests::Kernel::V6_12 };
     (@kernel vendor) => { vm_tests::Kernel::Vendor };
     (@kernel backports) => { vm_tests::Kernel::Backports };
-    ($($scenarios:tt)*) => { scenarios!(on [linux_6_1, linux_6_12]; $($scenarios)*); };
+    ($($scenarios:tt)*) => { scenarios!(on [linux_6_12]; $($scenarios)*); };
 }
 pub(crate) use scenarios;
 

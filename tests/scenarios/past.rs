@@ -1,0 +1,72 @@
+//! What a scan makes of things that happened before it.
+
+use crate::harness::prelude::*;
+
+fn timed_out(kernel: Kernel) -> Run {
+    MLX5.then_replug().run(
+        kernel,
+        "
+        start_watch --attach none
+        card stall_qpn -1; broadcast 400
+        await_log 'ib0: transmit timeout' 40
+        await_finding tx-timeout
+        mend_card; nap 60
+        stop_watch
+        scan --recent 5m --fail-on node --stall-after 200ms
+        record old qptrace scan --json --recent 30s --stall-after 200ms
+    ",
+    )
+}
+
+/// Soft-RoCE stands for the node's other card.
+fn without_its_driver(kernel: Kernel) -> Run {
+    FRESH_BOOT.run(
+        kernel,
+        r#"
+        card=/sys/bus/pci/devices/0000:00:03.0
+        look() { record "$1" qptrace scan --json --stall-after 100ms; }
+        start_rxe; plug_card
+        look untried
+        echo vfio-pci >$card/driver_override
+        look reserved
+        echo >$card/driver_override
+        modprobe mlx5_core
+        echo 0000:00:03.0 >$card/driver/unbind
+        look unbound
+    "#,
+    )
+}
+
+scenarios! {
+    on [linux_6_1, linux_6_12];
+
+    fn a_timeout_of_a_minute_ago_counts_within_recent(kernel) {
+        let run = timed_out(kernel);
+        let scan = run.report("scan");
+        assert_has!(scan.only_finding(), {"verdict": "tx-timeout", "netdev": "ib0", "scope": "node"});
+        assert!(scan.only_finding()["message"].to_string().contains("1m0"), "{:#}", scan.only_finding());
+        assert_eq!(scan.status, 1);
+        run.assert_replays("scan");
+        run.report("old").assert_healthy();
+    }
+
+    fn with_no_probe_a_timeout_still_has_the_stuck_ring(kernel) {
+        let watch = timed_out(kernel).report("watch");
+        assert_has!(watch.findings(json!({"verdict": "tx-timeout"}))[0], {"evidence": {"ring": {"outstanding": 128}}});
+    }
+}
+
+scenarios! {
+    fn a_second_card_that_no_driver_has_tried_is_a_finding(kernel) {
+        let scan = without_its_driver(kernel).report("untried");
+        assert_has!(scan.only_finding(), {"verdict": "pci-probe-failed", "evidence": {"pci_address": "0000:00:03.0"}});
+    }
+
+    fn a_card_that_is_reserved_or_was_unbound_is_none(kernel) {
+        for name in ["reserved", "unbound"] {
+            let scan = without_its_driver(kernel).report(name);
+            scan.assert_healthy();
+            assert_has!(scan.summary["unbound_cards"][0], {"reason": {"cause": "on-purpose"}});
+        }
+    }
+}
