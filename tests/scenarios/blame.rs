@@ -72,6 +72,7 @@ scenarios! {
                 nap 0.6
                 kill -STOP $watch_pid; load remake 1; load post 3; kill -CONT $watch_pid
             done
+            nap 0.6
             stop_watch
         "#);
         let watch = run.report("watch");

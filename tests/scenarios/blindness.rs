@@ -76,15 +76,15 @@ scenarios! {
 
     fn a_job_that_fails_and_exits_between_two_samples_is_not_cleared(kernel) {
         let run = MLX5.run(kernel, &format!(r#"{}
-            card first_qpn 700
-            card fail_qpn 700
-            record seen qptrace watch --json --attach none --interval 2s -- \
-                sh -c "(sleep 2.5; echo run 1) | $JOB"
+            fail() {{
+                await 10 test -s numbers; read -r qpn _ <numbers
+                card fail_qpn "$qpn"; nap 2.5; echo run 1
+            }}
+            record seen qptrace watch --json --attach none --interval 2s -- sh -c "$JOB >numbers" < <(fail)
             record unseen qptrace watch --json --interval 10s -- sh -c "$JOB </dev/null; exit 1"
-            card first_qpn 0
         "#, *JOB));
         let error = json!({"error": {"name": "RETRY_EXC_ERR"}});
-        assert_has!(run.report("seen").only_finding(), {"verdict": "qp-error", "lqpn": 700, "evidence": error});
+        assert_has!(run.report("seen").only_finding(), {"verdict": "qp-error", "owner": "vm-job", "evidence": error});
         assert_eq!(run.report("unseen").status, 3);
     }
 
