@@ -86,8 +86,6 @@ scenarios! {
 }
 
 scenarios! {
-    on [linux_6_12];
-
     fn two_instances_both_count_exactly_and_one_outlives_the_other(kernel) {
         let run = MLX5.run(kernel, "
             start_load

@@ -167,15 +167,6 @@ scenarios! {
         assert_has!(first_stall(&scan), {"age_is_lower_bound": true});
     }
 
-    fn classic_timeout_is_tied_to_the_stall(kernel) {
-        let run = flooded_classic(kernel);
-        assert_timeout_is_tied_to_the_stall(&run, classic_queue(&run.report("watch")));
-    }
-
-    fn classic_reopening_is_not_recovery(kernel) {
-        assert_never_recovered(&flooded_classic(kernel), kernel);
-    }
-
     fn classic_timeout_shows_in_a_later_scan(kernel) {
         let scan = flooded_classic(kernel).report("scan");
         assert_shows_past_timeouts(&scan, 0);
@@ -222,14 +213,6 @@ scenarios! {
         assert_has!(first_stall(&scan), {"age_is_lower_bound": true});
     }
 
-    fn enhanced_timeout_is_tied_to_the_stall(kernel) {
-        assert_timeout_is_tied_to_the_stall(&flooded_enhanced(kernel), enhanced_queue());
-    }
-
-    fn enhanced_reopening_is_not_recovery(kernel) {
-        assert_never_recovered(&flooded_enhanced(kernel), kernel);
-    }
-
     fn enhanced_timeout_shows_in_a_later_scan(kernel) {
         let scan = flooded_enhanced(kernel).report("scan");
         assert_shows_past_timeouts(&scan, 1);
@@ -256,5 +239,27 @@ layout_scenarios! {
         assert_timeout_is_tied_to_the_stall(&flooded_enhanced(kernel), enhanced_queue());
         let run = flooded_classic(kernel);
         assert_timeout_is_tied_to_the_stall(&run, classic_queue(&run.report("watch")));
+    }
+}
+
+// On 6.1 the watchdog fires after a second, and classic IPoIB is not reopened.
+scenarios! {
+    on [linux_6_1, linux_6_12];
+
+    fn classic_timeout_is_tied_to_the_stall(kernel) {
+        let run = flooded_classic(kernel);
+        assert_timeout_is_tied_to_the_stall(&run, classic_queue(&run.report("watch")));
+    }
+
+    fn classic_reopening_is_not_recovery(kernel) {
+        assert_never_recovered(&flooded_classic(kernel), kernel);
+    }
+
+    fn enhanced_timeout_is_tied_to_the_stall(kernel) {
+        assert_timeout_is_tied_to_the_stall(&flooded_enhanced(kernel), enhanced_queue());
+    }
+
+    fn enhanced_reopening_is_not_recovery(kernel) {
+        assert_never_recovered(&flooded_enhanced(kernel), kernel);
     }
 }

@@ -131,8 +131,6 @@ scenarios! {
 }
 
 scenarios! {
-    on [linux_6_12];
-
     fn file_from_btf_on_another_machine_serves_the_node(kernel) {
         let run = MLX5.run(kernel, "
             cat /sys/kernel/btf/vmlinux >vmlinux.btf

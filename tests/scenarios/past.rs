@@ -38,8 +38,6 @@ fn without_its_driver(kernel: Kernel) -> Run {
 }
 
 scenarios! {
-    on [linux_6_1, linux_6_12];
-
     fn a_timeout_of_a_minute_ago_counts_within_recent(kernel) {
         let run = timed_out(kernel);
         let scan = run.report("scan");
@@ -54,9 +52,7 @@ scenarios! {
         let watch = timed_out(kernel).report("watch");
         assert_has!(watch.findings(json!({"verdict": "tx-timeout"}))[0], {"evidence": {"ring": {"outstanding": 128}}});
     }
-}
 
-scenarios! {
     fn a_second_card_that_no_driver_has_tried_is_a_finding(kernel) {
         let scan = without_its_driver(kernel).report("untried");
         assert_has!(scan.only_finding(), {"verdict": "pci-probe-failed", "evidence": {"pci_address": "0000:00:03.0"}});

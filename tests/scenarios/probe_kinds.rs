@@ -47,11 +47,16 @@ fn assert_both_kinds_agree(kernel: Kernel, arguments: &str) {
 }
 
 scenarios! {
-    fn both_kinds_of_probe_count_alike(kernel) {
-        assert_both_kinds_agree(kernel, "");
-    }
-
     fn both_kinds_of_return_probe_count_errors_alike(kernel) {
         assert_both_kinds_agree(kernel, "--exact-errors");
+    }
+}
+
+// Before 6.2 a probe reads memory through a helper.
+scenarios! {
+    on [linux_6_1, linux_6_12];
+
+    fn both_kinds_of_probe_count_alike(kernel) {
+        assert_both_kinds_agree(kernel, "");
     }
 }

@@ -18,7 +18,9 @@ scenarios! {
             assert_has!(counts, {"send": {"posted": 15, "signaled": 3, "completed": 3}});
         }
     }
+}
 
+scenarios! {
     fn waiting_for_a_message_ends_only_its_own_reader(kernel) {
         let run = MLX5.run(kernel, r#"
             sleep 1000 &

@@ -36,6 +36,11 @@ scenarios! {
         let completed: u64 = queues.iter().filter_map(|queue| queue["recv"]["completed"].as_u64()).sum();
         assert!(completed >= 200, "only {completed} responses in {queues:#?}");
     }
+}
+
+// The driver's queues and its tasks were reworked between these.
+scenarios! {
+    on [linux_6_1, linux_6_12];
 
     /// Each read is a registration, a signaled command and a response.
     fn posts_and_completions_are_counted_exactly(kernel) {

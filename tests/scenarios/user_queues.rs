@@ -143,16 +143,6 @@ scenarios! {
         assert_has!(stopped.only_finding(), {"verdict": "not-polled", "scope": "job"});
     }
 
-    fn counters_that_wrap_and_a_fork_give_no_finding_of_their_own(kernel) {
-        let run = misbehaviour(kernel);
-        let watch = run.report("watch");
-        let mut verdicts: Vec<_> = watch.findings(json!({})).iter().filter_map(|found| found["verdict"].as_str()).collect();
-        verdicts.sort_unstable();
-        assert_eq!(verdicts, ["no-completions", "not-polled", "qp-error", "unsignaled-full"]);
-        let ring = json!({"head": 70_008 % 65_536, "tail": 70_003 % 65_536});
-        assert_has!(watch.finding(json!({"verdict": "no-completions"})), {"outcome": "recovered", "evidence": {"ring": ring}});
-    }
-
     fn a_watch_learns_the_peer_of_a_qp_that_it_sees_connected(kernel) {
         let run = killed_jobs(kernel);
         assert_has!(run.report("watch").queue(noted(&run, "ib_write_bw")), {"peer": "lid 1"});
@@ -222,8 +212,6 @@ scenarios! {
 }
 
 scenarios! {
-    on [linux_6_12];
-
     fn an_mpi_job_is_quiet_until_its_traffic_stops(kernel) {
         host::install(&["libucx0", "netpipe-openmpi", "openmpi-bin"]).expect("Open MPI installs");
         let run = MLX5.run(kernel, &script(r#"
@@ -269,5 +257,20 @@ scenarios! {
                 {"verdict": "no-completions", "evidence": {"ring": {"head": 1005, "tail": 1000}}});
             assert_has!(report.finding(noted(&run, "job1")), {"verdict": "unsignaled-full"});
         }
+    }
+}
+
+// This one script has every verdict of a user queue.
+scenarios! {
+    on [linux_6_1, linux_6_12];
+
+    fn counters_that_wrap_and_a_fork_give_no_finding_of_their_own(kernel) {
+        let run = misbehaviour(kernel);
+        let watch = run.report("watch");
+        let mut verdicts: Vec<_> = watch.findings(json!({})).iter().filter_map(|found| found["verdict"].as_str()).collect();
+        verdicts.sort_unstable();
+        assert_eq!(verdicts, ["no-completions", "not-polled", "qp-error", "unsignaled-full"]);
+        let ring = json!({"head": 70_008 % 65_536, "tail": 70_003 % 65_536});
+        assert_has!(watch.finding(json!({"verdict": "no-completions"})), {"outcome": "recovered", "evidence": {"ring": ring}});
     }
 }

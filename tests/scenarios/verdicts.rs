@@ -72,6 +72,8 @@ impl Fault {
 }
 
 scenarios! {
+    on [linux_6_1, linux_6_12];
+
     fn watch_finds_a_stalled_qp(kernel) {
         STALL.found_by("watch", kernel);
         let first = &STALL.run(kernel).report("watch").announced[0];

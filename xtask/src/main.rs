@@ -26,6 +26,8 @@ enum Task {
     BuildEbpf,
     /// Run the lints, the stale-object check, the unit tests and the VM scenarios
     Test(test::Args),
+    /// Run the lints, the unit tests and one scenario: the check before each commit
+    Quick,
     /// Stall ib0 in a VM, and see qptrace name the queue before the kernel's watchdog does
     Demo,
     /// Watch NVMe-oF come and go for a long time: no finding, and no growth in memory
@@ -45,6 +47,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Setup => setup::run()?,
         Task::BuildEbpf => ebpf::update()?,
         Task::Test(args) => test::run(&args)?,
+        Task::Quick => test::quick()?,
         Task::Dist => dist::run()?,
         Task::Demo => demo::run()?,
         Task::Soak(args) => soak::run(&args)?,

@@ -13,7 +13,10 @@ use crate::{dist, ebpf, lint, setup};
 /// Enough that some test has a script to run while the others wait for a shared one.
 const TESTS_PER_GUEST: usize = 6;
 
-#[derive(clap::Args)]
+/// One boot, in which a probe attaches, a queue stalls, and the text names it.
+const SMOKE_SCENARIO: &str = "watch::text_names_the_queue_and_the_fault";
+
+#[derive(clap::Args, Default)]
 pub struct Args {
     /// Run only these parts
     #[arg(long, value_name = "PART", value_delimiter = ',')]
@@ -55,9 +58,18 @@ impl Args {
     }
 }
 
+/// The lints, the unit tests and one scenario.
+pub fn quick() -> Result<()> {
+    run(&Args {
+        only: vec![Part::Fmt, Part::Scripts, Part::Clippy, Part::Unit, Part::Vm],
+        scenarios: vec![SMOKE_SCENARIO.to_owned()],
+        ..Args::default()
+    })
+}
+
 /// Runs every selected part, even after one fails.
 pub fn run(args: &Args) -> Result<()> {
-    if args.selects(Part::Vm) && args.selects(Part::Unit) {
+    if args.selects(Part::Vm) && args.selects(Part::Unit) && args.scenarios.is_empty() {
         // Downloads leave the cores idle. A part that needs one waits for it, or repeats it and
         // reports why it failed.
         thread::spawn(setup::scenarios);

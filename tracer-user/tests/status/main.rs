@@ -117,7 +117,10 @@ fn time_that_was_not_observed_gives_3_and_is_in_the_last_line() {
 #[test]
 fn a_starved_watch_still_finds_what_stood_across_its_gaps() {
     let (status, text) = report("starved.jsonl.zst", &[]);
-    assert!(text.contains("no completions on any queue for at least 18.0s"), "{text}");
+    assert!(
+        text.contains("no completions on any queue for at least 18.0s"),
+        "{text}"
+    );
     assert!(
         text.ends_with("There may be more: 8.7s of 19.0s were not observed.\n"),
         "{text}"
