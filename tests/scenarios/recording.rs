@@ -115,7 +115,7 @@ scenarios! {
         assert_eq!(run.status("watch"), 1);
     }
 
-    fn trace_is_private_and_overwrites_nothing_unasked(kernel) {
+    fn trace_is_private_and_nothing_is_overwritten_unasked_or_through_another_users_link(kernel) {
         let run = MLX5.run(kernel, r#"
             umask 0
             echo precious | tee kept.jsonl >forced.jsonl
@@ -126,12 +126,35 @@ scenarios! {
             mknod "$TMPDIR/disk" b 240 0
             record disk qptrace scan -o "$TMPDIR/disk" --force
             rm "$TMPDIR/disk"
+
+            place=$(mktemp -d)
+            mkdir -m 777 $place/open
+            chmod 755 $place
+            echo precious >$place/kept
+            as_nobody ln -s $place/kept $place/open/file
+            as_nobody ln -s $place $place/open/folder
+            ln -s open/folder $place/ours
+            number=0
+            for path in $place/{open/file,open/folder/kept,ours/kept}; do
+                record link$((number++)) qptrace scan -o $path --force
+                record link$((number++)) qptrace report new.jsonl -o $path --force
+                record link$((number++)) qptrace watch --attach none --textfile $path -- true
+            done
+            record link$((number++)) qptrace watch --attach none --ready-file $place/open/file -- true
+            record link$((number++)) qptrace scan -o $place/open/folder/new/
+            as_nobody mkfifo $place/open/pipe
+            record link$((number++)) qptrace scan -o $place/open/pipe
+            { cat $place/kept; ls $place; } >left
         "#);
         assert_eq!((run.status("refused"), run.text("kept.jsonl")), (2, "precious\n".into()));
         assert!(run.said("refused").contains("--force") && !run.dir.join("ran").exists());
         assert_eq!(run.text("modes"), "600\n600\n");
         run.replay("forced.jsonl").assert_healthy();
         assert!(run.status("disk") == 2 && run.said("disk").contains("is a disk"), "{}", run.said("disk"));
+        for name in (0..12).map(|number| format!("link{number}")) {
+            assert!(run.status(&name) == 2 && run.said(&name).contains("of user 65534"), "{name}: {}", run.said(&name));
+        }
+        assert_eq!(run.text("left"), "precious\nkept\nopen\nours\n");
     }
 
     fn rotated_trace_stays_within_its_size_and_keeps_the_first_finding(kernel) {
@@ -150,7 +173,7 @@ scenarios! {
         let queues = run.report("watch").queues(json!({})).len();
         for name in files_in(&run, "pieces") {
             let piece = run.replay(&name);
-            assert!(piece.status <= 1, "{name}");
+            assert!([1, 3].contains(&piece.status), "{name}");
             assert_eq!(piece.queues(json!({})).len(), queues, "{name}");
         }
     }

@@ -92,7 +92,7 @@ scenarios! {
         let last = |kind| find(&rows, |row| row["kind"] == kind && row["txq"] == "1" && row["generation"] == "0");
         assert_eq!(number(&last("sample")["posted"]), queue["send"]["posted"]);
         assert_eq!(number(&last("sample")["head"]), queue["ring"]["head"]);
-        assert_has!(last("finding"), {"host": "gpu17", "verdict": "tx-timeout"});
+        assert_has!(find(&rows, |row| row["verdict"] == "tx-timeout"), {"host": "gpu17", "kind": "finding", "txq": "1"});
         find(&rows, |row| row["message"] == format!("'{HOSTILE}"));
     }
 
@@ -107,7 +107,7 @@ scenarios! {
                 assert!(!redacted.contains(secret), "{format} shows {secret}");
             }
             if format == "--format=csv" {
-                assert_says(&redacted, &["host-1 to addr-", " rkey key-", " qpn 0x1a2b"]);
+                assert_says(&redacted, &["(withheld)"]);
             }
         }
     }

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::time::timeout;
+use tokio::task::spawn_blocking;
 
 use super::Status;
 use super::results::Results;
 use crate::detect::{Detector, Finding};
 use crate::render::story::Story;
 use crate::render::{json, text};
-use crate::session::outlet::Outlet;
+use crate::session::outputs::{Console, TraceWriter};
 use crate::session::{Ended, Options, Session, StartError, Update};
-use crate::trace::writer::{Destination, Writer};
+use crate::trace::Destination;
 
 /// How long the end of a run waits for a reader that takes nothing.
 const STDOUT_PATIENCE: Duration = Duration::from_secs(10);
@@ -25,10 +25,12 @@ const STDERR_PATIENCE: Duration = Duration::from_secs(1);
 pub fn block_on(run: impl Future<Output = Result<Status>>) -> Result<Status> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build();
-    runtime
-        .context("cannot start the event loop")?
-        .block_on(run)
+        .build()
+        .context("cannot start the event loop")?;
+    let status = runtime.block_on(run);
+    // A wait for standard output that was interrupted is not waited for again.
+    runtime.shutdown_background();
+    status
 }
 
 /// SIGINT, SIGTERM, and the SIGHUP of a dropped connection.
@@ -83,17 +85,24 @@ pub fn start_error(error: StartError) -> anyhow::Error {
 
 pub struct Live {
     results: Results,
-    stdout: Outlet,
-    pub stderr: Outlet,
+    stdout: Console,
+    pub stderr: Console,
     pub interrupts: Interrupts,
+}
+
+/// Warnings are written however the run ends.
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.stderr.finish(Vec::new(), STDERR_PATIENCE);
+    }
 }
 
 impl Live {
     pub fn new(results: Results) -> Result<Self> {
         Ok(Self {
             results,
-            stdout: Outlet::new(io::stdout())?,
-            stderr: Outlet::new(io::stderr())?,
+            stdout: Console::new(io::stdout())?,
+            stderr: Console::new(io::stderr())?,
             interrupts: Interrupts::new()?,
         })
     }
@@ -129,7 +138,7 @@ impl Live {
             true => json::summary(&mut text, &summary, None)?,
             false => text::summary(&mut text, &summary, self.results.all)?,
         }
-        if let Some(saved) = trace.map(Writer::finish) {
+        if let Some(saved) = trace.map(TraceWriter::finish) {
             saved
                 .warnings
                 .iter()
@@ -149,15 +158,16 @@ impl Live {
                 "standard output was not read in time, and lacks the findings of {dropped} samples; the summary lists them"
             ));
         }
+        let patience = STDOUT_PATIENCE + Duration::from_micros(text.len() as u64);
+        let stdout = self.stdout.clone();
         let written = tokio::select! {
-            written = timeout(STDOUT_PATIENCE + Duration::from_micros(text.len() as u64), self.stdout.finish(text)) => written.ok(),
+            written = spawn_blocking(move || stdout.finish(text, patience)) => written?,
             () = self.interrupts.next() => None,
         };
         if written.is_none() {
             self.stderr
                 .warn("standard output is blocked; the summary was not written whole");
         }
-        let _ = timeout(STDERR_PATIENCE, self.stderr.finish(Vec::new())).await;
         written.transpose().context("cannot write the summary")?;
         Ok(self.results.status(&summary))
     }

@@ -3,18 +3,17 @@
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, SyncSender};
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use super::Status;
 use super::arguments::{Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
 use crate::render::top::{self, Snapshot};
+use crate::session::outputs::Background;
 use crate::session::{Session, Update};
 use crate::trace::BootTime;
 
@@ -45,7 +44,7 @@ pub fn run(args: Args) -> Result<Status> {
 
 /// A snapshot that the screen has no time for is dropped. Warnings wait until it has closed.
 fn feed(
-    snapshots: SyncSender<Snapshot>,
+    snapshots: Background<Snapshot, io::Result<()>>,
     warnings: SyncSender<String>,
 ) -> impl FnMut(Update) -> ControlFlow<()> {
     let (mut due, mut last_warning) = (BootTime(0), None);
@@ -59,7 +58,7 @@ fn feed(
             due = now + REFRESH;
             let mut snapshot = Snapshot::of(update.detector);
             snapshot.unobserved.extend(last_warning.clone());
-            let _ = snapshots.try_send(snapshot);
+            snapshots.replace(snapshot);
         }
         ControlFlow::Continue(())
     }
@@ -73,27 +72,23 @@ async fn top(args: Args) -> Result<Status> {
     }
     let destination = args.recording.destination();
     let options = args.sampling.options(&args.probing, destination.is_some());
-    let (snapshots, to_show) = mpsc::sync_channel(1);
+    let (tell_quit, quit) = oneshot::channel();
+    let screen = Background::spawn("screen", |snapshots| {
+        let shown = top::show(|patience| snapshots.receive(patience));
+        let _ = tell_quit.send(());
+        shown
+    });
+    let screen = screen.context("cannot start the screen")?;
     let (warnings, to_warn) = mpsc::sync_channel(KEPT_WARNINGS);
-    let started = Session::start(options, destination, feed(snapshots, warnings));
+    let started = Session::start(options, destination, feed(screen.clone(), warnings));
     let mut session = started.await.map_err(live::start_error)?;
-    let (tell_shown, mut shown) = oneshot::channel();
-    let screen = thread::Builder::new().name("screen".into());
-    screen
-        .spawn(move || tell_shown.send(top::show(&to_show)).is_ok())
-        .context("cannot start the screen")?;
-    let quit = tokio::select! {
-        result = &mut shown => Some(result),
-        () = live.interrupts.next() => None,
-        () = session.wishes_to_end() => None,
-    };
-    // The end of sampling closes the screen too.
+    tokio::select! {
+        _ = quit => {}
+        () = live.interrupts.next() => {}
+        () = session.wishes_to_end() => {}
+    }
     let ended = session.finish(None).await;
-    let result = match quit {
-        None => timeout(TERMINAL_PATIENCE, shown).await.ok(),
-        quit => quit,
-    };
-    if let Some(Ok(Err(error))) = result {
+    if let Some(Err(error)) = screen.finish(TERMINAL_PATIENCE) {
         live.stderr
             .warn(&format!("cannot use the terminal: {error}"));
     }

@@ -1,32 +1,28 @@
 //! `qptrace watch`: attach, count, and report stalls as they happen.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
-use std::{fs, future, io};
+use std::{future, io};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
-use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::Status;
 use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
-use crate::detect::{Detector, FindingId, Outcome};
+use crate::detect::Detector;
 use crate::render::names::{self, counted};
 use crate::session::Update;
-use crate::session::on_finding::{self, Call};
-use crate::session::outlet::Outlet;
-use crate::session::textfile::Textfile;
-use crate::trace::HookStatus;
+use crate::session::outputs::{Console, OnFinding, Textfile};
+use crate::trace::{HookStatus, OutputPath};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(600);
 /// How long the end of a run waits for each of the user's commands.
@@ -46,10 +42,10 @@ pub struct Args {
     /// End at the first finding
     #[arg(long)]
     exit_on_finding: bool,
-    /// Run this shell command for a new finding, with its JSON on standard input
+    /// Run this shell command for a finding that is new or has become graver, with its JSON on standard input
     #[arg(long, value_name = "COMMAND")]
     on_finding: Option<String>,
-    /// Run that command no more often than this
+    /// Run that command no more often than this, unless a graver finding comes
     #[arg(long, value_name = "D", default_value = "1m", value_parser = arguments::duration, requires = "on_finding")]
     on_finding_every: Duration,
     /// Run this once attached, and end with it. If the watch ends first, it gets SIGTERM
@@ -81,27 +77,16 @@ async fn watch(args: Args) -> Result<Status> {
         live.stderr
             .warn(&format!("{error}; watching for it to appear"));
     }
-    let (calls, waiting_calls) = mpsc::channel(1);
-    let serve = |command| {
-        on_finding::serve(
-            command,
-            args.on_finding_every,
-            waiting_calls,
-            live.stderr.clone(),
-        )
-    };
-    let on_finding = args
-        .on_finding
-        .clone()
-        .map(|command| tokio::spawn(serve(command)));
+    let start_on_finding =
+        |command| OnFinding::start(command, args.on_finding_every, live.stderr.clone());
+    let on_finding = args.on_finding.clone().map(start_on_finding).transpose()?;
     let start_textfile = |path| Textfile::start(path, live.stderr.clone());
     let textfile = args.textfile.clone().map(start_textfile).transpose()?;
     let mut reactions = Reactions {
         textfile: textfile.clone(),
         results: args.results.clone(),
         exit_on_finding: args.exit_on_finding,
-        calls: on_finding.as_ref().map(|_| calls),
-        acted_on: BTreeSet::new(),
+        on_finding: on_finding.clone(),
         greeting: Some((live.stderr.clone(), duration)),
     };
     let destination = args.recording.destination();
@@ -132,15 +117,12 @@ async fn watch(args: Args) -> Result<Status> {
     if let Some(child) = child.filter(|_| command_status.is_none()) {
         terminate(child, &live.stderr).await;
     }
-    if let Some(task) = on_finding
-        && timeout(COMMAND_PATIENCE, task).await.is_err()
-    {
-        live.stderr
-            .warn("the --on-finding command is still running");
+    if let Some(on_finding) = on_finding {
+        on_finding.finish(COMMAND_PATIENCE);
     }
     let ended = ended?;
     if let Some(textfile) = textfile {
-        textfile.finish(&ended.detector).await;
+        textfile.finish(&ended.detector);
     }
     live.conclude(ended).await
 }
@@ -154,7 +136,8 @@ async fn when_some<T>(event: Option<impl Future<Output = T>>) -> T {
 
 fn begin(args: &Args) -> Result<Option<Child>> {
     if let Some(path) = &args.ready_file {
-        fs::write(path, "")
+        OutputPath::resolve(path)
+            .and_then(|place| place.create(true))
             .with_context(|| format!("cannot create the ready file {}", path.display()))?;
     }
     let Some((program, arguments)) = args.command.split_first() else {
@@ -175,7 +158,7 @@ fn shell_status(status: ExitStatus) -> Option<i32> {
     status.code().or(status.signal().map(|signal| 128 + signal))
 }
 
-async fn terminate(mut child: Child, stderr: &Outlet) {
+async fn terminate(mut child: Child, stderr: &Console) {
     if let Some(pid) = child.id() {
         let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
         if timeout(COMMAND_PATIENCE, child.wait()).await.is_err() {
@@ -191,9 +174,8 @@ struct Reactions {
     textfile: Option<Textfile>,
     results: Results,
     exit_on_finding: bool,
-    calls: Option<mpsc::Sender<Call>>,
-    acted_on: BTreeSet<FindingId>,
-    greeting: Option<(Outlet, Option<Duration>)>,
+    on_finding: Option<OnFinding>,
+    greeting: Option<(Console, Option<Duration>)>,
 }
 
 impl Reactions {
@@ -201,39 +183,21 @@ impl Reactions {
         if let Some((stderr, duration)) = self.greeting.take() {
             greet(&stderr, update.detector, duration);
         }
-        if let Some(textfile) = &self.textfile {
-            textfile.update(update);
+        if let Some(textfile) = &mut self.textfile {
+            textfile.update(update.detector, update.news);
         }
-        let mut fresh = Vec::new();
-        for finding in update
-            .news
-            .iter()
-            .filter(|finding| self.results.counts(finding.scope))
-        {
-            let is_fresh = match finding.outcome {
-                Outcome::Ongoing => self.acted_on.insert(finding.id),
-                _ => !self.acted_on.remove(&finding.id),
-            };
-            fresh.extend(is_fresh.then_some(finding));
+        let mut news = (update.news.iter()).filter(|finding| self.results.counts(finding.scope));
+        if let Some(on_finding) = &mut self.on_finding {
+            on_finding.take(update.detector.header(), news.clone());
         }
-        // Of those that come together, one that no other explains says most.
-        let Some(finding) = fresh
-            .into_iter()
-            .min_by_key(|finding| finding.parent.is_some())
-        else {
-            return ControlFlow::Continue(());
-        };
-        if let Some(calls) = &self.calls {
-            let _ = calls.try_send(Call::new(update.detector.header(), finding));
-        }
-        match self.exit_on_finding {
+        match self.exit_on_finding && news.next().is_some() {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         }
     }
 }
 
-fn greet(stderr: &Outlet, detector: &Detector, duration: Option<Duration>) {
+fn greet(stderr: &Console, detector: &Detector, duration: Option<Duration>) {
     let hooks = &detector.header().hooks;
     let attached = hooks
         .iter()

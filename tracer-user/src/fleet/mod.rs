@@ -1,94 +1,41 @@
-//! Many nodes' runs on one clock: which stopped first, and what their stalled queues share.
+//! Many nodes' runs on one clock: their incidents, and in the gravest of those, which node stopped
+//! first and what the stalled queues share.
 
+mod node;
+
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::detect::{Finding, Outcome, Verdict};
-use crate::render::prose;
-use crate::session::replay::Replayed;
-use crate::trace::reader::Ending;
+pub use self::node::*;
 
-/// All that is kept of one run.
-#[derive(Clone, Debug, Default)]
-pub struct Node {
-    pub host: String,
-    /// Its first pass, and its last.
-    pub started: Timestamp,
-    pub ended: Timestamp,
-    /// An onset is known no better than this.
-    pub interval: Duration,
-    pub broke_off: bool,
-    pub is_complete: bool,
-    pub findings: usize,
-    pub first: Option<Onset>,
-    /// How many queues stopped or failed, by peer.
-    pub stopped_queues: BTreeMap<Option<String>, usize>,
+pub struct Fleet {
+    /// Those that stopped in the leading incident, in order; then those that may have.
+    pub nodes: Vec<Node>,
+    pub unreadable: Vec<Unreadable>,
+    /// The gravest leads, and of equals the latest.
+    pub incidents: Vec<Incident>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Onset {
+/// A file that should have been a node's trace.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Unreadable {
+    pub file: String,
+    pub reason: String,
+}
+
+pub struct Incident {
+    /// When its first finding began, and when its last one did.
     pub since: Timestamp,
-    /// It was already so at the first look.
-    pub is_lower_bound: bool,
-    pub verdict: Verdict,
-    pub outcome: Outcome,
-    pub headline: String,
+    last_onset: Timestamp,
+    pub first_host: String,
+    pub hosts: BTreeSet<String>,
+    pub gravest: crate::detect::Finding,
+    pub gravest_host: String,
+    gravest_index: usize,
 }
-
-/// The finding that began first. Of those that began together, one that no other explains.
-pub fn earliest<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<&'a Finding> {
-    findings.min_by_key(|finding| (finding.since, finding.parent.is_some()))
-}
-
-impl Node {
-    pub fn of(run: &Replayed) -> Self {
-        let (detector, header) = (&run.detector, run.detector.header());
-        let queues = detector
-            .findings()
-            .filter_map(|finding| Some((finding.queue?, &finding.peer)));
-        let mut stopped_queues = BTreeMap::new();
-        for peer in queues.collect::<BTreeMap<_, _>>().into_values() {
-            *stopped_queues.entry(peer.clone()).or_default() += 1;
-        }
-        Self {
-            host: header.host.clone(),
-            started: header.wall_time(detector.first_pass()),
-            ended: header.wall_time(detector.now()),
-            interval: header.settings.interval(),
-            broke_off: run.ending == Ending::Unclean,
-            is_complete: run.is_whole && detector.summary().is_complete(),
-            findings: detector.findings().count(),
-            first: earliest(detector.findings()).map(|finding| Onset {
-                since: header.wall_time(finding.since),
-                is_lower_bound: finding.age_is_lower_bound,
-                verdict: finding.verdict,
-                outcome: finding.outcome,
-                headline: prose::headline(finding),
-            }),
-            stopped_queues,
-        }
-    }
-
-    /// Those that stopped come first, in order; then those that may have.
-    pub fn rank(&self) -> (Timestamp, bool, bool, String, Timestamp) {
-        let since = self
-            .first
-            .as_ref()
-            .map_or(Timestamp::MAX, |onset| onset.since);
-        (
-            since,
-            !self.broke_off,
-            self.is_complete,
-            self.host.clone(),
-            self.started,
-        )
-    }
-}
-
-/// In order of [`Node::rank`].
-pub struct Fleet(Vec<Node>);
 
 /// Why another node may have stopped before the one that is seen to stop first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -99,6 +46,7 @@ pub enum Doubt {
     BrokeOff,
     NotCovered,
     Unobserved,
+    Unreadable,
 }
 
 pub struct Peer<'a> {
@@ -107,47 +55,108 @@ pub struct Peer<'a> {
     pub queues: usize,
 }
 
+fn incidents(nodes: &[Node]) -> Vec<Incident> {
+    let mut episodes: Vec<_> = (nodes.iter())
+        .flat_map(|node| node.episodes.iter().map(move |episode| (node, episode)))
+        .collect();
+    episodes.sort_by_key(|(node, episode)| (episode.since, &node.host));
+    let mut incidents: Vec<Incident> = Vec::new();
+    for (node, episode) in episodes {
+        let mut own = Incident {
+            since: episode.since,
+            last_onset: episode.last_onset,
+            first_host: node.host.clone(),
+            hosts: [node.host.clone()].into(),
+            gravest: episode.gravest.clone(),
+            gravest_host: node.host.clone(),
+            gravest_index: node.index,
+        };
+        match incidents.last_mut() {
+            Some(last) if gap(last.last_onset.min(own.since), own.since) <= INCIDENT_GAP => {
+                last.last_onset = last.last_onset.max(own.last_onset);
+                last.hosts.append(&mut own.hosts);
+                if own.gravest.gravity() > last.gravest.gravity() {
+                    (last.gravest, last.gravest_host) = (own.gravest, own.gravest_host);
+                    last.gravest_index = own.gravest_index;
+                }
+            }
+            _ => incidents.push(own),
+        }
+    }
+    incidents.sort_by_key(|incident| Reverse((incident.gravest.gravity(), incident.since)));
+    incidents
+}
+
 impl Fleet {
-    pub fn new(mut nodes: Vec<Node>) -> Self {
-        nodes.sort_by_cached_key(Node::rank);
-        Self(nodes)
+    pub fn new(mut nodes: Vec<Node>, unreadable: Vec<Unreadable>) -> Self {
+        let mut fleet = Self {
+            incidents: incidents(&nodes),
+            nodes: Vec::new(),
+            unreadable,
+        };
+        nodes.sort_by_cached_key(|node| {
+            let onset = fleet.episodes(node).next().map(|episode| episode.since);
+            let gravity = node.episodes.iter().map(|one| one.gravest.gravity()).max();
+            (
+                onset.unwrap_or(Timestamp::MAX),
+                Reverse((gravity, node.broke_off, node.unobserved.is_some())),
+                node.host.clone(),
+                node.started,
+            )
+        });
+        fleet.nodes = nodes;
+        fleet
     }
 
-    pub fn nodes(&self) -> &[Node] {
-        &self.0
+    /// The node's part in the leading incident.
+    pub fn episodes<'a>(&self, node: &'a Node) -> impl Iterator<Item = &'a Episode> + use<'a> {
+        let span = (self.incidents.first()).map(|lead| lead.since..=lead.last_onset);
+        (node.episodes.iter()).filter(move |episode| {
+            span.as_ref()
+                .is_some_and(|span| span.contains(&episode.since))
+        })
     }
 
-    /// The runs with a finding, the earliest first.
-    pub fn stopped(&self) -> impl Iterator<Item = (&Node, &Onset)> {
-        self.0
-            .iter()
-            .filter_map(|node| Some((node, node.first.as_ref()?)))
+    /// The runs that stopped in the leading incident, the earliest first.
+    pub fn stopped(&self) -> impl Iterator<Item = (&Node, &Episode)> {
+        (self.nodes.iter()).filter_map(|node| Some((node, self.episodes(node).next()?)))
+    }
+
+    /// Each run's [`Node::index`], in the order in which to tell them: the gravest, then the rest.
+    pub fn reading_order(&self) -> Vec<usize> {
+        let gravest = self.incidents.first().map(|lead| lead.gravest_index);
+        let mut order: Vec<_> = self.nodes.iter().map(|node| node.index).collect();
+        order.sort_by_key(|index| Some(*index) != gravest);
+        order
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.unreadable.is_empty() && self.nodes.iter().all(|node| node.unobserved.is_none())
     }
 
     pub fn doubts(&self) -> BTreeMap<Doubt, BTreeSet<&str>> {
         let mut doubts = BTreeMap::<_, BTreeSet<_>>::new();
-        let Some((first, onset)) = self.stopped().next() else {
+        for file in &self.unreadable {
+            (doubts.entry(Doubt::Unreadable).or_default()).insert(file.file.as_str());
+        }
+        let Some((first, &Episode { since, .. })) = self.stopped().next() else {
             return doubts;
         };
-        let covers = |node: &&Node| (node.started..=node.ended).contains(&onset.since);
-        let covered: BTreeSet<_> = self
-            .0
-            .iter()
-            .filter(covers)
-            .map(|node| &node.host)
-            .collect();
-        for node in self.0.iter().filter(|node| node.host != first.host) {
+        let covers = |node: &Node| (node.started..=node.ended).contains(&since);
+        let covering = self.nodes.iter().filter(|node| covers(node));
+        let covered: BTreeSet<_> = covering.map(|node| &node.host).collect();
+        for node in self.nodes.iter().filter(|node| node.host != first.host) {
             let is_uncovered = !covered.contains(&node.host);
-            let doubt = match &node.first {
-                Some(other) if other.is_lower_bound => Doubt::AlreadyStopped,
-                Some(other)
-                    if gap(onset.since, other.since) <= node.interval.max(first.interval) =>
-                {
+            let was_stopped = |earlier: &Episode| earlier.since < since && since <= earlier.until;
+            let doubt = match self.episodes(node).next() {
+                Some(other) if other.first.age_is_lower_bound => Doubt::AlreadyStopped,
+                _ if node.episodes.iter().any(was_stopped) => Doubt::AlreadyStopped,
+                Some(other) if gap(since, other.since) <= node.interval.max(first.interval) => {
                     Doubt::TooClose
                 }
-                _ if is_uncovered && node.broke_off && node.ended < onset.since => Doubt::BrokeOff,
+                _ if is_uncovered && node.broke_off && node.ended < since => Doubt::BrokeOff,
                 _ if is_uncovered => Doubt::NotCovered,
-                _ if !node.is_complete => Doubt::Unobserved,
+                _ if covers(node) && node.unobserved.is_some() => Doubt::Unobserved,
                 _ => continue,
             };
             doubts.entry(doubt).or_default().insert(node.host.as_str());
@@ -155,31 +164,34 @@ impl Fleet {
         doubts
     }
 
+    fn stopped_queues(&self) -> impl Iterator<Item = (&str, Option<&str>, usize)> {
+        self.nodes.iter().flat_map(|node| {
+            let queues = self.episodes(node).flat_map(|one| &one.stopped_queues);
+            queues.map(|(peer, count)| (node.host.as_str(), peer.as_deref(), *count))
+        })
+    }
+
     /// Where the stopped queues lead, the peer of the most nodes first.
     pub fn peers(&self) -> Vec<Peer<'_>> {
         let mut peers = BTreeMap::new();
-        for node in &self.0 {
-            for (address, queues) in &node.stopped_queues {
-                let Some(address) = address else { continue };
-                let peer = peers.entry(address).or_insert_with(|| Peer {
-                    address,
-                    hosts: BTreeSet::new(),
-                    queues: 0,
-                });
-                peer.hosts.insert(&node.host);
-                peer.queues += queues;
-            }
+        for (host, address, queues) in self.stopped_queues() {
+            let Some(address) = address else { continue };
+            let peer = peers.entry(address).or_insert_with(|| Peer {
+                address,
+                hosts: BTreeSet::new(),
+                queues: 0,
+            });
+            peer.hosts.insert(host);
+            peer.queues += queues;
         }
         let mut peers: Vec<_> = peers.into_values().collect();
-        peers.sort_by_key(|peer| std::cmp::Reverse((peer.hosts.len(), peer.queues)));
+        peers.sort_by_key(|peer| Reverse((peer.hosts.len(), peer.queues)));
         peers
     }
 
     pub fn queues_with_no_peer(&self) -> usize {
-        self.0
-            .iter()
-            .filter_map(|node| node.stopped_queues.get(&None))
-            .sum()
+        let unknown = self.stopped_queues().filter(|(_, peer, _)| peer.is_none());
+        unknown.map(|(.., count)| count).sum()
     }
 }
 

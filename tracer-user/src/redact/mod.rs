@@ -81,14 +81,6 @@ impl Redactor {
         Ok(record)
     }
 
-    /// Keeps only the verdict: sentences that are already written cannot be cleaned.
-    pub fn explanation(&mut self, log: &mut Explanation) {
-        let rdma_related = log.rdma_related;
-        *log = Explainer::new().finish();
-        (log.rdma_related, log.diagnosis.rdma_related) = (rdma_related, rdma_related);
-        WITHHELD.clone_into(&mut log.diagnosis.summary);
-    }
-
     /// Takes the place of [`Explainer::finish`].
     pub fn explain(&mut self, explainer: Explainer) -> Explanation {
         explainer.finish_masked(&mut |name, value| self.names.show_fact(name, value))

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::moments::Moment;
+use super::moments::Moments;
 use super::terminal::printable;
-use super::{json, prose, text};
+use super::view::{Replayed, View, gravest_first};
+use super::{fleet, json, prose};
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
 use crate::fleet::Fleet;
-use crate::session::replay::{Replayed, View};
 use crate::trace::{BootTime, Qpn, QueueId, Record, RingUnit, Sample};
 
 /// Text from outside. A spreadsheet would run a cell that begins like a formula.
@@ -64,6 +64,7 @@ struct Row<'a> {
     outcome: Option<Outcome>,
     stalled_ms: Option<u64>,
     message: Option<Inert<'a>>,
+    count: Option<u32>,
 }
 
 impl<'a> Row<'a> {
@@ -128,16 +129,17 @@ impl<'a> Row<'a> {
             scope: Some(finding.scope),
             outcome: Some(finding.outcome),
             stalled_ms: finding.stalled_ms,
+            count: Some(finding.count),
             ..self
         }
     }
 }
 
-pub struct Csv<W: Write>(csv::Writer<W>);
+pub struct Csv<W: Write>(csv::Writer<W>, Moments);
 
 impl<W: Write> Csv<W> {
     pub fn new(out: W) -> Self {
-        Self(csv::Writer::from_writer(out))
+        Self(csv::Writer::from_writer(out), Moments::default())
     }
 
     fn say(&mut self, row: Row, message: &str) -> io::Result<()> {
@@ -159,7 +161,7 @@ impl<W: Write> View for Csv<W> {
                     .0
                     .serialize(Row::new("closed", *t, Some(*id), detector))?)
             }
-            _ => Moment::of(record).map_or(Ok(()), |moment| {
+            _ => self.1.of(record).map_or(Ok(()), |moment| {
                 self.say(
                     Row::new(moment.source.name(), moment.t, moment.queue, detector),
                     &moment.text,
@@ -169,21 +171,26 @@ impl<W: Write> View for Csv<W> {
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let detector = &run.detector;
-        for finding in detector.findings() {
+        self.1 = Moments::default();
+        let (detector, summary) = (&run.detector, run.detector.summary());
+        for finding in gravest_first(&summary) {
             let row = Row::new("finding", finding.since, finding.queue, detector);
             self.say(row.with_finding(finding), &prose::headline(finding))?;
         }
-        for line in text::coverage(&detector.summary())
-            .iter()
-            .chain(&run.warnings)
-        {
-            self.say(Row::new("coverage", detector.now(), None, detector), line)?;
+        for line in [vec![run.conclusion(&summary)], run.coverage(&summary)].concat() {
+            self.say(Row::new("coverage", detector.now(), None, detector), &line)?;
         }
         Ok(())
     }
 
-    fn finish(&mut self, _: Option<&Fleet>) -> io::Result<()> {
+    fn finish(&mut self, nodes: Option<&Fleet>) -> io::Result<()> {
+        for line in fleet::unreadable(nodes) {
+            let row = Row {
+                kind: "coverage",
+                ..Row::default()
+            };
+            self.say(row, &line)?;
+        }
         self.0.flush()
     }
 }

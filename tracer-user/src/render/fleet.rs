@@ -6,14 +6,17 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use super::names::{self, counted};
+use super::prose;
 use super::table::table;
 use super::terminal::printable;
-use crate::fleet::{Doubt, Fleet, Node, gap};
+use crate::detect::Finding;
+use crate::fleet::{Doubt, Fleet, Incident, Node, gap};
 
 const NAMED_HOSTS: usize = 4;
 const NAMED_PEERS: usize = 3;
+const NAMED_INCIDENTS: usize = 10;
 const ROWS: usize = 20;
-pub const COLUMNS: [&str; 4] = ["NODE", "STOPPED", "LATER BY", "FIRST FINDING"];
+const COLUMNS: [&str; 4] = ["NODE", "STOPPED", "LATER BY", "FIRST FINDING"];
 
 fn some_of(hosts: &BTreeSet<&str>) -> String {
     let named = hosts
@@ -28,23 +31,30 @@ fn some_of(hosts: &BTreeSet<&str>) -> String {
     }
 }
 
-fn hosts<'a>(nodes: impl Iterator<Item = &'a Node>) -> BTreeSet<&'a str> {
-    nodes.map(|node| node.host.as_str()).collect()
+fn graded(finding: &Finding) -> String {
+    let (verdict, scope) = (finding.verdict.name(), finding.scope.name());
+    let (headline, outcome) = (prose::headline(finding), finding.outcome.name());
+    format!("{headline} ({verdict}, scope {scope}, {outcome})")
 }
 
-pub fn headline(fleet: &Fleet) -> String {
-    let all = counted(hosts(fleet.nodes().iter()).len(), "node");
-    let Some((first, onset)) = fleet.stopped().next() else {
-        return match fleet.nodes().iter().all(|node| node.is_complete) {
+fn gravest(incident: &Incident) -> String {
+    format!("{}: {}", incident.gravest_host, graded(&incident.gravest))
+}
+
+/// Who stopped first.
+fn order(fleet: &Fleet) -> String {
+    let hosts: BTreeSet<_> = fleet.nodes.iter().map(|node| &node.host).collect();
+    let all = counted(hosts.len(), "node");
+    let Some(((first, onset), lead)) = fleet.stopped().next().zip(fleet.incidents.first()) else {
+        return match fleet.is_complete() {
             true => format!("No findings on {all}"),
             false => format!("No findings on {all}, but not everything could be observed"),
         };
     };
-    let stopped = hosts(fleet.stopped().map(|(node, _)| node)).len();
-    let when = if onset.is_lower_bound {
-        "at or before"
-    } else {
-        "at"
+    let stopped = lead.hosts.len();
+    let when = match onset.first.age_is_lower_bound {
+        true => "at or before",
+        false => "at",
     };
     let how = match fleet.doubts().is_empty() {
         _ if stopped == 1 => "alone is seen to stop",
@@ -57,19 +67,29 @@ pub fn headline(fleet: &Fleet) -> String {
     )
 }
 
-/// What follows the headline: how sure the order is, and what the queues share.
+/// The leading incident, if its gravest finding matters more than its first.
+fn outweighing(fleet: &Fleet) -> Option<&Incident> {
+    let (_, onset) = fleet.stopped().next()?;
+    (fleet.incidents.first()).filter(|lead| lead.gravest.gravity() > onset.first.gravity())
+}
+
+pub fn headline(fleet: &Fleet) -> String {
+    outweighing(fleet).map_or_else(|| order(fleet), gravest)
+}
+
+/// What follows the headline: how sure the order is, what the queues share, and other incidents.
 pub fn reasons(fleet: &Fleet) -> Vec<String> {
-    let Some((first, onset)) = fleet.stopped().next() else {
-        return Vec::new();
-    };
-    let second = fleet.stopped().find(|(node, _)| node.host != first.host);
-    let mut lines = Vec::from_iter(second.map(|(node, next)| {
-        format!(
+    let mut lines = Vec::from_iter(outweighing(fleet).map(|_| format!("{}.", order(fleet))));
+    let mut stopped = fleet.stopped();
+    if let Some((first, onset)) = stopped.next()
+        && let Some((node, next)) = stopped.find(|(node, _)| node.host != first.host)
+    {
+        lines.push(format!(
             "{} is next, {} later by the nodes' own clocks. The order holds only if those agree better than that.",
             node.host,
             names::duration(gap(onset.since, next.since))
-        )
-    }));
+        ));
+    }
     lines.extend(fleet.doubts().iter().map(|(doubt, hosts)| {
         let why = match doubt {
             Doubt::TooClose => "Too close to tell apart, within one sampling interval",
@@ -77,10 +97,26 @@ pub fn reasons(fleet: &Fleet) -> Vec<String> {
             Doubt::BrokeOff => "Trace broke off before that, as it does when a node goes down",
             Doubt::NotCovered => "No trace of that moment",
             Doubt::Unobserved => "Not wholly observed",
+            Doubt::Unreadable => "Cannot be read, and may show a node that stopped earlier",
         };
         format!("{why}: {}.", some_of(hosts))
     }));
     lines.extend(peers(fleet));
+    let others = fleet.incidents.iter().skip(1);
+    lines.extend(others.clone().take(NAMED_INCIDENTS).map(|other| {
+        let (since, nodes) = (other.since, counted(other.hosts.len(), "node"));
+        format!(
+            "Another incident, at {since:.3} on {nodes}, first on {}. Its gravest finding is on {}.",
+            other.first_host,
+            gravest(other)
+        )
+    }));
+    if let more @ 1.. = others.len().saturating_sub(NAMED_INCIDENTS) {
+        lines.push(format!(
+            "And {}; --json lists them.",
+            counted(more, "more incident")
+        ));
+    }
     lines
 }
 
@@ -122,62 +158,92 @@ fn peers(fleet: &Fleet) -> Vec<String> {
     lines
 }
 
-/// A node's cells under [`COLUMNS`].
-pub fn row(fleet: &Fleet, node: &Node) -> Vec<String> {
-    let ending = match node.broke_off {
-        true => format!("; its trace broke off at {:.3}", node.ended),
-        false => String::new(),
-    };
-    let Some((onset, (_, first))) = node.first.as_ref().zip(fleet.stopped().next()) else {
-        let state = if node.is_complete {
-            "none"
-        } else {
-            "none, but not wholly observed"
+fn row(fleet: &Fleet, node: &Node) -> Vec<String> {
+    let why = node.unobserved.as_ref().map(|why| match &why.device {
+        Some(device) => format!("{device}: {}", why.reason),
+        None => why.reason.clone(),
+    });
+    let Some((onset, lead)) = fleet.episodes(node).next().zip(fleet.incidents.first()) else {
+        let others = (node.findings > 0)
+            .then(|| format!("{} in other incidents", counted(node.findings, "finding")));
+        let state = match (why, others) {
+            (Some(why), Some(others)) => format!("not observed: {why}; {others}"),
+            (Some(why), None) => format!("not observed: {why}"),
+            (None, others) => others.unwrap_or("none".to_owned()),
         };
-        return vec![
-            node.host.clone(),
-            "-".into(),
-            "-".into(),
-            format!("{state}{ending}"),
-        ];
+        return vec![node.host.clone(), "-".into(), "-".into(), state];
     };
-    let by = if onset.is_lower_bound { "by " } else { "" };
+    let (first, gravest) = (&onset.first, &onset.gravest);
+    let mut state = format!("{} ({})", prose::headline(first), first.outcome.name());
+    if gravest.gravity() > first.gravity() {
+        state += &format!("; gravest: {}", graded(gravest));
+    }
+    match why {
+        _ if node.broke_off => state += &format!("; its trace broke off at {:.3}", node.ended),
+        Some(why) => state += &format!("; not wholly observed: {why}"),
+        None => {}
+    }
+    let by = if first.age_is_lower_bound { "by " } else { "" };
     vec![
         node.host.clone(),
         format!("{by}{:.3}", onset.since),
-        format!("+{}", names::duration(gap(first.since, onset.since))),
-        format!("{} ({}){ending}", onset.headline, onset.outcome.name()),
+        format!("+{}", names::duration(gap(lead.since, onset.since))),
+        state,
     ]
 }
 
+/// A row for each trace: those that stopped, those that cannot be read, and the rest.
+pub fn rows(fleet: &Fleet) -> Vec<Vec<String>> {
+    let mut rows: Vec<_> = fleet.nodes.iter().map(|node| row(fleet, node)).collect();
+    let unreadable = fleet.unreadable.iter().map(|file| {
+        let state = format!("not observed: cannot be read: {}", file.reason);
+        vec![file.file.clone(), "-".into(), "-".into(), state]
+    });
+    let stopped = fleet.stopped().count();
+    rows.splice(stopped..stopped, unreadable);
+    rows
+}
+
+/// For the formats that have no table of nodes.
+pub fn unreadable(fleet: Option<&Fleet>) -> impl Iterator<Item = String> {
+    let files = fleet.into_iter().flat_map(|fleet| &fleet.unreadable);
+    files.map(|file| format!("Unobserved: cannot read {}: {}.", file.file, file.reason))
+}
+
 pub fn text(out: &mut impl Write, fleet: &Fleet, all_nodes: bool) -> io::Result<()> {
-    let shown = fleet
-        .nodes()
-        .iter()
-        .take(if all_nodes { usize::MAX } else { ROWS });
-    let mut rows = vec![COLUMNS.map(str::to_owned).into()];
-    rows.extend(shown.map(|node| row(fleet, node)));
-    writeln!(out, "\nAll {} traces, by wall time:\n", fleet.nodes().len())?;
+    writeln!(out, "{}.", printable(&headline(fleet)))?;
+    for line in reasons(fleet) {
+        writeln!(out, "  {}", printable(&line))?;
+    }
+    let mut rows = rows(fleet);
+    let count = rows.len();
+    writeln!(out, "\nAll {count} traces, by wall time:\n")?;
+    rows.truncate(if all_nodes { count } else { ROWS });
+    rows.insert(0, COLUMNS.map(str::to_owned).into());
     table(out, &rows, COLUMNS.len())?;
-    if let hidden @ 1.. = fleet.nodes().len() + 1 - rows.len() {
+    if let hidden @ 1.. = count + 1 - rows.len() {
         writeln!(out, "and {hidden} more; --all shows them")?;
     }
-    writeln!(out, "\n{}.", printable(&headline(fleet)))?;
-    reasons(fleet)
-        .iter()
-        .try_for_each(|line| writeln!(out, "  {}", printable(line)))
+    Ok(())
 }
 
 pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
     let time = |time: jiff::Timestamp| format!("{time:.3}");
-    let nodes = fleet.nodes().iter().map(|node| {
-        let first = node.first.as_ref().map(|onset| {
-            json!({"since": time(onset.since), "age_is_lower_bound": onset.is_lower_bound,
-                   "verdict": onset.verdict, "outcome": onset.outcome, "message": onset.headline})
+    let nodes = fleet.nodes.iter().map(|node| {
+        let first = fleet.episodes(node).next().map(|onset| {
+            let first = &onset.first;
+            json!({"since": time(onset.since), "age_is_lower_bound": first.age_is_lower_bound,
+                   "verdict": first.verdict, "outcome": first.outcome, "message": prose::headline(first)})
         });
         json!({"host": node.host, "started": time(node.started), "ended": time(node.ended),
-               "broke_off": node.broke_off, "wholly_observed": node.is_complete,
+               "broke_off": node.broke_off, "wholly_observed": node.unobserved.is_none(),
                "findings": node.findings, "first_finding": first})
+    });
+    let incidents = fleet.incidents.iter().map(|incident| {
+        let gravest = &incident.gravest;
+        json!({"since": time(incident.since), "first_host": incident.first_host, "hosts": incident.hosts,
+               "gravest": {"host": incident.gravest_host, "verdict": gravest.verdict, "severity": gravest.severity,
+                           "scope": gravest.scope, "message": prose::headline(gravest)}})
     });
     let peers = fleet.peers().into_iter();
     let peers =
@@ -190,119 +256,8 @@ pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
         "peers": peers.collect::<Vec<_>>(),
         "queues_with_no_peer": fleet.queues_with_no_peer(),
         "nodes": nodes.collect::<Vec<_>>(),
+        "unreadable": fleet.unreadable,
+        "incidents": incidents.collect::<Vec<_>>(),
     });
     super::json::line(out, &line)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use jiff::Timestamp;
-
-    use super::*;
-    use crate::detect::{Outcome, Verdict};
-    use crate::fleet::Onset;
-
-    fn at(millis: i64) -> Timestamp {
-        Timestamp::from_millisecond(millis).unwrap()
-    }
-
-    fn healthy(host: &str) -> Node {
-        Node {
-            host: host.into(),
-            ended: at(60_000),
-            interval: Duration::from_millis(250),
-            is_complete: true,
-            ..Node::default()
-        }
-    }
-
-    fn stalled(host: &str, since: i64, peer: &str) -> Node {
-        let onset = Onset {
-            since: at(since),
-            is_lower_bound: false,
-            verdict: Verdict::NoCompletions,
-            outcome: Outcome::Ongoing,
-            headline: String::new(),
-        };
-        Node {
-            first: Some(onset),
-            stopped_queues: [(Some(peer.into()), 1)].into(),
-            ..healthy(host)
-        }
-    }
-
-    fn said(nodes: Vec<Node>) -> String {
-        let fleet = Fleet::new(nodes);
-        format!("{}\n{}", headline(&fleet), reasons(&fleet).join("\n"))
-    }
-
-    #[test]
-    fn the_first_node_and_the_shared_peer_are_named() {
-        let said = said(vec![
-            stalled("a", 9_000, "p"),
-            stalled("b", 5_000, "p"),
-            healthy("c"),
-        ]);
-        assert!(
-            said.starts_with("b stopped first") && said.contains("a is next, 4.0s later"),
-            "{said}"
-        );
-        assert!(
-            said.contains("2 of 2 stopped queues, on 2 nodes, lead to p."),
-            "{said}"
-        );
-    }
-
-    #[test]
-    fn different_peers_are_not_called_shared() {
-        let said = said(vec![stalled("a", 9_000, "p"), stalled("b", 5_000, "q")]);
-        assert!(
-            said.contains("No shared peer") && !said.contains("Next"),
-            "{said}"
-        );
-    }
-
-    #[test]
-    fn an_order_that_the_traces_cannot_show_is_not_claimed() {
-        let mut already = stalled("x", 20_000, "p");
-        already.first.as_mut().unwrap().is_lower_bound = true;
-        for (other, doubt) in [
-            (stalled("x", 5_200, "p"), "Too close"),
-            (already, "Already stopped"),
-            (
-                Node {
-                    ended: at(4_000),
-                    broke_off: true,
-                    ..healthy("x")
-                },
-                "broke off",
-            ),
-            (
-                Node {
-                    started: at(7_000),
-                    ..healthy("x")
-                },
-                "No trace of that moment",
-            ),
-            (
-                Node {
-                    is_complete: false,
-                    ..healthy("x")
-                },
-                "Not wholly observed",
-            ),
-        ] {
-            let said = said(vec![
-                stalled("a", 5_000, "p"),
-                stalled("b", 9_000, "p"),
-                other,
-            ]);
-            assert!(
-                said.starts_with("a is the first seen to stop") && said.contains(doubt),
-                "{said}"
-            );
-        }
-    }
 }

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use strum::VariantArray;
+
 use super::terminal::printable;
 use crate::detect::{Detector, Finding, FindingId, Outcome, QueueStatus, Summary, Verdict};
 use crate::trace::HookStatus;
@@ -16,6 +18,8 @@ const DEVICES: usize = 64;
 pub struct Metrics {
     made: BTreeMap<Verdict, u64>,
     newest: Option<FindingId>,
+    /// How often each finding that has come back was counted.
+    repeated: BTreeMap<FindingId, u32>,
     devices: Vec<String>,
 }
 
@@ -64,8 +68,14 @@ fn labels<const N: usize>(pairs: [(&str, &str); N]) -> String {
 
 impl Metrics {
     pub fn count(&mut self, news: &[Finding]) {
-        for finding in news.iter().filter(|finding| Some(finding.id) > self.newest) {
-            *self.made.entry(finding.verdict).or_default() += 1;
+        for finding in news {
+            let before =
+                (finding.count > 1).then(|| self.repeated.insert(finding.id, finding.count));
+            let before = before
+                .flatten()
+                .unwrap_or((Some(finding.id) <= self.newest).into());
+            *self.made.entry(finding.verdict).or_default() +=
+                u64::from(finding.count.saturating_sub(before));
         }
         self.newest = news.iter().map(|finding| finding.id).max().max(self.newest);
     }
@@ -82,6 +92,8 @@ impl Metrics {
 
     pub fn page(&mut self, detector: &Detector) -> String {
         let (summary, mut page) = (detector.summary(), Page::default());
+        self.repeated
+            .retain(|id, _| detector.finding(*id).is_some());
         let sampled = summary.header.wall_time(detector.now());
         page.family(
             "build_info",
@@ -100,8 +112,8 @@ impl Metrics {
         );
         page.single(
             "fully_observed",
-            "1 if every selected kernel queue can be judged.",
-            u8::from(summary.is_complete()),
+            "1 if nothing hides the node's own health now.",
+            u8::from(summary.sees_node_now()),
         );
         self.queues_and_findings(&mut page, &summary);
         let made = |verdict: &Verdict| {
@@ -112,8 +124,8 @@ impl Metrics {
         };
         page.family(
             "findings_total",
-            "Findings made, by their first verdict.",
-            Verdict::ALL.iter().map(made),
+            "Findings made, and their repeats, by the verdict at the time.",
+            Verdict::VARIANTS.iter().map(made),
         );
         let hooks = &summary.coverage.hooks;
         let attached = hooks
@@ -133,7 +145,7 @@ impl Metrics {
         );
         page.single(
             "sampling_gaps_total",
-            "Gaps in sampling, which restart the stall clocks.",
+            "Gaps in sampling.",
             summary.sampling_gaps,
         );
         page.0
@@ -177,7 +189,7 @@ impl Metrics {
                 *ongoing.entry(labels(kind)).or_default() += 1;
             }
         }
-        let states = QueueStatus::ALL
+        let states = QueueStatus::VARIANTS
             .iter()
             .filter(|state| **state != QueueStatus::Closed);
         let queues = devices.iter().flat_map(|(name, device)| {
@@ -237,6 +249,16 @@ mod tests {
             page.contains(r#"qptrace_fullest_ring_ratio{device="a\"} 1\\x0ax\\"} 0"#),
             "{page}"
         );
+    }
+
+    #[test]
+    fn a_finding_counts_once_for_each_time_that_it_happens() {
+        let (mut metrics, mut finding) = (Metrics::default(), crate::render::view::any_finding());
+        for count in [1, 1, 2, 2, 3] {
+            finding.count = count;
+            metrics.count(std::slice::from_ref(&finding));
+        }
+        assert_eq!(metrics.made, [(finding.verdict, 3)].into());
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Records of one moment in words, for the outputs that have a time axis.
 
+use std::collections::BTreeMap;
+
 use super::names;
 use crate::trace::{BootTime, DeviceFault, Event, QueueId, Record};
 
@@ -33,8 +35,23 @@ pub struct Moment {
     pub text: String,
 }
 
-impl Moment {
-    pub fn of(record: &Record) -> Option<Self> {
+/// Follows one run. Frames state again what still holds, and only a change is a moment.
+#[derive(Default)]
+pub struct Moments {
+    /// By subject, what was last said of those that are not well.
+    troubles: BTreeMap<String, String>,
+}
+
+impl Moments {
+    fn change(&mut self, subject: String, trouble: Option<String>, well: &str) -> Option<String> {
+        let before = match &trouble {
+            Some(trouble) => self.troubles.insert(subject.clone(), trouble.clone()),
+            None => self.troubles.remove(&subject),
+        };
+        (before != trouble).then(|| format!("{subject} {}", trouble.as_deref().unwrap_or(well)))
+    }
+
+    pub fn of(&mut self, record: &Record) -> Option<Moment> {
         let (t, source, queue, text) = match record {
             Record::KernelMessage { t, text, .. } => (
                 t,
@@ -42,6 +59,11 @@ impl Moment {
                 None,
                 text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned(),
             ),
+            Record::KernelMessagesLost { t, count } => {
+                let lost = names::counted(*count, "message");
+                let text = format!("the kernel overwrote {lost} that had not been read");
+                (t, Source::KernelLog, None, text)
+            }
             Record::Event { t, event } => {
                 let source = match **event {
                     Event::TxTimeout { .. } => Source::Watchdog,
@@ -49,18 +71,39 @@ impl Moment {
                 };
                 (t, source, event.queue(), words(event)?)
             }
-            Record::Health {
+            Record::Health { t, device, fault } => {
+                let trouble = fault.as_ref().map(|fault| match fault {
+                    DeviceFault::ErrorState => "is in its error state".to_owned(),
+                    DeviceFault::MissedHealthChecks { missed } => {
+                        format!("has missed {missed} health checks")
+                    }
+                });
+                let text = self.change(device.clone(), trouble, "is healthy again")?;
+                (t, Source::Driver, None, text)
+            }
+            Record::Syndrome {
                 t,
                 device,
-                fault: Some(fault),
+                syndrome,
             } => {
-                let text = match fault {
-                    DeviceFault::ErrorState => format!("{device} is in its error state"),
-                    DeviceFault::MissedHealthChecks { missed } => {
-                        format!("{device} has missed {missed} health checks")
-                    }
-                };
-                (t, Source::Driver, None, text)
+                let trouble = syndrome.map(|code| format!("reports syndrome {code:#x}"));
+                let subject = format!("{device}'s firmware");
+                (
+                    t,
+                    Source::Driver,
+                    None,
+                    self.change(subject, trouble, "reports no more error")?,
+                )
+            }
+            Record::Link { t, link } => {
+                let trouble = (link.state != "ACTIVE").then(|| format!("is {}", link.state));
+                let subject = format!("{}/{}", link.device, link.port);
+                (
+                    t,
+                    Source::Driver,
+                    None,
+                    self.change(subject, trouble, "is ACTIVE")?,
+                )
             }
             Record::Frame {
                 t,
@@ -74,7 +117,7 @@ impl Moment {
             ),
             _ => return None,
         };
-        Some(Self {
+        Some(Moment {
             t: *t,
             source,
             queue,

@@ -1,18 +1,20 @@
 //! A Perfetto trace: under each host a counter for each queue, a slice for each stall, and an
 //! instant for each event. Times are wall time, so that hosts line up.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use self::proto::*;
-use super::moments::{Moment, Source};
+use super::moments::{Moment, Moments, Source};
 use super::terminal::printable;
-use super::{names, prose, text};
-use crate::detect::{Detector, Finding};
+use super::view::{Replayed, View, gravest_first};
+use super::{fleet, names, prose};
+use crate::detect::{Detector, Finding, FindingId};
 use crate::fleet::Fleet;
-use crate::session::replay::{Replayed, View};
 use crate::trace::{BootTime, Header, QueueId, Record};
 
 /// The few fields of Perfetto's `trace.proto` that are used, under their numbers there.
@@ -98,6 +100,9 @@ mod proto {
     }
 }
 
+/// The earlier times of a finding that has come back get a slice each, for this many in a run.
+const STALLS: usize = 1 << 18;
+
 #[derive(Clone, Copy)]
 struct QueueTracks {
     group: u64,
@@ -109,9 +114,14 @@ pub struct Perfetto<W> {
     out: W,
     tracks_made: u64,
     host: u64,
+    /// In nanoseconds of wall time.
+    last_run_ended: u64,
     sources: [Option<u64>; Source::ALL.len()],
     /// Of the queues that are open or have a finding.
     queues: FxHashMap<QueueId, QueueTracks>,
+    moments: Moments,
+    /// When each stall that is over began and ended, since a finding tells only of its last.
+    stalls: BTreeMap<(FindingId, BootTime), BootTime>,
 }
 
 fn wall_ns(header: &Header, t: BootTime) -> u64 {
@@ -127,14 +137,25 @@ fn named(kind: i32, track_uuid: u64, name: &str) -> TrackEvent {
     }
 }
 
+fn slice_end(track_uuid: u64) -> TrackEvent {
+    TrackEvent {
+        kind: SLICE_END,
+        track_uuid,
+        ..TrackEvent::default()
+    }
+}
+
 impl<W: Write> Perfetto<W> {
     pub fn new(out: W) -> Self {
         Self {
             out,
             tracks_made: 0,
             host: 0,
+            last_run_ended: 0,
             sources: Default::default(),
             queues: FxHashMap::default(),
+            moments: Moments::default(),
+            stalls: BTreeMap::new(),
         }
     }
 
@@ -254,31 +275,56 @@ impl<W: Write> Perfetto<W> {
             ("next", prose.next),
             ("severity", finding.severity.name().to_owned()),
             ("scope", finding.scope.name().to_owned()),
+            ("count", finding.count.to_string()),
             ("outcome", finding.outcome.name().to_owned()),
         ];
         let annotate = |(name, value): (&str, String)| DebugAnnotation {
             name: name.to_owned(),
             string_value: printable(&value).into_owned(),
         };
-        let kind = finding.stalled_ms.map_or(INSTANT, |_| SLICE_BEGIN);
+        let (header, name, onset) = (
+            detector.header(),
+            finding.verdict.name(),
+            finding.latest_onset(),
+        );
+        let earlier = self
+            .stalls
+            .range((finding.id, BootTime(0))..(finding.id, onset));
+        for ((_, began), ended) in Vec::from_iter(earlier.map(|(key, ended)| (*key, *ended))) {
+            self.event(header, began, named(SLICE_BEGIN, track, name))?;
+            self.event(header, ended, slice_end(track))?;
+        }
+        let (name, ended) = match (finding.stalled_ms, finding.evidence.unobserved_ms) {
+            (Some(_), _) => (
+                name.to_owned(),
+                Some(finding.ended.unwrap_or(detector.now())),
+            ),
+            (None, Some(span)) => (
+                format!("{name}, at some time in here"),
+                Some(onset + Duration::from_millis(span)),
+            ),
+            (None, None) => (name.to_owned(), None),
+        };
         let event = TrackEvent {
             debug_annotations: facts.map(annotate).into(),
-            ..named(kind, track, finding.verdict.name())
+            ..named(ended.map_or(INSTANT, |_| SLICE_BEGIN), track, &name)
         };
-        self.event(detector.header(), finding.since, event)?;
-        if kind == INSTANT {
+        self.event(header, onset, event)?;
+        ended.map_or(Ok(()), |ended| self.event(header, ended, slice_end(track)))
+    }
+
+    fn notes(&mut self, parent: Option<u64>, lines: Vec<String>) -> io::Result<()> {
+        if lines.is_empty() {
             return Ok(());
         }
-        let end = TrackEvent {
-            kind: SLICE_END,
-            track_uuid: track,
-            ..TrackEvent::default()
-        };
-        self.event(
-            detector.header(),
-            finding.ended.unwrap_or(detector.now()),
-            end,
-        )
+        let track = self.track(parent, "coverage", None)?;
+        lines.iter().try_for_each(|line| {
+            self.write(TracePacket {
+                timestamp: Some(self.last_run_ended),
+                track_event: Some(named(INSTANT, track, line)),
+                ..TracePacket::default()
+            })
+        })
     }
 }
 
@@ -299,7 +345,7 @@ impl<W: Write> View for Perfetto<W> {
             })?;
         }
         self.host = self.track(None, &header.host, None)?;
-        (self.sources, self.queues) = Default::default();
+        (self.sources, self.queues, self.moments, self.stalls) = Default::default();
         Ok(())
     }
 
@@ -323,7 +369,7 @@ impl<W: Write> View for Perfetto<W> {
                 Ok(())
             }
             // The log since boot would stretch the axis until the run is a sliver.
-            _ => match Moment::of(record) {
+            _ => match self.moments.of(record) {
                 Some(moment) if moment.t >= detector.header().started => {
                     self.moment(&moment, detector)
                 }
@@ -332,26 +378,29 @@ impl<W: Write> View for Perfetto<W> {
         }
     }
 
-    fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let detector = &run.detector;
-        detector
-            .findings()
-            .try_for_each(|finding| self.finding(finding, detector))?;
-        let track = self.track(Some(self.host), "coverage", None)?;
-        for line in text::coverage(&detector.summary())
+    fn news(&mut self, news: &[Finding], _: &Detector) -> io::Result<()> {
+        let over = news
             .iter()
-            .chain(&run.warnings)
-        {
-            self.event(
-                detector.header(),
-                detector.now(),
-                named(INSTANT, track, line),
-            )?;
-        }
+            .filter_map(|finding| Some(((finding.id, finding.latest_onset()), finding.ended?)));
+        self.stalls.extend(over.take(STALLS - self.stalls.len()));
         Ok(())
     }
 
-    fn finish(&mut self, _: Option<&Fleet>) -> io::Result<()> {
-        Ok(())
+    fn end(&mut self, run: &Replayed) -> io::Result<()> {
+        let (detector, summary) = (&run.detector, run.detector.summary());
+        let (header, now) = (detector.header(), detector.now());
+        let track = self.track(Some(self.host), "conclusion", None)?;
+        let conclusion = named(SLICE_BEGIN, track, &run.conclusion(&summary));
+        self.event(header, detector.first_pass().min(now), conclusion)?;
+        self.event(header, now, slice_end(track))?;
+        for finding in gravest_first(&summary) {
+            self.finding(finding, detector)?;
+        }
+        self.last_run_ended = wall_ns(header, now);
+        self.notes(Some(self.host), run.coverage(&summary))
+    }
+
+    fn finish(&mut self, nodes: Option<&Fleet>) -> io::Result<()> {
+        self.notes(None, fleet::unreadable(nodes).collect())
     }
 }

@@ -5,47 +5,61 @@ use std::io::{self, Write};
 use super::explain::{self, Detail};
 use super::story::Story;
 use super::terminal::printable;
+use super::view::{Replayed, View};
 use super::{fleet, json, text};
 use crate::detect::{Detector, Finding};
 use crate::fleet::Fleet;
-use crate::session::replay::{Replayed, View};
 use crate::trace::Header;
 
 pub struct Text<W> {
     out: W,
     all_rows: bool,
-    /// `None` before the first run.
-    story: Option<Story>,
+    story: Story,
+    /// A fleet's answer comes first, so its runs wait here. They are much alike, and pack well.
+    held: Option<Vec<Vec<u8>>>,
+    holding: Option<zstd::Encoder<'static, Vec<u8>>>,
 }
 
-impl<W> Text<W> {
-    pub fn new(out: W, all_rows: bool) -> Self {
+impl<W: Write> Text<W> {
+    pub fn new(out: W, all_rows: bool, is_fleet: bool) -> Self {
         Self {
             out,
             all_rows,
-            story: None,
+            story: Story::default(),
+            held: is_fleet.then(Vec::new),
+            holding: None,
+        }
+    }
+
+    /// Where the run in hand is told, and its story so far.
+    fn run(&mut self) -> (&mut dyn Write, &mut Story) {
+        match &mut self.holding {
+            Some(holding) => (holding, &mut self.story),
+            None => (&mut self.out, &mut self.story),
         }
     }
 }
 
 impl<W: Write> View for Text<W> {
     fn begin(&mut self, header: &Header) -> io::Result<()> {
-        if self.story.replace(Story::default()).is_some() {
-            writeln!(self.out)?;
+        self.story = Story::default();
+        if self.held.is_some() {
+            self.holding = Some(zstd::Encoder::new(Vec::new(), 1)?);
         }
         let started = json::time(header, header.started);
         let heading = format!("{} (kernel {}), from {started}", header.host, header.kernel);
-        writeln!(self.out, "{}\n", printable(&heading))
+        writeln!(self.run().0, "{}\n", printable(&heading))
     }
 
     fn news(&mut self, news: &[Finding], detector: &Detector) -> io::Result<()> {
-        let story = self.story.get_or_insert_default();
-        story.tell(&mut self.out, detector.header(), detector.now(), news)
+        let (mut out, story) = self.run();
+        story.tell(&mut out, detector.header(), detector.now(), news)
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let out = &mut self.out;
-        text::summary(out, &run.detector.summary(), self.all_rows)?;
+        let all_rows = self.all_rows;
+        let out = &mut self.run().0;
+        text::summary(out, &run.detector.summary(), all_rows)?;
         match &run.kernel_log {
             Some(log) if log.events.is_empty() => {
                 writeln!(out, "The kernel's log shows nothing of note.")?
@@ -56,13 +70,23 @@ impl<W: Write> View for Text<W> {
             }
             None => {}
         }
-        out.flush()
+        if let Some((held, run)) = self.held.as_mut().zip(self.holding.take()) {
+            held.push(run.finish()?);
+        }
+        Ok(())
     }
 
     fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
-        fleet.map_or(Ok(()), |nodes| {
-            fleet::text(&mut self.out, nodes, self.all_rows)
-        })
+        let Some((nodes, held)) = fleet.zip(self.held.as_ref()) else {
+            return Ok(());
+        };
+        fleet::text(&mut self.out, nodes, self.all_rows)?;
+        for index in nodes.reading_order() {
+            writeln!(self.out)?;
+            zstd::stream::copy_decode(&*held[index], &mut self.out)?;
+        }
+        // A terminal shows only the end.
+        writeln!(self.out, "\n{}.", printable(&fleet::headline(nodes)))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use unicode_width::UnicodeWidthStr;
+
 use super::terminal::printable;
 
 /// The first row is the heading. Columns from `first_number` on are aligned to the right, and one
@@ -15,7 +17,7 @@ pub fn table(out: &mut impl Write, rows: &[Vec<String>], first_number: usize) ->
         let cells = || rows.iter().filter_map(|row| row.get(column));
         let has_content = cells().skip(1).any(|cell| cell != "-");
         cells()
-            .map(|cell| cell.chars().count())
+            .map(|cell| cell.width())
             .max()
             .filter(|_| has_content)
     };
@@ -26,11 +28,10 @@ pub fn table(out: &mut impl Write, rows: &[Vec<String>], first_number: usize) ->
             .zip(&widths)
             .enumerate()
             .filter_map(|(column, (cell, &width))| {
-                let width = width?;
-                Some(if column < first_number {
-                    format!("{cell:width$}")
-                } else {
-                    format!("{cell:>width$}")
+                let padding = " ".repeat(width? - cell.width());
+                Some(match column < first_number {
+                    true => format!("{cell}{padding}"),
+                    false => format!("{padding}{cell}"),
                 })
             });
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;

@@ -1,13 +1,13 @@
 //! What a plot needs: each affected queue's ring from a little before its trouble to a little
 //! after, gathered in one pass and in bounded memory.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use crate::detect::{Detector, Finding, FindingId, Outcome, Verdict};
-use crate::render::moments::Moment;
+use crate::render::moments::{Moment, Moments};
 use crate::trace::{BootTime, QueueId, Record, Ring, Sample};
 
 /// All queues' lead-ins share this many points.
@@ -34,6 +34,10 @@ pub struct Point {
 pub struct Plot {
     pub queue: QueueId,
     pub findings: BTreeSet<FindingId>,
+    /// When each stall began, and when it ended. A finding that comes back tells only of its last.
+    pub stalls: BTreeMap<BootTime, Option<BootTime>>,
+    /// The most that any of those has had.
+    gravity: u8,
     pub from: BootTime,
     /// `None` while a finding goes on.
     pub until: Option<BootTime>,
@@ -52,6 +56,7 @@ struct LeadIn {
 #[derive(Default)]
 pub struct Timeline {
     lead_ins: FxHashMap<QueueId, LeadIn>,
+    moments: Moments,
     recent: VecDeque<Moment>,
     /// Closed in this pass, which may yet bring a finding about them.
     closing: Vec<(QueueId, BootTime)>,
@@ -64,7 +69,7 @@ impl Timeline {
             Record::Sample { t, id, sample } => self.sample(*id, *t, sample),
             Record::Closed { t, id } => self.closing.push((*id, *t)),
             _ => {
-                let Some(moment) = Moment::of(record) else {
+                let Some(moment) = self.moments.of(record) else {
                     return;
                 };
                 self.plots.iter_mut().for_each(|plot| plot.note(&moment));
@@ -117,6 +122,13 @@ impl Timeline {
                 continue;
             };
             plot.findings.insert(finding.id);
+            if finding.stalled_ms.is_some() {
+                plot.stalls.insert(finding.latest_onset(), finding.ended);
+            }
+            if plot.stalls.len() > PLOT_POINTS {
+                plot.stalls.pop_first();
+            }
+            plot.gravity = plot.gravity.max(finding.gravity());
             let mut findings = plot.findings.iter().filter_map(|id| detector.finding(*id));
             let is_over = findings.all(|finding| finding.outcome != Outcome::Ongoing);
             plot.until = is_over.then(|| detector.now() + MARGIN);
@@ -130,28 +142,28 @@ impl Timeline {
 
     fn plot_for(&mut self, finding: &Finding, started: BootTime) -> Option<&mut Plot> {
         let queue = finding.queue?;
-        let fits = |plot: &Plot| plot.queue == queue && plot.reaches(finding.found);
+        let onset = finding.latest_onset();
+        let fits = |plot: &Plot| plot.queue == queue && plot.reaches(finding.found.max(onset));
         if let Some(index) = self.plots.iter().position(fits) {
             return self.plots.get_mut(index);
         }
         let limit = PLOTS + WATCHDOG_PLOTS * usize::from(finding.verdict == Verdict::TxTimeout);
         if self.plots.len() >= limit {
-            // The first trouble stays, and so does all that still goes on.
-            let spare = self
-                .plots
-                .iter()
-                .skip(1)
-                .position(|plot| plot.until.is_some())?;
-            self.plots.remove(spare + 1);
+            // The first trouble stays. Another gives way to a graver one, or once over to an equal.
+            let claim = |plot: &Plot| (plot.gravity, plot.until.is_none());
+            let later = self.plots.iter().map(claim).enumerate().skip(1);
+            let weakest = later.min_by_key(|(_, claim)| *claim);
+            let (spare, _) = weakest.filter(|(_, claim)| *claim < (finding.gravity(), true))?;
+            self.plots.remove(spare);
         }
         let points = Vec::from(self.lead_ins.get(&queue)?.points.clone());
-        let margin = BootTime(finding.since.0.saturating_sub(MARGIN.as_nanos() as u64));
+        let margin = BootTime(onset.0.saturating_sub(MARGIN.as_nanos() as u64));
         let mut plot = Plot {
             queue,
             findings: BTreeSet::new(),
-            from: margin
-                .max(started)
-                .max(points.first()?.t.min(finding.since)),
+            stalls: BTreeMap::new(),
+            gravity: 0,
+            from: margin.max(started).max(points.first()?.t.min(onset)),
             until: None,
             closed: None,
             points,
@@ -199,7 +211,7 @@ impl Plot {
                 .saturating_sub(from)
                 .div_ceil(slice)
         };
-        let mut last_of_each = std::collections::BTreeMap::new();
+        let mut last_of_each = BTreeMap::new();
         last_of_each.extend(self.points.iter().map(|point| (slice_of(point), *point)));
         self.points = last_of_each.into_values().collect();
     }
@@ -219,6 +231,8 @@ mod tests {
         let mut plot = Plot {
             queue: QueueId(1),
             findings: BTreeSet::new(),
+            stalls: BTreeMap::new(),
+            gravity: 0,
             from: BootTime(0),
             until: None,
             closed: None,

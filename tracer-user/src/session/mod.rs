@@ -1,12 +1,9 @@
 //! A live run: the thread that samples, detects and records, and that waits for nothing else.
 
 pub mod helper;
-pub mod on_finding;
-pub mod outlet;
 pub mod outputs;
 pub mod replay;
 mod run;
-pub mod textfile;
 
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};

@@ -3,24 +3,24 @@
 pub mod codes;
 mod decompress;
 mod node;
-mod pieces;
+mod output_path;
+pub mod pieces;
 mod queue;
 pub mod reader;
 mod record;
-#[allow(dead_code)]
+pub mod runs;
 mod sequential_map;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod units;
-pub mod writer;
 
 pub use codes::{WcStatus, errno_name};
 pub use decompress::*;
 pub use node::*;
+pub use output_path::OutputPath;
 pub use pieces::Destination;
 pub use queue::*;
 pub use record::Record;
-#[allow(unused_imports)]
 pub use sequential_map::SequentialMap;
 pub use units::*;
 

@@ -1,19 +1,26 @@
 //! The files of one trace: their names, their size limit, and which of them may be deleted.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::reader::Reader;
-use super::{Header, Record};
+use super::{Header, OutputPath, Record};
 
-/// Three pieces around the first finding are kept, so the rest must be enough to rotate among.
+/// Three pieces around the gravest incident are kept, so the rest must be enough to rotate among.
 const PIECES: u64 = 8;
-const MODE: u32 = 0o600;
 const ZSTD_LEVEL: i32 = 3;
+/// By the type that `statfs` gives.
+const REMOTE_FILE_SYSTEMS: [(u32, &str); 5] = [
+    (0x6969, "NFS"),
+    (0x0bd0_0bd0, "Lustre"),
+    (0x4750_4653, "GPFS"),
+    (0x1983_0326, "BeeGFS"),
+    (0x00c3_6400, "CephFS"),
+];
 
 #[derive(Clone, Debug)]
 pub struct Destination {
@@ -24,217 +31,261 @@ pub struct Destination {
     pub overwrite: bool,
 }
 
-struct Sink {
+struct Open {
+    path: PathBuf,
     file: File,
     out: Box<dyn Write>,
+    /// Its name no longer leads to it.
+    is_displaced: bool,
+}
+
+struct Closed {
+    number: u32,
+    path: PathBuf,
+    file: Metadata,
+    /// That of the gravest finding that was made or changed in it.
+    gravity: Option<u8>,
+}
+
+impl Closed {
+    /// A file system may give a deleted file's inode to the next.
+    fn is(&self, other: &Metadata) -> bool {
+        let identity = |file: &Metadata| (file.dev(), file.ino(), file.len(), file.modified().ok());
+        identity(&self.file) == identity(other)
+    }
 }
 
 pub struct Pieces {
-    destination: Destination,
+    max_size: u64,
     header: Header,
     first: PathBuf,
+    makes_directory: bool,
     /// A pipe or a terminal is neither synced nor rotated.
     is_stream: bool,
-    sink: Option<Sink>,
-    /// The number and size of each closed piece that still exists.
-    closed: Vec<(u32, u64)>,
-    first_finding: Option<u32>,
+    open: Option<Open>,
+    open_gravity: Option<u8>,
+    /// The number in the next piece's name. It runs ahead of the piece's own where names are taken.
+    next_name: u32,
+    closed: Vec<Closed>,
+    has_outgrown_limit: bool,
+    /// For the caller to take.
+    pub warnings: Vec<String>,
 }
 
 impl Pieces {
-    pub fn create(destination: Destination, header: Header) -> Result<Self> {
+    /// Clears the way for the first piece, which [`Self::start_next`] then makes.
+    pub fn new(destination: Destination, header: Header) -> Result<Self> {
         let path = &destination.path;
-        let first = if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            fs::create_dir_all(path)
-                .with_context(|| format!("cannot create {}", path.display()))?;
-            let host = header
-                .host
-                .replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+        ensure!(
+            path != Path::new("-"),
+            "standard output carries the findings; give -o a file, a directory or a named pipe"
+        );
+        let makes_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let (first, is_stream) = if makes_directory {
+            let host = (header.host).replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
             let start = header
                 .wall_time(header.started)
                 .strftime("%Y%m%dT%H%M%S%3fZ");
-            path.join(format!("qptrace-{host}-{start}.jsonl.zst"))
-        } else if path.is_file() && path.is_symlink() {
-            // Rotation deletes names, and this one may be /dev/stdout.
-            fs::canonicalize(path).with_context(|| format!("cannot follow {}", path.display()))?
+            (
+                path.join(format!("qptrace-{host}-{start}.jsonl.zst")),
+                false,
+            )
         } else {
-            path.clone()
+            let place = OutputPath::resolve(path).with_context(|| cannot_create(path))?;
+            match place.is_special() {
+                true => (path.clone(), true),
+                false => (place.path, false),
+            }
         };
-        let kind = first.metadata().ok().map(|data| data.file_type());
-        ensure!(
-            !kind.is_some_and(|kind| kind.is_block_device()),
-            "{} is a disk; name a file or a directory",
-            first.display()
-        );
-        let mut pieces = Self {
-            is_stream: kind.is_some_and(|kind| !kind.is_file()),
-            destination,
+        let pieces = Self {
+            max_size: destination.max_size,
             header,
             first,
-            sink: None,
+            makes_directory,
+            is_stream,
+            open: None,
+            open_gravity: None,
+            next_name: 0,
             closed: Vec::new(),
-            first_finding: None,
+            has_outgrown_limit: false,
+            warnings: Vec::new(),
         };
-        for path in pieces.earlier_pieces() {
-            ensure!(pieces.destination.overwrite, exists(&path));
-            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        for path in pieces.earlier_trace() {
+            let name = path.display();
+            let place = OutputPath::resolve(&path).with_context(|| cannot_create(&path))?;
+            ensure!(
+                destination.overwrite,
+                "{name} exists; choose another name, or overwrite it with --force"
+            );
+            place
+                .remove()
+                .with_context(|| format!("cannot remove {name}"))?;
         }
-        pieces.open()?;
         Ok(pieces)
     }
 
-    fn directory(&self) -> &Path {
-        let parent = self
-            .first
-            .parent()
-            .filter(|parent| *parent != Path::new(""));
-        parent.unwrap_or(Path::new("."))
-    }
-
-    /// What an earlier trace of this name left, whose first piece may have been rotated away.
-    fn earlier_pieces(&self) -> Vec<PathBuf> {
-        let piece = |entry: fs::DirEntry| {
+    /// What has this trace's name, and its later pieces: the first may have been rotated away.
+    fn earlier_trace(&self) -> Vec<PathBuf> {
+        let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| file.is_file());
+        let later_piece = |entry: fs::DirEntry| {
             let name = entry.file_name();
             let number = name.to_string_lossy().split('.').find_map(|part| {
                 let is_ours = |&number: &u32| self.path(number).file_name() == Some(&name);
-                part.parse()
-                    .ok()
-                    .filter(|number| *number != 0)
-                    .filter(is_ours)
+                part.parse().ok().filter(is_ours)
             })?;
-            let path = Some(self.path(number)).filter(|path| path.is_file())?;
-            (Reader::open(&path).ok()?.header.piece == number).then_some(path)
+            let path = Some(self.path(number)).filter(is_file)?;
+            ((1..=number).contains(&Reader::open(&path).ok()?.header.piece)).then_some(path)
         };
-        let entries = self.directory().read_dir().into_iter().flatten().flatten();
-        let mut paths: Vec<_> = entries.filter_map(piece).collect();
+        let entries = self
+            .first
+            .with_file_name(".")
+            .read_dir()
+            .into_iter()
+            .flatten();
+        let mut paths: Vec<_> = entries.flatten().filter_map(later_piece).collect();
         paths.sort();
-        paths
+        (Some(self.path(0)).filter(is_file).into_iter().chain(paths)).collect()
     }
 
     /// `trace.jsonl.zst`, then `trace.0001.jsonl.zst`.
-    fn path(&self, piece: u32) -> PathBuf {
+    fn path(&self, number: u32) -> PathBuf {
         let name = self.first.file_name().unwrap_or_default().to_string_lossy();
-        let dot = name
-            .find(".jsonl")
-            .or(name.rfind('.'))
-            .unwrap_or(name.len());
-        match piece {
+        let dot = (name.find(".jsonl").or(name.rfind('.'))).unwrap_or(name.len());
+        match number {
             0 => self.first.clone(),
-            _ => self
-                .first
-                .with_file_name(format!("{}.{piece:04}{}", &name[..dot], &name[dot..])),
+            _ => {
+                (self.first).with_file_name(format!("{}.{number:04}{}", &name[..dot], &name[dot..]))
+            }
         }
     }
 
-    pub fn paths(&self) -> Vec<PathBuf> {
-        let open = self.sink.as_ref().map(|_| self.header.piece);
-        let numbers = self.closed.iter().map(|(number, _)| *number).chain(open);
-        numbers.map(|number| self.path(number)).collect()
-    }
-
-    fn open(&mut self) -> Result<()> {
-        let path = self.path(self.header.piece);
-        let file = self.create_file(&path)?;
-        let mut open = || {
-            let out: Box<dyn Write> = match path.extension().is_some_and(|end| end == "zst") {
-                true => {
-                    let mut encoder = zstd::Encoder::new(file.try_clone()?, ZSTD_LEVEL)?;
-                    encoder.include_checksum(true)?;
-                    Box::new(encoder.auto_finish())
-                }
-                false => Box::new(file.try_clone()?),
-            };
-            self.sink = Some(Sink {
-                file: file.try_clone()?,
-                out: Box::new(BufWriter::with_capacity(1 << 16, out)),
-            });
-            self.write(&[Record::Header(Box::new(self.header.clone()))])?;
-            self.sync()?;
-            // After a crash the file is of no use without its name.
-            let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
-            io::Result::Ok(())
+    /// Ends the open piece, if there is one, and begins the next.
+    pub fn start_next(&mut self) -> Result<()> {
+        ensure!(
+            !self.is_stream || self.next_name == 0,
+            "{} cannot be opened again",
+            self.first.display()
+        );
+        if self.is_open() {
+            self.write(&[Record::Continued])?;
+            self.close()?;
+        }
+        self.trim();
+        // Another instance may have taken over the trace's name, and its files are not ours to replace.
+        while !self.is_stream && self.path(self.next_name).symlink_metadata().is_ok() {
+            self.next_name += 1;
+        }
+        let path = self.path(self.next_name);
+        let place = match self.makes_directory {
+            true => OutputPath::resolve_making_directories(&path),
+            false => OutputPath::resolve(&path),
         };
-        let opened = open();
-        if opened.is_err() {
-            self.sink = None;
+        let created = place.and_then(|place| Ok((place.create(false)?, place)));
+        let (file, place) = created.with_context(|| cannot_create(&path))?;
+        if let Err(error) = self.begin(&path, file) {
+            self.open = None;
             if !self.is_stream {
-                let _ = fs::remove_file(&path);
+                let _ = place.remove();
             }
+            return Err(error).with_context(|| format!("cannot write {}", path.display()));
         }
-        opened.with_context(|| format!("cannot write {}", path.display()))
+        let _ = place.sync_name();
+        self.next_name += 1;
+        let kind = place.file_system().ok().filter(|_| self.header.piece == 0);
+        (self.warnings).extend(kind.and_then(|kind| remote_warning(&path, kind)));
+        Ok(())
     }
 
-    fn create_file(&self, path: &Path) -> Result<File> {
-        // A new file, since the old one's owner, and whoever has it open, could go on reading it.
-        if self.destination.overwrite && !self.is_stream {
-            let _ = fs::remove_file(path);
-        }
-        let mut options = File::options();
-        match options
-            .write(true)
-            .create_new(!self.is_stream)
-            .mode(MODE)
-            .open(path)
-        {
-            Err(error)
-                if error.kind() == io::ErrorKind::AlreadyExists && !self.destination.overwrite =>
-            {
-                bail!(exists(path))
+    fn begin(&mut self, path: &Path, file: File) -> io::Result<()> {
+        let out: Box<dyn Write> = match path.extension().is_some_and(|end| end == "zst") {
+            true => {
+                let mut encoder = zstd::Encoder::new(file.try_clone()?, ZSTD_LEVEL)?;
+                encoder.include_checksum(true)?;
+                Box::new(encoder.auto_finish())
             }
-            other => other.with_context(|| format!("cannot create {}", path.display())),
-        }
+            false => Box::new(file.try_clone()?),
+        };
+        self.open = Some(Open {
+            path: path.to_owned(),
+            file,
+            out: Box::new(BufWriter::with_capacity(1 << 16, out)),
+            is_displaced: false,
+        });
+        // Its offset stays that of the start, since that ties the pieces together.
+        self.write(&[Record::Header(Box::new(self.header.clone()))])?;
+        self.sync()
     }
 
     pub fn write(&mut self, records: &[Record]) -> io::Result<()> {
-        let sink = self.sink.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let open = self.open.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         for record in records {
-            serde_json::to_writer(&mut sink.out, record)?;
-            sink.out.write_all(b"\n")?;
+            serde_json::to_writer(&mut open.out, record)?;
+            open.out.write_all(b"\n")?;
         }
         Ok(())
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
-        let Some(sink) = &mut self.sink else {
+        let Some(open) = &mut self.open else {
             return Ok(());
         };
-        sink.out.flush()?;
-        if !self.is_stream {
-            sink.file.sync_data()?;
+        open.out.flush()?;
+        if self.is_stream {
+            return Ok(());
+        }
+        open.file.sync_data()?;
+        let identity = |file: Metadata| (file.dev(), file.ino());
+        let named = open.path.symlink_metadata().map(identity).ok();
+        if !open.is_displaced && named != Some(identity(open.file.metadata()?)) {
+            open.is_displaced = true;
+            self.warnings.push(format!(
+                "{} was deleted, moved or replaced; what follows goes to a new piece",
+                open.path.display()
+            ));
         }
         Ok(())
     }
 
-    pub fn note_finding(&mut self) {
-        self.first_finding.get_or_insert(self.header.piece);
+    /// Of a finding that the open piece, or else the next one, holds.
+    pub fn note_finding(&mut self, gravity: Option<u8>) {
+        self.open_gravity = self.open_gravity.max(gravity);
     }
 
     pub fn is_open(&self) -> bool {
-        self.sink.is_some()
+        self.open.is_some()
     }
 
-    fn open_size(&self) -> Option<u64> {
-        let sink = self.sink.as_ref().filter(|_| !self.is_stream)?;
-        Some(sink.file.metadata().ok()?.len())
+    fn open_size(&self) -> u64 {
+        let file = self
+            .open
+            .as_ref()
+            .and_then(|open| open.file.metadata().ok());
+        file.map_or(0, |file| file.len())
     }
 
-    pub fn is_full(&self) -> bool {
-        let limit = self.destination.max_size / PIECES;
-        limit != 0 && self.open_size().is_some_and(|size| size >= limit)
+    /// The open piece is full, or has lost its name.
+    pub fn should_end(&self) -> bool {
+        let is_full = self.max_size != 0 && self.open_size() >= self.max_size / PIECES;
+        !self.is_stream && (self.open.as_ref()).is_some_and(|open| is_full || open.is_displaced)
     }
 
     /// Keeps whatever was written. The next piece gets the next number.
     pub fn close(&mut self) -> io::Result<()> {
         let synced = self.sync();
-        let Some(Sink { file, out }) = self.sink.take() else {
+        let Some(Open {
+            path, file, out, ..
+        }) = self.open.take()
+        else {
             return Ok(());
         };
         drop(out);
-        self.closed.push((
-            self.header.piece,
-            file.metadata().map_or(0, |data| data.len()),
-        ));
         self.header.piece += 1;
+        self.closed.push(Closed {
+            number: self.header.piece - 1,
+            gravity: self.open_gravity.take(),
+            file: file.metadata()?,
+            path,
+        });
         synced.and_then(|()| {
             if self.is_stream {
                 Ok(())
@@ -244,48 +295,85 @@ impl Pieces {
         })
     }
 
-    pub fn start_next(&mut self) -> Result<()> {
-        ensure!(
-            !self.is_stream,
-            "{} cannot be opened again",
-            self.first.display()
-        );
-        if self.is_open() {
-            self.write(&[Record::Continued])?;
-            self.close()?;
-        }
-        self.trim();
-        self.open()
+    /// The closed pieces that are still there.
+    pub fn paths(&mut self) -> Vec<PathBuf> {
+        self.forget_lost();
+        self.closed.iter().map(|piece| piece.path.clone()).collect()
     }
 
-    /// Deletes the oldest pieces until the open one has room to fill. False if what must be kept
-    /// is over the limit by itself.
-    pub fn trim(&mut self) -> bool {
-        let limit = self.destination.max_size;
-        if limit == 0 || self.is_stream {
-            return true;
-        }
-        let total = |closed: &[(u32, u64)]| closed.iter().map(|(_, size)| size).sum::<u64>();
-        let open = self.open_size().unwrap_or(0);
+    fn forget_lost(&mut self) {
+        self.closed.retain(|piece| {
+            self.is_stream || (piece.path.symlink_metadata()).is_ok_and(|file| piece.is(&file))
+        });
+    }
+
+    /// Deletes pieces until the open one has room to fill.
+    pub fn trim(&mut self) {
+        let (limit, open) = (self.max_size, self.open_size());
+        let total = |closed: &[Closed]| closed.iter().map(|piece| piece.file.len()).sum::<u64>();
         // A piece ends only between two passes, so it outgrows its share.
         let room = open.max(2 * (limit / PIECES));
-        let first_finding = self.first_finding;
-        let is_kept = |number: u32| first_finding.is_some_and(|first| number.abs_diff(first) <= 1);
-        while total(&self.closed) + room > limit
-            // The newest may turn out to be the one before the first finding.
-            && let Some((_, older)) = self.closed.split_last()
-            && let Some(oldest) = older.iter().position(|(number, _)| !is_kept(*number))
-        {
-            let (number, _) = self.closed.remove(oldest);
-            let _ = fs::remove_file(self.path(number));
+        if limit == 0 || self.is_stream || total(&self.closed) + room <= limit {
+            return;
         }
-        total(&self.closed) + open <= limit
+        self.forget_lost();
+        while total(&self.closed) + room > limit
+            && let Some(index) = self.most_expendable()
+        {
+            let piece = self.closed.remove(index);
+            if let Ok(place) = OutputPath::resolve(&piece.path)
+                && place.file().is_some_and(|file| piece.is(file))
+                && place.remove().is_ok()
+                && piece.gravity.is_some()
+            {
+                self.warnings.push(format!(
+                    "deleted {}, which held a finding, to keep graver or later ones within --max-size",
+                    piece.path.display()
+                ));
+            }
+        }
+        if total(&self.closed) + open > limit
+            && !std::mem::replace(&mut self.has_outgrown_limit, true)
+        {
+            self.warnings.push(
+                "the pieces that must be kept are larger than --max-size; raise it, or end the trace's name in .zst".into(),
+            );
+        }
+    }
+
+    /// A piece is worth the gravest finding in it or, a little less, beside it. The oldest of the
+    /// least worth goes, but never one around the first of the gravest findings.
+    fn most_expendable(&self) -> Option<usize> {
+        let closed = self
+            .closed
+            .iter()
+            .map(|piece| (piece.number, piece.gravity));
+        let all = closed.chain([(self.header.piece, self.open_gravity)]);
+        let findings: Vec<_> = all.filter(|(_, gravity)| gravity.is_some()).collect();
+        let gravest = findings.iter().rev().max_by_key(|(_, gravity)| gravity);
+        let worth = |piece: &Closed| {
+            let near = findings
+                .iter()
+                .filter(|(number, _)| number.abs_diff(piece.number) <= 1);
+            (near.map(|(number, gravity)| (*gravity, *number == piece.number))).max()
+        };
+        // The newest may turn out to be the one before a finding.
+        let (_, older) = self.closed.split_last()?;
+        let spare = (older.iter().enumerate()).filter(|(_, piece)| {
+            gravest.is_none_or(|(number, _)| number.abs_diff(piece.number) > 1)
+        });
+        Some(spare.min_by_key(|(_, piece)| worth(piece))?.0)
     }
 }
 
-fn exists(path: &Path) -> String {
-    format!(
-        "{} exists; choose another name, or overwrite it with --force",
+fn cannot_create(path: &Path) -> String {
+    format!("cannot create {}", path.display())
+}
+
+pub(super) fn remote_warning(path: &Path, file_system: u32) -> Option<String> {
+    let (_, name) = (REMOTE_FILE_SYSTEMS.iter()).find(|(known, _)| *known == file_system)?;
+    Some(format!(
+        "{} is on {name}, which may stall together with the fabric; a local disk is safer",
         path.display()
-    )
+    ))
 }

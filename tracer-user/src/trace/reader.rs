@@ -1,75 +1,94 @@
-//! Reads a trace file, record by record, in bounded memory.
+//! Reads one file of a trace, record by record, in bounded memory.
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 
-use super::{FORMAT, Header, Record, decompress};
+use super::{BootTime, FORMAT, Header, QueueId, Record, Source, decompress};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-/// The longest record is a frame, at about ten bytes for each queue.
-const MAX_LINE: u64 = 16 << 20;
+/// Parsing may take forty times a line's size. This has room for a header with the longest
+/// command line that Linux allows by default.
+const MAX_LINE: usize = 2 << 20;
+/// A frame has about ten bytes for each queue, and is cheap to parse.
+const MAX_FRAME: usize = 16 << 20;
+/// Later stretches of damage share one reason.
+const NAMED_STRETCHES: u64 = 8;
 
-#[derive(Debug, thiserror::Error)]
-#[error("it is not a qptrace trace; for a kernel log, use \"qptrace explain\"")]
-pub struct NotJson;
-
-/// How a file ends.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Ending {
-    Clean,
-    /// The trace goes on in the next piece.
-    Continued,
-    /// The writer never got to close it.
-    #[default]
-    Unclean,
+/// What a file is, if it is no trace and not a damaged one either.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum NoTrace {
+    #[error("it is not a qptrace trace; for a kernel log, use \"qptrace explain\"")]
+    NotJson,
+    #[error("it is not a qptrace trace: its first record is no header")]
+    OtherJson,
+    #[error("it is the output of --json; a trace is what -o saves")]
+    Findings,
 }
 
+/// Yields the records after the header, and a [`Record::Missing`] wherever there is damage.
 pub struct Reader {
     pub header: Header,
-    lines: Box<dyn BufRead>,
+    /// What the reasons call the file.
+    pub name: String,
+    lines: Source<'static>,
     line: Vec<u8>,
     line_number: u64,
-    pub ending: Ending,
-    /// The numbers of whole lines that held no record: how many, and the first.
-    pub damaged: Option<(u64, u64)>,
-    /// Why reading stopped before the file's end, if it did.
-    pub broke_off: Option<String>,
+    damaged_stretches: u64,
+    after_damage: Option<Record>,
 }
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || Self::new(File::open(path)?);
-        open().with_context(|| format!("cannot read {}", path.display()))
+        Self::new(File::open(path)?)
     }
 
     pub fn new(input: impl Read + 'static) -> Result<Self> {
         let mut lines = decompress(input).context("its start is damaged")?;
-        let start = lines.fill_buf().context("its start is damaged")?;
-        ensure!(!start.is_empty(), "it is empty");
-        let mut reader = Self {
-            header: Header::default(),
+        let mut line = Vec::new();
+        let read = (lines.by_ref().take(MAX_LINE as u64)).read_until(b'\n', &mut line);
+        ensure!(read.context("its start is damaged")? > 0, "it is empty");
+        Ok(Self {
+            header: parse_header(&line)?,
+            name: "the trace".into(),
             lines,
             line: Vec::new(),
-            line_number: 0,
-            ending: Ending::Unclean,
-            damaged: None,
-            broke_off: None,
-        };
-        reader.read_line().context("its start is damaged")?;
-        reader.header = parse_header(&reader.line)?;
-        Ok(reader)
+            line_number: 1,
+            damaged_stretches: 0,
+            after_damage: None,
+        })
+    }
+
+    /// The offset that the last `clock` record gives. No other line is parsed.
+    pub fn last_wall_offset(mut self) -> Option<i64> {
+        let (clock, mut last) = (memchr::memmem::Finder::new(br#""clock""#), None);
+        while let Ok(1..) = self.read_line() {
+            if clock.find(&self.line).is_some()
+                && let Some(Record::Clock { wall_offset_ns, .. }) = parse(&self.line)
+            {
+                last = Some(wall_offset_ns);
+            }
+        }
+        last
     }
 
     fn read_line(&mut self) -> io::Result<usize> {
         self.line.clear();
         self.line_number += 1;
-        self.lines
-            .by_ref()
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut self.line)
+        (self.lines.by_ref().take(MAX_FRAME as u64)).read_until(b'\n', &mut self.line)
+    }
+
+    fn damage(&self, what: &str) -> Option<Record> {
+        let reason = format!("{} is damaged: {what}", self.name);
+        Some(Record::Missing { reason })
+    }
+
+    fn break_off(&mut self, why: &str) -> Option<Record> {
+        self.lines = Box::new(io::empty());
+        self.damage(&format!("reading ends at line {}: {why}", self.line_number))
     }
 }
 
@@ -80,157 +99,88 @@ pub fn starts_with_header(start: &[u8]) -> bool {
     (br#"{"type":"header""#.iter()).all(|byte| dense.next() == Some(byte))
 }
 
+/// Its errors quote nothing from the file, as they may reach a redacted report.
 fn parse_header(line: &[u8]) -> Result<Header> {
+    #[derive(Deserialize)]
+    struct Outline {
+        #[serde(rename = "type")]
+        kind: Option<String>,
+        format: Option<u64>,
+    }
     let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
-    let value: serde_json::Value = match serde_json::from_slice(line) {
-        Ok(value) => value,
-        Err(_) if starts_with_header(line) => {
-            bail!("its first record is damaged or cut short")
-        }
-        Err(_) => bail!(NotJson),
+    let outline: Outline = match serde_json::from_slice(line) {
+        Ok(outline) => outline,
+        Err(_) if starts_with_header(line) => bail!("its first record is damaged or cut short"),
+        Err(_) => bail!(NoTrace::NotJson),
     };
-    match (value["type"].as_str(), value["format"].as_u64()) {
+    match (outline.kind.as_deref(), outline.format) {
         (Some("header"), Some(format)) if format > FORMAT.into() => bail!(
             "it has trace format {format}, and this qptrace reads up to {FORMAT}; install a newer one"
         ),
         (Some("header"), Some(_)) => {
-            serde_json::from_value(value).context("its first record is damaged")
+            (serde_json::from_slice(line).ok()).context("its first record is damaged")
         }
-        (Some("finding" | "summary"), _) => {
-            bail!("it is the output of --json; a trace is what -o saves")
-        }
-        _ => bail!("it is not a qptrace trace: its first record is no header"),
+        (Some("finding" | "summary"), _) => bail!(NoTrace::Findings),
+        _ => bail!(NoTrace::OtherJson),
     }
 }
 
-/// The records after the header. A damaged line is skipped and counted.
+fn parse(line: &[u8]) -> Option<Record> {
+    #[derive(Deserialize)]
+    struct Frame {
+        t: BootTime,
+        dropped: u64,
+        open: Vec<QueueId>,
+    }
+    if line.len() <= MAX_LINE {
+        return serde_json::from_slice(line).ok();
+    }
+    let Frame { t, dropped, open } = serde_json::from_slice(line).ok()?;
+    Some(Record::Frame { t, dropped, open })
+}
+
+/// What the pieces of one run have in common.
+pub fn run_of(header: &Header) -> (&str, jiff::Timestamp) {
+    (&header.host, header.wall_time(header.started))
+}
+
 impl Iterator for Reader {
     type Item = Record;
 
     fn next(&mut self) -> Option<Record> {
-        loop {
+        if let Some(record) = self.after_damage.take() {
+            return Some(record);
+        }
+        let mut damaged = None;
+        let record = loop {
             match self.read_line() {
-                Ok(0) => return None,
+                Ok(0) => break None,
                 Ok(_) => {}
                 // A compressed stream that was never closed ends like this.
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return None,
-                Err(error) => {
-                    self.broke_off = Some(format!("at line {}: {error}", self.line_number));
-                    self.ending = Ending::Unclean;
-                    return None;
-                }
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break None,
+                Err(error) => break self.break_off(&error.to_string()),
             }
-            match serde_json::from_slice(&self.line) {
+            match parse(&self.line) {
                 // Pieces may be joined with `cat`, but another run's queues would pass for ours.
-                Ok(Record::Header(header)) if run_of(&header) != run_of(&self.header) => {
-                    self.broke_off = Some(format!(
-                        "at line {}: another trace begins there; give each as a file of its own",
-                        self.line_number
-                    ));
-                    self.lines = Box::new(io::empty());
-                    return None;
+                Some(Record::Header(header)) if run_of(&header) != run_of(&self.header) => {
+                    break self.break_off("another trace begins; give each as a file of its own");
                 }
-                Ok(Record::Unknown) => return Some(Record::Unknown),
-                Ok(record) => {
-                    self.ending = match record {
-                        Record::End { .. } => Ending::Clean,
-                        Record::Continued => Ending::Continued,
-                        _ => Ending::Unclean,
-                    };
-                    return Some(record);
-                }
+                Some(record) => break Some(record),
                 // A last line that was cut short is no damage: the crash did that.
-                Err(_) if self.line.trim_ascii().is_empty() || !self.line.ends_with(b"\n") => {}
-                Err(_) => self.damaged.get_or_insert((0, self.line_number)).0 += 1,
+                None if self.line.len() < MAX_FRAME && !self.line.ends_with(b"\n") => {}
+                None if self.line.trim_ascii().is_empty() => {}
+                None => damaged.get_or_insert((self.line_number, 0)).1 = self.line_number,
             }
-        }
+        };
+        let Some((first, last)) = damaged else {
+            return record;
+        };
+        self.after_damage = record;
+        self.damaged_stretches += 1;
+        self.damage(&match self.damaged_stretches {
+            count if count > NAMED_STRETCHES => "more lines hold no record".to_owned(),
+            _ if first == last => format!("line {first} holds no record"),
+            _ => format!("lines {first} to {last} hold no record"),
+        })
     }
-}
-
-/// The files of one run, in order.
-pub struct Run {
-    pub header: Header,
-    pub pieces: Vec<Piece>,
-    /// How many pieces before the last one are not there.
-    pub missing_pieces: u64,
-}
-
-fn run_of(header: &Header) -> (String, jiff::Timestamp) {
-    (header.host.clone(), header.wall_time(header.started))
-}
-
-pub enum Piece {
-    Closed(PathBuf),
-    /// A pipe, which cannot be opened twice.
-    Open(PathBuf, Box<Reader>),
-}
-
-impl Piece {
-    pub fn path(&self) -> &Path {
-        let (Self::Closed(path) | Self::Open(path, _)) = self;
-        path
-    }
-}
-
-/// Sorts files into runs. A directory stands for the traces in it. Each file that cannot be read
-/// gives an error of its own, and the others still count.
-pub fn runs(paths: &[PathBuf]) -> (Vec<Run>, Vec<anyhow::Error>) {
-    let (mut found, mut errors) = (Vec::new(), Vec::new());
-    for path in paths {
-        let files = files_at(path).map_err(|error| errors.push(error));
-        for path in files.into_iter().flatten() {
-            match Reader::open(&path) {
-                Ok(reader) if path.is_file() => found.push((reader.header, Piece::Closed(path))),
-                Ok(reader) => {
-                    found.push((reader.header.clone(), Piece::Open(path, Box::new(reader))))
-                }
-                Err(error) => errors.push(error),
-            }
-        }
-    }
-    found.sort_by_key(|(header, _)| (run_of(header), header.piece));
-    found.dedup_by_key(|(header, _)| (run_of(header), header.piece));
-    let mut runs: Vec<Run> = Vec::new();
-    for (header, piece) in found {
-        match runs
-            .last_mut()
-            .filter(|run| run_of(&run.header) == run_of(&header))
-        {
-            Some(run) => {
-                run.missing_pieces = u64::from(header.piece) - run.pieces.len() as u64;
-                run.pieces.push(piece);
-            }
-            None => runs.push(Run {
-                missing_pieces: header.piece.into(),
-                header,
-                pieces: vec![piece],
-            }),
-        }
-    }
-    (runs, errors)
-}
-
-fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
-    if path == Path::new("-") {
-        return Ok(vec!["/dev/stdin".into()]);
-    }
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let entries = path
-        .read_dir()
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    let traces = entries
-        .flatten()
-        .filter(|entry| entry.file_name().to_string_lossy().contains(".jsonl"));
-    let mut files: Vec<_> = traces.map(|entry| entry.path()).collect();
-    // Opening a FIFO that nobody named would wait for ever.
-    files.retain(|path| path.is_file());
-    files.sort();
-    ensure!(
-        !files.is_empty(),
-        "{} holds no trace (*.jsonl or *.jsonl.zst)",
-        path.display()
-    );
-    Ok(files)
 }

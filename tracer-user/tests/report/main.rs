@@ -4,6 +4,9 @@
 //! format-1.findings.jsonl is what that run printed. Every later qptrace must read the one and
 //! find the other, so neither is ever recorded again.
 
+mod fleet;
+mod output;
+
 use std::fs;
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
@@ -41,7 +44,9 @@ fn command() -> Command {
 fn report_among(files: &[(&str, &[u8])], args: &[&str]) -> Outcome {
     let directory = tempfile::tempdir().expect("a directory");
     for (name, bytes) in files {
-        fs::write(directory.path().join(name), bytes).expect("a file");
+        let path = directory.path().join(name);
+        fs::create_dir_all(path.with_file_name("")).expect("a directory");
+        fs::write(path, bytes).expect("a file");
     }
     command()
         .args(args)

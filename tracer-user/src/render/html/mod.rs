@@ -14,10 +14,10 @@ use super::terminal::printable;
 use crate::detect::{Detector, Finding};
 use crate::fleet::{Fleet, Node};
 use crate::render::timeline::Timeline;
-use crate::session::replay::{Replayed, View};
+use crate::render::view::{Replayed, View};
 use crate::trace::Record;
 
-/// Of a fleet, the nodes that stopped first are shown in full, and the rest have a row each.
+/// Of a fleet, the gravest node and those that stopped first are shown in full, and the rest have a row each.
 const NODES_IN_FULL: usize = 10;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
@@ -68,9 +68,12 @@ impl<W: Write> View for Html<W> {
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
         let plots = std::mem::take(&mut self.timeline).plots;
-        self.sections
-            .push((Node::of(run), node::section(run, &plots)?));
-        self.sections.sort_by_cached_key(|(node, _)| node.rank());
+        let section = node::section(run, &plots)?;
+        self.sections.push((run.node.clone(), section));
+        let kept = self.sections.iter().map(|(node, _)| node.clone()).collect();
+        let order = Fleet::new(kept, Vec::new()).reading_order();
+        (self.sections)
+            .sort_by_key(|(node, _)| order.iter().position(|index| *index == node.index));
         self.sections.truncate(NODES_IN_FULL);
         Ok(())
     }
@@ -95,7 +98,7 @@ impl<W: Write> View for Html<W> {
                 @for (_, section) in &self.sections { section.node[nodes.is_some()] { (section.body) } }
                 p.soft {
                     "Made by qptrace " (env!("CARGO_PKG_VERSION")) ". Times are UTC."
-                    @if self.is_redacted { " Hosts, addresses, GUIDs and memory keys are replaced with aliases." }
+                    @if self.is_redacted { " Log lines are cut down to the values read from them, and names and addresses are replaced with aliases." }
                 }
             }
         } };
@@ -106,17 +109,17 @@ impl<W: Write> View for Html<W> {
 fn overview(nodes: &Fleet) -> Markup {
     let tone = match nodes.stopped().next() {
         Some(_) => "error",
-        None if nodes.nodes().iter().all(|node| node.is_complete) => "clean",
+        None if nodes.is_complete() => "clean",
         None => "warning",
     };
     let columns = ["Node", "Stopped", "Later by", "First finding"];
     html! {
-        p.soft { "qptrace report of " (nodes.nodes().len()) " traces" }
+        p.soft { "qptrace report of " (nodes.nodes.len() + nodes.unreadable.len()) " traces" }
         div.verdict.(tone) { h1 { (plain(&fleet::headline(nodes))) } (list(&fleet::reasons(nodes))) }
         (plot::fleet(nodes))
-        (table(&columns, nodes.nodes().iter().map(|node| fleet::row(nodes, node))))
-        @if nodes.nodes().len() > NODES_IN_FULL {
-            p.soft { "The first " (NODES_IN_FULL) " follow in full. For another, report on its trace alone." }
+        (table(&columns, fleet::rows(nodes)))
+        @if nodes.nodes.len() > NODES_IN_FULL {
+            p.soft { "The " (NODES_IN_FULL) " that matter most" " follow in full. For another, report on its trace alone." }
         }
     }
 }

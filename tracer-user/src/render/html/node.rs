@@ -1,20 +1,19 @@
 //! One node's part of the page: the verdict, then the evidence for it.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::io;
 
 use maud::{Markup, html};
 
 use super::{facts, list, plain, plot, table};
-use crate::detect::{Detector, Finding, Outcome, Summary};
+use crate::detect::{Detector, Finding, Summary};
 use crate::explain::Explanation;
 use crate::render::explain::{self, Detail};
 use crate::render::moments::Source;
 use crate::render::names::{self, counted};
 use crate::render::timeline::Plot;
-use crate::render::{json, prose, recorder};
-use crate::session::replay::Replayed;
+use crate::render::view::{Replayed, gravest_first};
+use crate::render::{json, prose, recorder, text};
 
 const TOLD_IN_FULL: usize = 3;
 const LISTED: usize = 200;
@@ -27,34 +26,19 @@ pub struct Section {
 pub fn section(run: &Replayed, plots: &[Plot]) -> io::Result<Section> {
     let (detector, summary) = (&run.detector, run.detector.summary());
     let header = summary.header;
-    let mut roots = summary.findings.clone();
-    roots.retain(|finding| finding.parent.is_none());
-    roots.sort_by_key(|finding| {
-        (
-            finding.outcome == Outcome::Recovered,
-            Reverse(finding.severity),
-            finding.since,
-        )
-    });
     let mut told = BTreeSet::new();
-    roots.retain(|finding| told.insert(finding.verdict));
-    let crash = run
-        .kernel_log
-        .as_ref()
-        .filter(|_| run.has_crashed)
-        .map(|log| &log.diagnosis.summary);
-    let (tone, headline) = match (roots.first(), crash) {
-        (Some(lead), _) => (lead.severity.name(), prose::headline(lead)),
-        (None, Some(crash)) => (
-            "error",
-            format!("The kernel's log shows an RDMA incident: {crash}"),
-        ),
-        _ if summary.is_complete() && run.is_whole => ("clean", "No findings".to_owned()),
-        _ => (
-            "warning",
-            "No findings, but not everything could be observed".to_owned(),
-        ),
+    let mut roots = gravest_first(&summary);
+    roots.retain(|finding| {
+        (told.is_empty() || finding.parent.is_none()) && told.insert(finding.verdict)
+    });
+    let headline = run.headline(&summary);
+    let tone = match roots.first() {
+        Some(lead) => lead.severity.name(),
+        None if run.has_crashed => "error",
+        None if summary.is_complete() => "clean",
+        None => "warning",
     };
+    let caveats = [text::unobserved(&summary), run.warnings.clone()].concat();
     let mut plots: Vec<_> = plots.iter().collect();
     let has_timeout = |plot: &Plot| {
         plot.moments
@@ -91,11 +75,11 @@ pub fn section(run: &Replayed, plots: &[Plot]) -> io::Result<Section> {
         @for finding in roots.iter().take(TOLD_IN_FULL).skip(1) {
             div.verdict.(finding.severity.name()) { h3 { (plain(&prose::headline(finding))) } (evidence(&summary, finding)) }
         }
-        @if !run.warnings.is_empty() { div.verdict.warning { (list(&run.warnings)) } }
+        @if !caveats.is_empty() { div.verdict.warning { (list(&caveats)) } }
         @if !affected.is_empty() { h2 { "Affected queues" } }
         @for plot in &plots { (queue(detector, plot)) }
         @if unplotted > 0 { p.soft { "Not plotted: " (counted(unplotted, "more queue")) ". --format perfetto has them all." } }
-        @if summary.findings.len() > 1 { h2 { "All findings" } (all_findings(&summary)) }
+        @if summary.finding_count() > 1 { h2 { "All findings" } (all_findings(&summary)) }
         @if let Some(log) = kernel_log { h2 { "The kernel's log, since boot" } (log) }
         h2 { "Coverage" } (facts::coverage(&summary)?)
         h2 { "Versions" } (facts::versions(&summary))
@@ -110,6 +94,8 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
     let prose = prose::prose(finding);
     let since = if finding.age_is_lower_bound {
         "since before"
+    } else if finding.evidence.unobserved_ms.is_some() {
+        "at some time after"
     } else {
         "since"
     };
@@ -124,7 +110,7 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
         p.soft {
             span.tag { (finding.verdict.name()) } " · " (finding.severity.name()) " · scope " (finding.scope.name())
             " · " (since) " " (json::time(summary.header, finding.since)) " · finding " (finding.id.0)
-            @if alike > 0 { ", and " (alike) " more like it" }
+            @if alike > 0 { ", and " (alike) " more like it" @if summary.findings_left_out > 0 { " among those kept" } }
         }
         (list(&prose.evidence))
         p { (plain(&prose::ending(finding).unwrap_or("It had not ended when the trace did".to_owned()))) "." }
@@ -181,21 +167,26 @@ fn queue(detector: &Detector, plot: &Plot) -> Markup {
 }
 
 fn all_findings(summary: &Summary) -> Markup {
-    let rows = summary.findings.iter().take(LISTED).map(|finding| {
-        [
-            finding.id.0.to_string(),
-            names::clock(summary.header, finding.since),
-            finding.verdict.name().to_owned(),
-            finding
-                .parent
-                .map_or("-".to_owned(), |parent| parent.0.to_string()),
-            finding.outcome.name().to_owned(),
-            prose::headline(finding),
-        ]
-    });
+    let (count, listed) = (summary.finding_count(), summary.findings.len().min(LISTED));
+    let rows = gravest_first(summary)
+        .into_iter()
+        .take(LISTED)
+        .map(|finding| {
+            [
+                finding.id.0.to_string(),
+                names::clock(summary.header, finding.since),
+                finding.verdict.name().to_owned(),
+                finding
+                    .parent
+                    .map_or("-".to_owned(), |parent| parent.0.to_string()),
+                finding.outcome.name().to_owned(),
+                prose::headline(finding),
+            ]
+        });
     html! {
+        p.soft { (counted(count, "finding")) ", the gravest first." }
         (table(&["#", "Since", "Verdict", "Part of", "Outcome", "Finding"], rows))
-        @if summary.findings.len() > LISTED { p.soft { "and " (summary.findings.len() - LISTED) " more; --json lists them all" } }
+        @if count > listed as u64 { p.soft { "and " (count - listed as u64) " more; --json lists them all" } }
     }
 }
 

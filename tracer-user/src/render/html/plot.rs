@@ -10,8 +10,8 @@ use super::plain;
 use crate::detect::Finding;
 use crate::fleet::Fleet;
 use crate::render::moments::Source;
-use crate::render::names;
 use crate::render::timeline::{Plot, Point};
+use crate::render::{names, prose};
 use crate::trace::{BootTime, Header, Ring, RingUnit};
 
 const WIDTH: f64 = 940.0;
@@ -172,20 +172,23 @@ pub fn ring(header: &Header, now: BootTime, plot: &Plot, findings: &[&Finding]) 
         RingUnit::Wqebb => "ring blocks",
     };
     let head_label = y(last.head()).min(y(last.tail) - 15.0) + 4.0;
-    let stalls = || {
+    let stalls = plot
+        .stalls
+        .iter()
+        .map(|(from, to)| (*from, to.unwrap_or(until)));
+    let is_lower_bound = |from| {
         findings
             .iter()
-            .filter(|finding| finding.stalled_ms.is_some())
+            .any(|finding| finding.age_is_lower_bound && finding.since == from)
     };
-    let span = |finding: &Finding| (x(finding.since), x(finding.ended.unwrap_or(until)));
     html! { svg viewBox={ "0 0 " (WIDTH) " " (bottom + 22.0) } role="img" aria-label="The ring's head and tail over time" {
         (axis.draw(INDEXES.0, bottom))
-        @for (from, to) in stalls().map(|finding| span(finding)) {
+        @for (from, to) in stalls.clone().map(|(from, to)| (x(from), x(to))) {
             rect.stall x=(from) y=(INDEXES.0 - 20.0) width=(px(to - from).max(1.0)) height=(FILL.1 - INDEXES.0 + 20.0) {}
         }
-        @if let Some(longest) = stalls().max_by_key(|finding| finding.stalled_ms) {
-            text.label x=((span(longest).0 + 6.0).min(RIGHT - 60.0)) y=(INDEXES.0 - 6.0) {
-                "stalled for " @if longest.age_is_lower_bound { "at least " } (names::millis(longest.stalled_ms.unwrap_or(0)))
+        @if let Some((from, to)) = stalls.max_by_key(|(from, to)| to.since(*from)) {
+            text.label x=((x(from) + 6.0).min(RIGHT - 60.0)) y=(INDEXES.0 - 6.0) {
+                "stalled for " @if is_lower_bound(from) { "at least " } (names::duration(to.min(now).since(from)))
             }
         }
         text.end x=(LEFT - 8.0) y=(INDEXES.0 - 12.0) { (unit) }
@@ -218,7 +221,7 @@ pub fn ring(header: &Header, now: BootTime, plot: &Plot, findings: &[&Finding]) 
 
 /// A bar for the time that each trace covers, and a dot where its first finding begins.
 pub fn fleet(fleet: &Fleet) -> Markup {
-    let nodes = &fleet.nodes()[..fleet.nodes().len().min(FLEET_ROWS)];
+    let nodes = &fleet.nodes[..fleet.nodes.len().min(FLEET_ROWS)];
     let onsets = || {
         fleet
             .stopped()
@@ -239,8 +242,8 @@ pub fn fleet(fleet: &Fleet) -> Markup {
         @for (index, node) in nodes.iter().enumerate() {
             @let level = LANE * index as f64 + 12.0;
             rect.fill x=(axis.x(node.started)) y=(level - 2.0) width=(px(axis.x(node.ended) - axis.x(node.started)).max(0.0)) height="4" {}
-            @if let Some(onset) = &node.first {
-                circle.watchdog cx=(axis.x(onset.since)) cy=(level) r="5" { title { (plain(&onset.headline)) } }
+            @if let Some(onset) = fleet.episodes(node).next() {
+                circle.watchdog cx=(axis.x(onset.since)) cy=(level) r="5" { title { (plain(&prose::headline(&onset.first))) } }
             }
             text x=(RIGHT + 8.0) y=(level + 4.0) { (plain(&node.host)) }
         }

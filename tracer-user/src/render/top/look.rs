@@ -68,20 +68,13 @@ pub fn line(text: &str, style: Style) -> Line<'static> {
 
 /// Later lines are indented further than the first.
 pub fn wrapped(text: &str, style: Style, width: usize) -> Vec<Line<'static>> {
-    let indent = text.len() - text.trim_start_matches(' ').len();
-    let (mut lines, mut row) = (Vec::new(), " ".repeat(indent));
-    for word in printable(text).split_whitespace() {
-        if !row.trim().is_empty() && row.chars().count() + word.chars().count() > width {
-            lines.push(std::mem::replace(&mut row, " ".repeat(indent + 2)));
-        }
-        row += word;
-        row.push(' ');
-    }
-    lines.push(row);
-    lines
-        .iter()
-        .map(|row| line(row.trim_end(), style))
-        .collect()
+    let indent = " ".repeat(text.len() - text.trim_start_matches(' ').len() + 2);
+    let options = textwrap::Options::new(width)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+        .subsequent_indent(&indent);
+    let text = printable(text);
+    let rows = textwrap::wrap(&text, options);
+    rows.iter().map(|row| line(row, style)).collect()
 }
 
 /// In five characters at most.

@@ -11,7 +11,7 @@ mod tests;
 mod trend;
 
 use std::io;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use ratatui::DefaultTerminal;
@@ -25,9 +25,9 @@ use self::state::State;
 /// How long a snapshot may wait while no key is pressed.
 const POLL: Duration = Duration::from_millis(100);
 
-/// Runs until the user quits, or the sender of snapshots has gone.
-pub fn show(snapshots: &Receiver<Snapshot>) -> io::Result<()> {
-    let Ok(first) = snapshots.recv() else {
+/// Runs until the user quits, or there are no more snapshots. `snapshots` waits as long as it is told.
+pub fn show(snapshots: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>) -> io::Result<()> {
+    let Ok(first) = snapshots(Duration::MAX) else {
         return Ok(());
     };
     let shown = ratatui::try_init().and_then(|mut terminal| {
@@ -43,7 +43,7 @@ pub fn show(snapshots: &Receiver<Snapshot>) -> io::Result<()> {
 fn follow(
     terminal: &mut DefaultTerminal,
     mut state: State,
-    snapshots: &Receiver<Snapshot>,
+    snapshots: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>,
 ) -> io::Result<()> {
     let (mut screen, mut is_stale) = (Screen::new(Look::of_environment()), true);
     loop {
@@ -63,13 +63,13 @@ fn follow(
                 _ => {}
             }
         }
-        match snapshots.try_recv() {
+        match snapshots(Duration::ZERO) {
             Ok(snapshot) => {
                 state.take(snapshot);
                 is_stale = true;
             }
-            Err(TryRecvError::Empty) => {}
-            Err(TryRecvError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
         }
     }
 }

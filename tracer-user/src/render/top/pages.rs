@@ -58,10 +58,11 @@ pub fn findings(snapshot: &Snapshot, look: Look, width: usize) -> Vec<Line<'stat
             .take(FINDINGS)
             .flat_map(|one| finding(snapshot, one, look, width)),
     );
-    match snapshot.findings.len() {
-        0 => lines.push("No findings.".into()),
-        count if count > FINDINGS => {
-            lines.push(format!("Only the latest {FINDINGS} are shown.").into())
+    match snapshot.finding_count {
+        0 if snapshot.unobserved.is_empty() => lines.push("No findings.".into()),
+        0 => lines.push("No findings in what could be observed.".into()),
+        count if count > FINDINGS as u64 => {
+            lines.push(format!("Only the gravest {FINDINGS} of {count} are shown.").into())
         }
         _ => {}
     }

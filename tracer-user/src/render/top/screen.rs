@@ -2,6 +2,7 @@
 
 use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
+use strum::VariantArray;
 
 use super::look::{Look, line};
 use super::state::{Mode, State};
@@ -74,7 +75,7 @@ impl Screen {
             ),
             Style::new(),
         ));
-        for &status in QueueStatus::ALL {
+        for &status in QueueStatus::VARIANTS {
             if let count @ 1.. = snapshot
                 .queues
                 .iter()

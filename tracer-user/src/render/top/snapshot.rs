@@ -4,7 +4,7 @@ use crate::detect::{Detector, Finding, QueueStatus};
 use crate::render::text;
 use crate::trace::{BootTime, Counts, Header, QueueId, QueueInfo, Ring};
 
-/// Beyond this many, the findings that are oldest and have ended are not shown.
+/// Beyond this many, the least grave findings are not shown.
 const FINDINGS: usize = 4096;
 
 pub struct Snapshot {
@@ -12,7 +12,9 @@ pub struct Snapshot {
     pub now: BootTime,
     /// By device, then by number.
     pub queues: Vec<QueueView>,
+    /// Those that go on, then those that have ended; each the gravest first, then the latest.
     pub findings: Vec<Finding>,
+    pub finding_count: u64,
     /// What cannot be seen, in words.
     pub unobserved: Vec<String>,
 }
@@ -47,16 +49,14 @@ impl Snapshot {
         });
         let mut findings = summary.findings.clone();
         findings.sort_by_key(|finding| {
-            (
-                std::cmp::Reverse(finding.ended.unwrap_or(now)),
-                finding.parent.is_some(),
-            )
+            std::cmp::Reverse((finding.ended.is_none(), finding.gravity(), finding.ended))
         });
         Self {
             header: summary.header.clone(),
             now,
             queues: queues.collect(),
             findings: findings.into_iter().take(FINDINGS).cloned().collect(),
+            finding_count: summary.finding_count(),
             unobserved: text::unobserved(&summary),
         }
     }

@@ -37,6 +37,7 @@ fn snapshot(second: u32, owner: &str) -> Snapshot {
         now: BootTime(u64::from(second) * 1_000_000_000),
         queues: (0..40).map(queue).collect(),
         findings: Vec::new(),
+        finding_count: 0,
         unobserved: Vec::new(),
     }
 }

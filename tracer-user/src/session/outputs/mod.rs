@@ -1,3 +1,15 @@
 //! A live run's outputs. Each waits in a thread of its own, so that detection never does.
 
-pub use crate::trace::writer::Writer as TraceWriter;
+mod background;
+mod console;
+mod on_finding;
+#[cfg(test)]
+mod tests;
+mod textfile;
+mod trace_writer;
+
+pub use self::background::Background;
+pub use self::console::Console;
+pub use self::on_finding::OnFinding;
+pub use self::textfile::Textfile;
+pub use self::trace_writer::TraceWriter;

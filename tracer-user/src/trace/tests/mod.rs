@@ -1,18 +1,18 @@
 //! The trace's files: what is written can be read, whatever becomes of the disk.
 
+mod output_path;
 mod pieces;
 mod reader;
-mod writer;
 
 use std::path::Path;
 
 use proptest::prelude::*;
 
-use super::pieces::Destination;
+use super::pieces::Pieces;
 use super::reader::Reader;
 use super::*;
 
-fn header() -> Header {
+pub fn header() -> Header {
     Header {
         format: FORMAT,
         host: "node1.example".into(),
@@ -22,7 +22,7 @@ fn header() -> Header {
     }
 }
 
-fn destination(path: &Path, max_size: u64) -> Destination {
+pub fn destination(path: &Path, max_size: u64) -> Destination {
     Destination {
         path: path.to_owned(),
         max_size,
@@ -30,14 +30,20 @@ fn destination(path: &Path, max_size: u64) -> Destination {
     }
 }
 
-fn tick(t: u64) -> Record {
+fn begun(destination: Destination) -> Pieces {
+    let mut pieces = Pieces::new(destination, header()).unwrap();
+    pieces.start_next().unwrap();
+    pieces
+}
+
+pub fn tick(t: u64) -> Record {
     Record::Tick {
         t: BootTime(t),
         took_us: 0,
     }
 }
 
-fn frame(dropped: u64) -> Record {
+pub fn frame(dropped: u64) -> Record {
     Record::Frame {
         t: BootTime(0),
         dropped,
@@ -45,7 +51,7 @@ fn frame(dropped: u64) -> Record {
     }
 }
 
-fn end() -> Record {
+pub fn end() -> Record {
     Record::End {
         t: BootTime(0),
         command_status: None,
@@ -53,7 +59,7 @@ fn end() -> Record {
     }
 }
 
-fn records_in(path: &Path) -> Vec<Record> {
+pub fn records_in(path: &Path) -> Vec<Record> {
     Reader::open(path).unwrap().collect()
 }
 

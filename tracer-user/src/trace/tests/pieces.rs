@@ -2,8 +2,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use super::super::pieces::Pieces;
-use super::super::reader::Ending;
+use super::super::pieces::remote_warning;
 use super::*;
 
 const LIMIT: u64 = 64 << 10;
@@ -26,7 +25,7 @@ fn forced(path: &Path) -> Destination {
 }
 
 fn refusal(destination: Destination) -> String {
-    format!("{:#}", Pieces::create(destination, header()).err().unwrap())
+    format!("{:#}", Pieces::new(destination, header()).err().unwrap())
 }
 
 proptest! {
@@ -37,29 +36,29 @@ proptest! {
         passes in prop::collection::vec(1..100usize, 100..200), findings in any::<[prop::sample::Index; 2]>(),
     ) {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        let mut pieces = Pieces::create(destination(&directory.path().join("t.jsonl"), LIMIT), header()).unwrap();
+        let mut pieces = begun(destination(&directory.path().join("t.jsonl"), LIMIT));
         let (mut last, mut first_finding) = (0u32, None);
         for (pass, &records) in passes.iter().enumerate() {
-            if pieces.is_full() {
+            if pieces.should_end() {
                 pieces.start_next().unwrap();
                 last += 1;
             }
             if findings.iter().any(|finding| finding.index(passes.len()) == pass) {
-                pieces.note_finding();
+                pieces.note_finding(Some(1));
                 first_finding.get_or_insert(last);
             }
             pieces.write(&vec![tick(pass as u64); records]).unwrap();
             pieces.sync().unwrap();
+            pieces.trim();
             let size: u64 = listing(directory.path()).iter().map(|path| path.metadata().unwrap().len()).sum();
-            prop_assert!(size <= LIMIT && pieces.trim(), "{size} bytes");
+            prop_assert!(size <= LIMIT, "{size} bytes");
         }
         pieces.close().unwrap();
 
         let mut kept = Vec::new();
         for path in listing(directory.path()) {
             let mut reader = Reader::open(&path).unwrap();
-            reader.by_ref().for_each(drop);
-            prop_assert_eq!(reader.ending == Ending::Continued, reader.header.piece != last);
+            prop_assert_eq!(reader.by_ref().last() == Some(Record::Continued), reader.header.piece != last);
             prop_assert!(pieces.paths().contains(&path));
             kept.push(reader.header.piece);
         }
@@ -74,9 +73,9 @@ proptest! {
 #[test]
 fn a_directory_names_the_trace_by_host_and_start() {
     let directory = tempfile::tempdir().unwrap();
-    let mut pieces =
-        Pieces::create(destination(&directory.path().join("new/"), 0), header()).unwrap();
+    let mut pieces = begun(destination(&directory.path().join("new/"), 0));
     pieces.start_next().unwrap();
+    pieces.close().unwrap();
     let name = |end| {
         directory.path().join(format!(
             "new/qptrace-node1_example-20260105T031209250Z{end}"
@@ -100,7 +99,7 @@ fn a_file_is_overwritten_only_when_asked_and_is_then_private() {
     assert!(refusal(destination(&path, 0)).contains("--force"));
     assert_eq!(fs::read(&path).unwrap(), b"precious");
 
-    Pieces::create(forced(&path), header()).unwrap();
+    begun(forced(&path));
     assert_eq!(Reader::open(&path).unwrap().header, header());
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(std::io::read_to_string(held_open).unwrap(), "precious");
@@ -110,14 +109,11 @@ fn a_file_is_overwritten_only_when_asked_and_is_then_private() {
 fn the_later_pieces_of_an_earlier_trace_count_as_that_trace() {
     let directory = tempfile::tempdir().unwrap();
     let [path, stranger] = ["t.jsonl", "t.2026.jsonl"].map(|name| directory.path().join(name));
-    Pieces::create(destination(&path, LIMIT), header())
-        .unwrap()
-        .start_next()
-        .unwrap();
+    begun(destination(&path, LIMIT)).start_next().unwrap();
     fs::rename(&path, &stranger).unwrap();
     assert!(refusal(destination(&path, LIMIT)).contains("t.0001.jsonl exists"));
 
-    Pieces::create(forced(&path), header()).unwrap();
+    begun(forced(&path));
     assert_eq!(listing(directory.path()), [stranger, path]);
 }
 
@@ -128,10 +124,7 @@ fn rotation_happens_where_a_link_points_and_leaves_the_link() {
         ["link", "t.jsonl", "t.0001.jsonl"].map(|name| directory.path().join(name));
     fs::write(&file, "").unwrap();
     symlink(&file, &link).unwrap();
-    Pieces::create(forced(&link), header())
-        .unwrap()
-        .start_next()
-        .unwrap();
+    begun(forced(&link)).start_next().unwrap();
     assert!(link.is_symlink());
     assert_eq!(listing(directory.path()), [link, second, file]);
 }
@@ -139,14 +132,80 @@ fn rotation_happens_where_a_link_points_and_leaves_the_link() {
 #[test]
 fn a_limit_below_what_must_be_kept_is_told_and_deletes_none_of_it() {
     let directory = tempfile::tempdir().unwrap();
-    let mut pieces = Pieces::create(
-        destination(&directory.path().join("t.jsonl"), LIMIT),
-        header(),
-    )
-    .unwrap();
-    pieces.note_finding();
+    let mut pieces = begun(destination(&directory.path().join("t.jsonl"), LIMIT));
+    pieces.note_finding(Some(1));
     pieces.write(&vec![tick(1); 4000]).unwrap();
     pieces.start_next().unwrap();
-    assert!(!pieces.trim());
+    assert!(pieces.warnings.concat().contains("larger than --max-size"));
     assert_eq!(listing(directory.path()).len(), 2);
+}
+
+/// Fills 40 pieces, and gives the numbers of those that are left, and the warnings.
+fn rotated(findings: &[(u32, u8)]) -> (Vec<u32>, String) {
+    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut pieces = begun(destination(&directory.path().join("t.jsonl"), LIMIT));
+    for number in 0..40 {
+        let finding = findings.iter().find(|(piece, _)| *piece == number);
+        pieces.note_finding(finding.map(|(_, gravity)| *gravity));
+        while !pieces.should_end() {
+            pieces.write(&[tick(1)]).unwrap();
+            pieces.sync().unwrap();
+        }
+        pieces.start_next().unwrap();
+    }
+    let number = |path: PathBuf| Reader::open(&path).unwrap().header.piece;
+    let mut kept: Vec<_> = listing(directory.path()).into_iter().map(number).collect();
+    kept.sort();
+    (kept, pieces.warnings.concat())
+}
+
+#[test]
+fn a_later_incident_is_kept_beside_the_first() {
+    let (kept, warnings) = rotated(&[(3, 9), (20, 9)]);
+    assert_eq!((kept, &*warnings), (vec![2, 3, 4, 20, 39, 40], ""));
+}
+
+#[test]
+fn the_gravest_incident_outlasts_warnings_before_and_after_it_and_their_loss_is_told() {
+    let mut findings = Vec::from_iter((0..36).map(|piece| (piece, 1)));
+    findings[20].1 = 30;
+    let (kept, warnings) = rotated(&findings);
+    assert_eq!(kept, [19, 20, 21, 35, 39, 40]);
+    assert!(
+        warnings.contains("t.jsonl, which held a finding"),
+        "{warnings}"
+    );
+}
+
+#[test]
+fn two_instances_with_one_name_leave_each_others_later_pieces_alone() {
+    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let path = directory.path().join("t.jsonl");
+    let (mut first, mut second) = (begun(forced(&path)), begun(forced(&path)));
+    first.sync().unwrap();
+    assert!(first.should_end() && first.warnings.concat().contains("replaced"));
+    for pieces in [&mut first, &mut second] {
+        pieces.start_next().unwrap();
+        pieces.close().unwrap();
+    }
+    let named = |name| directory.path().join(name);
+    assert_eq!(first.paths(), [named("t.0001.jsonl")]);
+    assert_eq!(second.paths(), [path, named("t.0002.jsonl")]);
+    assert_eq!(
+        Reader::open(&named("t.0002.jsonl")).unwrap().header.piece,
+        1
+    );
+}
+
+#[test]
+fn file_systems_behind_the_fabric_get_a_warning() {
+    use nix::sys::statfs::{EXT4_SUPER_MAGIC, NFS_SUPER_MAGIC};
+    let warning = |kind| remote_warning(Path::new("/home/t.jsonl"), kind);
+    assert!(
+        warning(NFS_SUPER_MAGIC.0 as u32)
+            .unwrap()
+            .contains("/home/t.jsonl is on NFS")
+    );
+    assert!(warning(0x0bd0_0bd0).unwrap().contains("Lustre"));
+    assert_eq!(warning(EXT4_SUPER_MAGIC.0 as u32), None);
 }

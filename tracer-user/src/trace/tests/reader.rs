@@ -1,15 +1,14 @@
 use std::fs;
 use std::io::{Cursor, Read, Write};
 
-use super::super::pieces::Pieces;
-use super::super::reader::{Ending, runs};
+use super::super::runs::Found;
 use super::*;
 
 /// A whole trace, and its size after the header and after each record was synced.
 fn saved(name: &str, records: &[Record]) -> (Vec<u8>, Vec<usize>) {
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let path = directory.path().join(name);
-    let mut pieces = Pieces::create(destination(&path, 0), header()).unwrap();
+    let mut pieces = begun(destination(&path, 0));
     let size = || path.metadata().unwrap().len() as usize;
     let mut sizes = vec![size()];
     for record in records.chunks(1) {
@@ -26,6 +25,11 @@ fn read(bytes: &[u8]) -> anyhow::Result<(Vec<Record>, Reader)> {
     Ok((reader.by_ref().collect(), reader))
 }
 
+fn missing(reason: &str) -> Record {
+    let reason = reason.to_owned();
+    Record::Missing { reason }
+}
+
 fn any_name() -> impl Strategy<Value = &'static str> {
     prop::sample::select(&["t.jsonl", "t.jsonl.zst"][..])
 }
@@ -38,7 +42,7 @@ proptest! {
         records.push(end());
         let (found, reader) = read(&saved(name, &records).0).unwrap();
         prop_assert_eq!(found, records);
-        prop_assert_eq!((reader.header, reader.ending), (header(), Ending::Clean));
+        prop_assert_eq!(reader.header, header());
     }
 
     #[test]
@@ -49,7 +53,7 @@ proptest! {
         let mut bytes = saved("t.jsonl.zst", &records).0;
         *place.get_mut(&mut bytes) ^= flip;
         if let Ok((found, reader)) = read(&bytes)
-            && reader.damaged.is_none() && reader.ending == Ending::Clean
+            && found.last() == Some(&end()) && !found.iter().any(|record| matches!(record, Record::Missing { .. }))
         {
             prop_assert_eq!((found, reader.header), (records, header()));
         }
@@ -65,14 +69,12 @@ proptest! {
         for name in ["t.jsonl", "t.jsonl.zst"] {
             let (bytes, sizes) = saved(name, &records);
             for cut in 0..bytes.len() {
-                let Ok((found, reader)) = read(&bytes[..cut]) else {
+                let Ok((found, _)) = read(&bytes[..cut]) else {
                     prop_assert!(cut < sizes[0], "{name} does not open when cut at {cut}");
                     continue;
                 };
                 let whole = sizes[1..].iter().filter(|size| **size <= cut).count();
                 prop_assert!(found.len() >= whole && records.starts_with(&found), "{name} cut at {cut}");
-                prop_assert_eq!(reader.ending == Ending::Clean, found == records);
-                prop_assert_eq!((reader.damaged, reader.broke_off), (None, None));
             }
         }
     }
@@ -84,23 +86,40 @@ fn zeroes_that_a_crash_left_at_the_end_are_no_damage() {
         let (mut bytes, sizes) = saved(name, &[tick(1), tick(2)]);
         bytes.truncate(sizes[1]);
         bytes.extend([0; 4096]);
-        let (found, reader) = read(&bytes).unwrap();
-        assert_eq!(found, [tick(1)]);
-        assert_eq!(
-            (reader.ending, reader.damaged, reader.broke_off),
-            (Ending::Unclean, None, None)
-        );
+        assert_eq!(read(&bytes).unwrap().0, [tick(1)]);
     }
 }
 
 #[test]
-fn a_damaged_line_is_counted_and_the_rest_is_read() {
-    let (mut bytes, sizes) = saved("t.jsonl", &[tick(1), tick(2), end()]);
-    bytes[sizes[0] + 3] = 0xff;
-    let (found, reader) = read(&bytes).unwrap();
+fn damaged_lines_are_missing_in_their_place_and_the_rest_is_read() {
+    let (mut bytes, sizes) = saved("t.jsonl", &[tick(1), tick(2), tick(3), tick(4), end()]);
+    (bytes[sizes[1] + 3], bytes[sizes[2] + 3]) = (0xff, 0xff);
+    let hole = missing("the trace is damaged: lines 3 to 4 hold no record");
+    assert_eq!(read(&bytes).unwrap().0, [tick(1), hole, tick(4), end()]);
+}
+
+#[test]
+fn a_frame_of_a_million_queues_is_read_and_no_other_line_that_wide_is_parsed() {
+    let open = Vec::from_iter((0..1_000_000).map(QueueId));
+    let wide = [Record::Frame {
+        t: BootTime(0),
+        dropped: 0,
+        open,
+    }];
+    let mut bytes = saved("t.jsonl", &wide).0;
+    bytes.extend(
+        format!(
+            r#"{{"type":"tick","t":1,"took_us":0,"x":[{}0]}}"#,
+            "0,".repeat(2 << 20)
+        )
+        .bytes(),
+    );
+    bytes.push(b'\n');
+    let found = read(&bytes).unwrap().0;
+    assert!(found[..1] == wide);
     assert_eq!(
-        (found, reader.damaged),
-        (vec![tick(2), end()], Some((1, 2)))
+        found[1..],
+        [missing("the trace is damaged: line 3 holds no record")]
     );
 }
 
@@ -114,18 +133,19 @@ fn types_kinds_and_fields_of_a_later_version_are_passed_over() {
             {"type":"new","what":{}}
         "#,
     );
-    let (found, reader) = read(&bytes).unwrap();
+    let found = read(&bytes).unwrap().0;
     assert_eq!((found.len(), &found[0]), (4, &tick(1)));
-    assert_eq!((reader.ending, reader.damaged), (Ending::Clean, None));
+    assert_eq!(found[2..], [end(), Record::Unknown]);
 }
 
 #[test]
 fn another_trace_joined_on_is_not_mixed_in() {
     let first = String::from_utf8(saved("t.jsonl", &[tick(1), end()]).0).unwrap();
-    let (found, reader) =
-        read((first.clone() + &first.replace("node1", "node2")).as_bytes()).unwrap();
-    assert_eq!(found, [tick(1), end()]);
-    assert!(reader.broke_off.unwrap().contains("line 4: another trace"));
+    let (found, _) = read((first.clone() + &first.replace("node1", "node2")).as_bytes()).unwrap();
+    assert_eq!(found[..2], [tick(1), end()]);
+    assert!(
+        matches!(&found[2..], [Record::Missing { reason }] if reason.contains("line 4: another trace"))
+    );
 }
 
 #[test]
@@ -150,41 +170,52 @@ fn compression_is_told_from_the_content_even_through_a_slow_pipe() {
 }
 
 #[test]
-fn files_are_sorted_into_runs_and_missing_pieces_are_counted() {
+fn files_are_sorted_into_runs_and_each_hole_is_missing_in_its_place() {
     let directory = tempfile::tempdir().unwrap();
-    for (name, host, piece) in [
-        ("a", "n2", 0),
-        ("b", "n1", 7),
-        ("c", "n1", 2),
-        ("d", "n1", 7),
+    for (name, host, piece, records) in [
+        ("a", "n2", 0, vec![end()]),
+        ("b", "n1", 7, vec![tick(7), end()]),
+        ("c", "n1", 2, vec![tick(2)]),
+        ("d", "n1", 3, vec![tick(3), Record::Continued]),
+        ("e", "n1", 7, vec![tick(7)]),
     ] {
-        let header = Header {
-            host: host.into(),
+        let host = host.into();
+        let header = Record::Header(Box::new(Header {
+            host,
             piece,
             ..header()
-        };
-        let line = serde_json::to_vec(&Record::Header(Box::new(header))).unwrap();
-        fs::write(directory.path().join(format!("{name}.jsonl")), line).unwrap();
+        }));
+        let line = |record| serde_json::to_string(record).unwrap() + "\n";
+        let lines: String = [&header].into_iter().chain(&records).map(line).collect();
+        fs::write(directory.path().join(name), lines).unwrap();
     }
     nix::unistd::mkfifo(
         &directory.path().join("pipe.jsonl"),
         nix::sys::stat::Mode::S_IRWXU,
     )
     .unwrap();
-    let (runs, errors) = runs(&[directory.path().to_owned(), directory.path().join("none")]);
-    let found: Vec<_> = runs
-        .iter()
-        .map(|run| {
-            (
-                &*run.header.host,
-                run.header.piece,
-                run.pieces.len(),
-                run.missing_pieces,
-            )
-        })
-        .collect();
+    let mut found = Found::at(&[directory.path().to_owned(), directory.path().join("none")]);
+    assert_eq!((found.runs.len(), found.unreadable.len()), (2, 1));
+    let (mut run, mut records) = (found.runs.remove(0), Vec::new());
+    for piece in &mut run.pieces {
+        piece.name = piece.path.file_name().unwrap().display().to_string();
+    }
+    let take = |record| {
+        records.push(record);
+        Ok(())
+    };
+    run.open().1.for_each(&|file| Box::new(file), take).unwrap();
     assert_eq!(
-        (found, errors.len()),
-        (vec![("n1", 2, 2, 6), ("n2", 0, 1, 0)], 1)
+        records,
+        [
+            missing("2 pieces before c were rotated away, or not named"),
+            tick(2),
+            missing("c is cut short"),
+            tick(3),
+            Record::Continued,
+            missing("3 pieces before b were rotated away, or not named"),
+            tick(7),
+            end(),
+        ]
     );
 }

@@ -1,19 +1,18 @@
 //! Saves records from a thread of its own, behind a bounded queue. The disk may be full, or lie
 //! behind the very fabric that has stalled; whoever sends records never waits for it.
 
-use std::path::{Path, PathBuf};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::statfs::statfs;
 
-pub use super::Destination;
-use super::pieces::Pieces;
-use super::{Header, Record};
+use super::Background;
+use crate::trace::pieces::Pieces;
+use crate::trace::{Destination, Header, Record};
 
 /// The queue takes this many records besides its largest batch, which is bounded by the queue limit.
 const QUEUE_RECORDS: usize = 100_000;
@@ -21,20 +20,12 @@ const SYNC_PERIOD: Duration = Duration::from_millis(500);
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 /// How long opening and closing are waited for.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// By the type that `statfs` gives.
-const REMOTE_FILE_SYSTEMS: [(u32, &str); 5] = [
-    (0x6969, "NFS"),
-    (0x0bd0_0bd0, "Lustre"),
-    (0x4750_4653, "GPFS"),
-    (0x1983_0326, "BeeGFS"),
-    (0x00c3_6400, "CephFS"),
-];
 
 struct Batch {
     /// All that held before `records`, when the writer asked for it.
     frame: Vec<Record>,
     records: Vec<Record>,
-    has_finding: bool,
+    gravity: Option<u8>,
 }
 
 #[derive(Default)]
@@ -46,11 +37,12 @@ struct Shared {
 }
 
 impl Shared {
+    fn warnings(&self) -> MutexGuard<'_, Vec<String>> {
+        self.warnings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn warn(&self, warning: String) {
-        self.warnings
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(warning);
+        self.warnings().push(warning);
     }
 
     fn drop_records(&self, count: usize) {
@@ -58,14 +50,13 @@ impl Shared {
     }
 }
 
-pub struct Writer {
-    batches: Sender<Batch>,
+pub struct TraceWriter {
+    batches: Background<Batch, Vec<PathBuf>>,
     shared: Arc<Shared>,
-    done: Receiver<Vec<PathBuf>>,
     /// What was dropped for want of room in the queue, since the last frame.
     unstated_drops: u64,
-    /// The first finding is to be kept near even if its own batch was dropped.
-    has_unsent_finding: bool,
+    /// A finding is to be kept near even if its own batch was dropped.
+    unsent_gravity: Option<u8>,
     largest_batch: usize,
     is_behind: bool,
 }
@@ -76,33 +67,25 @@ pub struct Saved {
     pub warnings: Vec<String>,
 }
 
-impl Writer {
+impl TraceWriter {
     pub fn start(destination: Destination, header: Header) -> Result<Self> {
-        let (batches, queue) = mpsc::channel();
-        let ((tell_opened, opened), (tell_done, done)) = (mpsc::channel(), mpsc::channel());
+        let (tell_opened, opened) = mpsc::sync_channel(0);
         let shared = Arc::<Shared>::default();
         let (own, name) = (shared.clone(), destination.path.display().to_string());
-        thread::Builder::new()
-            .name("trace-writer".into())
-            .spawn(move || match Pieces::create(destination, header) {
-                Ok(pieces) => {
+        let batches = Background::spawn("trace-writer", move |batches| {
+            match Saver::open(destination, header, &own) {
+                Ok(saver) => {
                     let _ = tell_opened.send(Ok(()));
-                    for path in pieces.paths() {
-                        let kind = statfs(&path).map(|info| info.filesystem_type().0 as u32);
-                        if let Some(warning) =
-                            kind.ok().and_then(|kind| remote_warning(&path, kind))
-                        {
-                            own.warn(warning);
-                        }
-                    }
-                    let _ = tell_done.send(Saver::new(pieces, &own).save_all(&queue));
+                    saver.save_all(batches)
                 }
                 Err(error) => {
                     if let Err(mpsc::SendError(Err(error))) = tell_opened.send(Err(error)) {
                         own.warn(format!("{error:#}; no trace is saved"));
                     }
+                    Vec::new()
                 }
-            })?;
+            }
+        })?;
         match opened.recv_timeout(PATIENCE) {
             Ok(opened) => opened?,
             Err(_) => shared.warn(format!(
@@ -112,9 +95,8 @@ impl Writer {
         Ok(Self {
             batches,
             shared,
-            done,
             unstated_drops: 0,
-            has_unsent_finding: false,
+            unsent_gravity: None,
             largest_batch: 0,
             is_behind: false,
         })
@@ -130,14 +112,10 @@ impl Writer {
         Some(std::mem::take(&mut self.unstated_drops))
     }
 
-    pub fn send(&mut self, frame: Vec<Record>, records: Vec<Record>, has_finding: bool) {
-        self.save(frame, records, has_finding.then_some(0));
-    }
-
     /// `gravity` is that of the gravest finding that these records made or changed.
     pub fn save(&mut self, frame: Vec<Record>, records: Vec<Record>, gravity: Option<u8>) {
         let is_full = self.shared.queued.load(Relaxed) > QUEUE_RECORDS + self.largest_batch;
-        self.has_unsent_finding |= gravity.is_some();
+        self.unsent_gravity = self.unsent_gravity.max(gravity);
         if !self.is_behind && frame.is_empty() && is_full {
             self.is_behind = true;
             self.shared.warn(
@@ -152,40 +130,31 @@ impl Writer {
         let len = frame.len() + records.len();
         self.largest_batch = self.largest_batch.max(len);
         self.shared.queued.fetch_add(len, Relaxed);
-        let _ = self.batches.send(Batch {
+        let batch = Batch {
             frame,
             records,
-            has_finding: std::mem::take(&mut self.has_unsent_finding),
-        });
+            gravity: self.unsent_gravity.take(),
+        };
+        self.batches.send(|batches| batches.push_back(batch));
     }
 
     pub fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(
-            &mut self
-                .shared
-                .warnings
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner),
-        )
+        std::mem::take(&mut self.shared.warnings())
     }
 
     /// Waits for as long as the output makes progress.
-    pub fn finish(mut self) -> Saved {
-        self.batches = mpsc::channel().0;
+    pub fn finish(self) -> Saved {
         let mut queued = self.shared.queued.load(Relaxed);
         let paths = loop {
-            let result = self.done.recv_timeout(PATIENCE);
+            if let Some(paths) = self.batches.finish(PATIENCE) {
+                break paths;
+            }
             let before = std::mem::replace(&mut queued, self.shared.queued.load(Relaxed));
-            match result {
-                Ok(paths) => break paths,
-                Err(RecvTimeoutError::Timeout) if queued < before => {}
-                Err(RecvTimeoutError::Timeout) => {
-                    self.shared.warn(format!(
-                        "the trace's output is blocked; {queued} records were not written"
-                    ));
-                    break Vec::new();
-                }
-                Err(RecvTimeoutError::Disconnected) => break Vec::new(),
+            if queued >= before {
+                self.shared.warn(format!(
+                    "the trace's output is blocked; {queued} records were not written"
+                ));
+                break Vec::new();
             }
         };
         if let dropped @ 1.. = self.shared.dropped.load(Relaxed) {
@@ -200,16 +169,6 @@ impl Writer {
     }
 }
 
-pub(super) fn remote_warning(path: &Path, file_system: u32) -> Option<String> {
-    let (_, name) = REMOTE_FILE_SYSTEMS
-        .iter()
-        .find(|(known, _)| *known == file_system)?;
-    Some(format!(
-        "{} is on {name}, which may stall together with the fabric; a local disk is safer",
-        path.display()
-    ))
-}
-
 /// The side that waits for the output.
 struct Saver<'a> {
     pieces: Pieces,
@@ -220,29 +179,39 @@ struct Saver<'a> {
     unsynced: usize,
     /// The drops that no frame on the disk has stated yet.
     unstated_drops: u64,
-    has_outgrown_limit: bool,
 }
 
 impl<'a> Saver<'a> {
-    fn new(pieces: Pieces, shared: &'a Shared) -> Self {
-        Self {
-            pieces,
+    /// A wrong path is the user's to mend. A full or failing disk must not stop the diagnosis.
+    fn open(destination: Destination, header: Header, shared: &'a Shared) -> Result<Self> {
+        let mut saver = Self {
+            pieces: Pieces::new(destination, header)?,
             shared,
             synced_at: Instant::now(),
             failed_at: None,
             unsynced: 0,
             unstated_drops: 0,
-            has_outgrown_limit: false,
+        };
+        let is_the_disks = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+            ) || error.raw_os_error() == Some(libc::EIO)
+        };
+        match saver.pieces.start_next() {
+            Err(error) if error.downcast_ref().is_some_and(is_the_disks) => saver.fail(&error),
+            started => started?,
         }
+        Ok(saver)
     }
 
-    fn save_all(mut self, queue: &Receiver<Batch>) -> Vec<PathBuf> {
+    fn save_all(mut self, batches: &Background<Batch, Vec<PathBuf>>) -> Vec<PathBuf> {
         loop {
             let due_in = match self.unsynced {
                 0 => SYNC_PERIOD,
                 _ => SYNC_PERIOD.saturating_sub(self.synced_at.elapsed()),
             };
-            let (len, saved) = match queue.recv_timeout(due_in) {
+            let (len, saved) = match batches.receive(due_in) {
                 Ok(batch) => (batch.frame.len() + batch.records.len(), self.save(batch)),
                 Err(RecvTimeoutError::Timeout) => (0, self.sync()),
                 Err(RecvTimeoutError::Disconnected) => break,
@@ -255,12 +224,14 @@ impl<'a> Saver<'a> {
                 .is_some_and(|at| at.elapsed() >= RETRY_PERIOD);
             self.shared
                 .wants_frame
-                .store(may_retry || self.pieces.is_full(), Relaxed);
+                .store(may_retry || self.pieces.should_end(), Relaxed);
+            self.shared.warnings().append(&mut self.pieces.warnings);
             self.shared.queued.fetch_sub(len, Relaxed);
         }
         if let Err(error) = self.pieces.close() {
             self.fail(&error.into());
         }
+        self.shared.warnings().append(&mut self.pieces.warnings);
         self.pieces.paths()
     }
 
@@ -271,13 +242,11 @@ impl<'a> Saver<'a> {
             self.unstated_drops += *dropped;
             *dropped = self.unstated_drops;
         }
-        let started = match has_frame && (self.pieces.is_full() || !self.pieces.is_open()) {
+        let started = match has_frame && (self.pieces.should_end() || !self.pieces.is_open()) {
             true => self.pieces.start_next(),
             false => Ok(()),
         };
-        if batch.has_finding {
-            self.pieces.note_finding();
-        }
+        self.pieces.note_finding(batch.gravity);
         started?;
         if !self.pieces.is_open() {
             self.drop_unsynced();
@@ -285,7 +254,7 @@ impl<'a> Saver<'a> {
         }
         self.pieces.write(&batch.frame)?;
         self.pieces.write(&batch.records)?;
-        if has_frame || batch.has_finding || self.synced_at.elapsed() >= SYNC_PERIOD {
+        if has_frame || batch.gravity.is_some() || self.synced_at.elapsed() >= SYNC_PERIOD {
             self.sync()?;
         }
         if has_frame {
@@ -301,11 +270,7 @@ impl<'a> Saver<'a> {
     fn sync(&mut self) -> Result<()> {
         self.pieces.sync()?;
         (self.synced_at, self.unsynced) = (Instant::now(), 0);
-        if !self.pieces.trim() && !std::mem::replace(&mut self.has_outgrown_limit, true) {
-            self.shared.warn(
-                "the pieces that must be kept are larger than --max-size; raise it, or end the trace's name in .zst".into(),
-            );
-        }
+        self.pieces.trim();
         Ok(())
     }
 

@@ -1,0 +1,94 @@
+//! What a fleet's report keeps of one run.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::detect::{Detector, Finding, Unobserved};
+use crate::trace::Header;
+
+/// Findings belong to one incident while each begins within this of the one before.
+pub const INCIDENT_GAP: Duration = Duration::from_secs(3600);
+/// Of a run's episodes, only the gravest are kept.
+const EPISODES: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    /// Its place among the runs, as they were played.
+    pub index: usize,
+    pub host: String,
+    /// Its first pass, and its last.
+    pub started: Timestamp,
+    pub ended: Timestamp,
+    /// An onset is known no better than this.
+    pub interval: Duration,
+    pub broke_off: bool,
+    /// The first reason, if not everything was seen.
+    pub unobserved: Option<Unobserved>,
+    pub findings: u64,
+    /// In order of time.
+    pub episodes: Vec<Episode>,
+}
+
+/// One node's part in an incident.
+#[derive(Clone, Debug)]
+pub struct Episode {
+    /// When its first finding began, when its last one did, and when all had ended.
+    pub since: Timestamp,
+    pub last_onset: Timestamp,
+    pub until: Timestamp,
+    /// Of those that began together, one that no other explains.
+    pub first: Finding,
+    pub gravest: Finding,
+    /// How many queues stopped or failed, by peer.
+    pub stopped_queues: BTreeMap<Option<String>, usize>,
+}
+
+impl Node {
+    pub fn of(index: usize, detector: &Detector, broke_off: bool) -> Self {
+        let (summary, header) = (detector.summary(), detector.header());
+        let ended = header.wall_time(detector.now());
+        let mut findings = summary.findings.clone();
+        findings.sort_by_key(|finding| (finding.since, finding.parent.is_some()));
+        let mut episodes: Vec<_> = findings
+            .chunk_by(|earlier, later| later.since.since(earlier.since) <= INCIDENT_GAP)
+            .filter_map(|findings| Episode::of(findings, header, ended))
+            .collect();
+        episodes.sort_by_key(|episode| Reverse((episode.gravest.gravity(), episode.since)));
+        episodes.truncate(EPISODES);
+        episodes.sort_by_key(|episode| episode.since);
+        Self {
+            index,
+            host: header.host.clone(),
+            started: header.wall_time(detector.first_pass()),
+            ended,
+            interval: header.settings.interval(),
+            broke_off,
+            unobserved: (summary.unobserved.first().cloned()).filter(|_| !summary.is_complete()),
+            findings: summary.finding_count(),
+            episodes,
+        }
+    }
+}
+
+impl Episode {
+    fn of(findings: &[&Finding], header: &Header, run_ended: Timestamp) -> Option<Self> {
+        let queues = (findings.iter()).filter_map(|finding| Some((finding.queue?, &finding.peer)));
+        let mut stopped_queues = BTreeMap::new();
+        for peer in queues.collect::<BTreeMap<_, _>>().into_values() {
+            *stopped_queues.entry(peer.clone()).or_default() += 1;
+        }
+        let ends = findings.iter().map(|finding| finding.ended);
+        let gravest = (findings.iter()).min_by_key(|finding| Reverse(finding.gravity()))?;
+        Some(Self {
+            since: header.wall_time(findings.first()?.since),
+            last_onset: header.wall_time(findings.last()?.since),
+            until: (ends.map(|end| end.map_or(run_ended, |end| header.wall_time(end)))).max()?,
+            first: (*findings.first()?).clone(),
+            gravest: (*gravest).clone(),
+            stopped_queues,
+        })
+    }
+}

@@ -1,0 +1,247 @@
+//! Sorts files into runs, and reads a run across its pieces, saying what is missing where.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use walkdir::WalkDir;
+
+use super::reader::{NoTrace, Reader, run_of};
+use super::{Header, Record};
+
+const TRACE_SUFFIXES: [&str; 4] = [".jsonl", ".jsonl.zst", ".jsonl.gz", ".jsonl.xz"];
+
+/// The files of one run, in order.
+pub struct Run {
+    pub header: Header,
+    pub pieces: Vec<Piece>,
+}
+
+pub struct Piece {
+    pub path: PathBuf,
+    /// What the reasons call it.
+    pub name: String,
+    number: u32,
+    /// A pipe cannot be opened twice.
+    pipe: Option<Box<Reader>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Clean,
+    /// The trace goes on in the next piece.
+    Continued,
+    /// The writer never got to close it.
+    Unclean,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub runs: Vec<Run>,
+    /// What was named or looks like a trace, and cannot be read as one.
+    pub unreadable: Vec<(PathBuf, anyhow::Error)>,
+    /// The other files in the directories.
+    pub strays: Vec<PathBuf>,
+}
+
+impl Found {
+    /// A directory stands for the traces anywhere below it, and `-` for standard input.
+    pub fn at(paths: &[PathBuf]) -> Self {
+        let (mut found, mut pieces) = (Self::default(), Vec::new());
+        for path in paths {
+            match path.to_str() {
+                Some("-") => pieces.extend(found.open("/dev/stdin".into(), true)),
+                _ if path.is_dir() => pieces.extend(found.walk(path)),
+                _ => pieces.extend(found.open(path.clone(), true)),
+            }
+        }
+        pieces.sort_by(|(a, _), (b, _)| (run_of(a), a.piece).cmp(&(run_of(b), b.piece)));
+        for (header, piece) in pieces {
+            match found.runs.last_mut() {
+                Some(run) if run_of(&run.header) == run_of(&header) => run.add(piece),
+                _ => found.runs.push(Run {
+                    header,
+                    pieces: vec![piece],
+                }),
+            }
+        }
+        found
+    }
+
+    fn walk(&mut self, directory: &Path) -> Vec<(Header, Piece)> {
+        let (mut pieces, unreadable_before) = (Vec::new(), self.unreadable.len());
+        for entry in WalkDir::new(directory)
+            .follow_links(true)
+            .sort_by_file_name()
+        {
+            match entry {
+                // Opening a FIFO that nobody named would wait for ever.
+                Ok(entry) if !entry.file_type().is_file() => {}
+                Ok(entry) => pieces.extend(self.open(entry.into_path(), false)),
+                Err(error) => {
+                    let path = error.path().unwrap_or(directory).to_owned();
+                    // A link that loops hides nothing, and one that leads nowhere only by its name.
+                    let is_stray = !path.exists() && !file_name(&path).contains(".jsonl");
+                    let cause = error.into_io_error().filter(|_| !is_stray);
+                    (self.unreadable).extend(cause.map(|cause| (path, cause.into())));
+                }
+            }
+        }
+        if pieces.is_empty() && self.unreadable.len() == unreadable_before {
+            (self.unreadable).push((directory.to_owned(), anyhow!("it holds no trace")));
+        }
+        pieces
+    }
+
+    fn open(&mut self, path: PathBuf, was_named: bool) -> Option<(Header, Piece)> {
+        match Reader::open(&path) {
+            Ok(reader) => {
+                let header = reader.header.clone();
+                let piece = Piece {
+                    name: path.display().to_string(),
+                    number: header.piece,
+                    pipe: (!path.is_file()).then(|| Box::new(reader)),
+                    path,
+                };
+                return Some((header, piece));
+            }
+            Err(error) if was_named || was_a_trace(&path, &error) => {
+                self.unreadable.push((path, error))
+            }
+            Err(_) => self.strays.push(path),
+        }
+        None
+    }
+}
+
+fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+/// `clush --rcopy` makes `t.jsonl.node7`, but `t.jsonl.sha256` is something else.
+fn was_a_trace(path: &Path, error: &anyhow::Error) -> bool {
+    let name = file_name(path);
+    match error.downcast_ref() {
+        Some(NoTrace::Findings) => false,
+        Some(_) => TRACE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)),
+        None => name.contains(".jsonl"),
+    }
+}
+
+impl Piece {
+    /// Of two copies, the one with more of this is read. A pipe may hold more than a part does.
+    fn wholeness(&self) -> (bool, bool, u64) {
+        if self.pipe.is_some() {
+            return (false, true, 0);
+        }
+        let (mut is_closed, mut is_damaged, mut count) = (false, false, 0);
+        for record in Reader::open(&self.path).into_iter().flatten() {
+            is_closed = matches!(record, Record::End { .. } | Record::Continued);
+            match record {
+                Record::Missing { .. } => is_damaged = true,
+                _ => count += 1,
+            }
+        }
+        (is_closed && !is_damaged, false, count)
+    }
+}
+
+impl Run {
+    fn add(&mut self, piece: Piece) {
+        match (self.pieces.last_mut()).filter(|last| last.number == piece.number) {
+            Some(copy) if piece.wholeness() > copy.wholeness() => *copy = piece,
+            Some(_) => {}
+            None => self.pieces.push(piece),
+        }
+    }
+
+    /// The header, with the wall clock as it was last set, and the run's records to come.
+    pub fn open(mut self) -> (Header, Records) {
+        let last = self.pieces.last().filter(|piece| piece.pipe.is_none());
+        let offset = last.and_then(|piece| Reader::open(&piece.path).ok()?.last_wall_offset());
+        self.header.wall_offset_ns = offset.unwrap_or(self.header.wall_offset_ns);
+        let records = Records {
+            pieces: self.pieces,
+            is_clock_known: offset.is_some(),
+            next_piece: 0,
+            ending: Ending::Continued,
+            last_name: String::new(),
+        };
+        (self.header, records)
+    }
+}
+
+pub struct Records {
+    pieces: Vec<Piece>,
+    is_clock_known: bool,
+    next_piece: u64,
+    ending: Ending,
+    last_name: String,
+}
+
+impl Records {
+    /// Each hole before the last record is a [`Record::Missing`] in its place. Files are read
+    /// through what `track` makes of them.
+    pub fn for_each(
+        mut self,
+        track: &dyn Fn(File) -> Box<dyn Read>,
+        mut take: impl FnMut(Record) -> Result<()>,
+    ) -> Result<Ending> {
+        for piece in std::mem::take(&mut self.pieces) {
+            // It was joined on to an earlier file.
+            if u64::from(piece.number) < self.next_piece {
+                continue;
+            }
+            self.begin(piece.number, &piece.name, &mut take)?;
+            let reopen = || Reader::new(track(File::open(&piece.path)?));
+            let mut reader = match piece.pipe.map_or_else(reopen, |reader| Ok(*reader)) {
+                Ok(reader) => reader,
+                Err(error) => {
+                    let reason = format!("cannot read {}: {error:#}", piece.name);
+                    take(Record::Missing { reason })?;
+                    continue;
+                }
+            };
+            reader.name.clone_from(&piece.name);
+            for record in reader {
+                match &record {
+                    Record::Header(header) => {
+                        self.begin(header.piece, &piece.name, &mut take)?;
+                        continue;
+                    }
+                    Record::Clock { .. } if self.is_clock_known => continue,
+                    Record::End { .. } => self.ending = Ending::Clean,
+                    Record::Continued => self.ending = Ending::Continued,
+                    Record::Missing { .. } | Record::Unknown => {}
+                    _ => self.ending = Ending::Unclean,
+                }
+                take(record)?;
+            }
+        }
+        Ok(self.ending)
+    }
+
+    fn begin(
+        &mut self,
+        number: u32,
+        name: &str,
+        take: &mut impl FnMut(Record) -> Result<()>,
+    ) -> Result<()> {
+        let mut reasons = Vec::new();
+        if std::mem::replace(&mut self.ending, Ending::Unclean) == Ending::Unclean {
+            reasons.push(format!("{} is cut short", self.last_name));
+        }
+        match u64::from(number).saturating_sub(self.next_piece) {
+            0 => {}
+            1 => reasons.push(format!(
+                "the piece before {name} was rotated away, or not named"
+            )),
+            count => reasons.push(format!(
+                "{count} pieces before {name} were rotated away, or not named"
+            )),
+        }
+        (self.next_piece, self.last_name) = (u64::from(number) + 1, name.to_owned());
+        (reasons.into_iter()).try_for_each(|reason| take(Record::Missing { reason }))
+    }
+}
