@@ -1,4 +1,4 @@
-//! What health checks and job scripts rely on.
+//! What health checks and job scripts rely on. No kernel differs in these.
 
 use crate::harness::prelude::*;
 
@@ -12,14 +12,33 @@ scenarios! {
         assert_eq!(scan.status, 0);
     }
 
-    fn fail_on_node_fails_the_nodes_own_fault(kernel) {
-        let run = MLX5.run(kernel, "
+    fn the_nodes_own_fault_fails_it_and_has_slurm_drain_it_even_with_a_full_disk(kernel) {
+        let run = MLX5.run(kernel, r#"
             start_load; card drop_irq 1; load post 2
             scan --stall-after 500ms --fail-on node
-        ");
+
+            programs=$(mktemp -d) disk=$(mktemp -d)
+            printf '#!/bin/sh\necho "$*" >>%s\n' "$OUT/scontrol" >$programs/scontrol
+            chmod +x $programs/scontrol
+            health_check() {
+                PATH=$programs:$PATH SLURMD_NODENAME=n7 QPTRACE_HEALTH_DIRECTORY=$disk "$WORKSPACE/packaging/qptrace-health.sh"
+            }
+            mount -t tmpfs -o size=1m - $disk
+            health_check
+            cp $disk/incident-* incident.jsonl.zst
+            cat /dev/zero >$disk/filler 2>/dev/null || true
+            record full qptrace scan --stall-after 500ms --fail-on node -o $disk/t.jsonl
+            health_check
+            umount $disk
+        "#);
         let scan = run.report("scan");
         assert_has!(scan.only_finding(), {"scope": "node"});
-        assert_eq!(scan.status, 1);
+        assert_eq!((scan.status, run.status("full")), (1, 1));
+        assert!(run.said("full").contains("No space left") && !run.said("full").contains("saved the trace"));
+        assert_has!(run.replay("incident.jsonl.zst").only_finding(), {"scope": "node"});
+        let calls = run.text("scontrol");
+        let drain = |evidence| format!("update NodeName=n7 State=DRAIN Reason=qptrace: RDMA fault; {evidence}");
+        assert!(calls.starts_with(&drain("see /")) && calls.ends_with(&drain("no trace could be saved\n")), "{calls}");
     }
 
     fn exit_on_finding_ends_the_watch(kernel) {

@@ -5,6 +5,7 @@
 //! find the other, so neither is ever recorded again.
 
 mod fleet;
+mod health_check;
 mod output;
 
 use std::fs;
