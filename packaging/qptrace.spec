@@ -36,6 +36,8 @@ fi
 %defattr(-,root,root,-)
 /usr/bin/qptrace
 /usr/lib/systemd/system/qptrace.service
+%dir /usr/libexec/qptrace
+/usr/libexec/qptrace/qptrace-health
 /usr/share/bash-completion/completions/qptrace
 /usr/share/fish/vendor_completions.d/qptrace.fish
 /usr/share/zsh/site-functions/_qptrace

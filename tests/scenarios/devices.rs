@@ -94,12 +94,14 @@ scenarios! {
 
     fn queues_that_stop_to_several_addresses_accuse_it_once_it_sends_no_retry(kernel) {
         let run = MLX5.run(kernel, "
+            start_watch --rc-stall-after 4s
             start_load qps=6 peers=3
             card stall_qpn -1; load post 3
-            scan
-            record watch qptrace watch --json --attach none --rc-stall-after 4s --duration 8s
+            await_finding no-completions
+            await_finding device-stalled || true
+            stop_watch
         ");
-        assert_eq!(run.report("scan").findings(json!({"scope": "unknown"})).len(), 6);
+        assert!(run.seconds_between("no-completions", "device-stalled") >= 4.0);
         assert_one_story(&run.report("watch"), 6);
     }
 

@@ -109,6 +109,11 @@ fn stage(binary: &Path, usr: &Path) -> Result<()> {
         &usr.join("lib/systemd/system/qptrace.service"),
         "644",
     )?;
+    install(
+        &packaging("qptrace-health.sh"),
+        &usr.join("libexec/qptrace/qptrace-health"),
+        "755",
+    )?;
     Command::new(binary)
         .arg("write-manuals")
         .arg(usr.join("share"))
