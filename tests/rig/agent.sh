@@ -8,6 +8,8 @@ for helpers in "$WORKSPACE"/tests/rig/guest/*.sh; do
   . "$helpers"
 done
 
+if [[ $CAPTURE ]]; then capture_and_reboot; fi
+
 for ((number = 1; ; number++)); do
   job=/run/jobs/$number
   until [[ -d $job ]]; do nap 0.05; done

@@ -5,9 +5,10 @@ set -e
 /bin/busybox --install -s /bin
 for module in /modules/*; do insmod "$module"; done
 
-# The host takes its snapshot here, and answers once it has restored that.
+# The host takes its snapshot here, and answers once it has restored that. $CAPTURE comes from the
+# command line of the kernel that kdump starts after a panic.
 mount -t devtmpfs - /dev
-{ echo && read -r _; } <>/dev/ttyS1 >&0
+[ "$CAPTURE" ] || { echo && read -r _; } <>/dev/ttyS1 >&0
 hwclock --hctosys --utc
 
 share() { mount -t 9p -o "trans=virtio,msize=512000,$1" "$2" "$3"; }
@@ -33,5 +34,5 @@ share cache=loose disk run/disk
 # shellcheck source=/dev/null
 . run/jobs/environment
 mount --bind ".$KERNEL_MODULES" lib/modules
-cp -r run/jobs/bin run/bin
+[ "$CAPTURE" ] || cp -r run/jobs/bin run/bin
 exec chroot . /bin/bash "$WORKSPACE/tests/rig/agent.sh"

@@ -91,6 +91,12 @@ impl Guest {
         })
     }
 
+    /// Has QEMU's `dump-guest-memory` write `name` beside the files of `$DISK`, which is done
+    /// before the next script starts.
+    pub fn dump_memory(&mut self, flags: &str, name: &str) {
+        self.tell_monitor(&format!("dump-guest-memory {flags} disk/{name}"));
+    }
+
     fn tell_monitor(&mut self, command: &str) {
         if let Some(monitor) = &mut self.qemu.stdin {
             // This fails only once QEMU has gone, which `ending` reports.

@@ -9,6 +9,7 @@ mod debuginfo;
 mod guest;
 pub mod host;
 mod initramfs;
+pub mod kdump;
 mod kernel;
 mod machine;
 mod modules;

@@ -87,7 +87,10 @@ impl Machine {
             fs::copy(program, copy)
                 .with_context(|| format!("cannot copy {}", program.display()))?;
         }
+        let snapshot = Snapshot::take(&kernel, self.qemu()?)?;
         let environment = [
+            ("KERNEL_IMAGE", kernel.image()),
+            ("INITRAMFS", snapshot.initramfs()),
             ("KERNEL_MODULES", kernel.modules()),
             ("MODULES", rig_modules),
             ("WORKSPACE", host::workspace().to_owned()),
@@ -96,7 +99,7 @@ impl Machine {
         fs::write(dir.join("jobs/environment"), exports.concat())?;
 
         let mut qemu = self.qemu()?;
-        Snapshot::take(&kernel, self.qemu()?)?.restore(&mut qemu, dir)?;
+        snapshot.restore(&mut qemu, dir)?;
         Guest::start(qemu, dir)
     }
 

@@ -61,13 +61,17 @@ impl Snapshot {
         Ok(())
     }
 
+    pub fn initramfs(&self) -> PathBuf {
+        self.dir.join(initramfs::FILE)
+    }
+
     fn configure(&self, qemu: &mut Command, dir: &Path, answer: &[u8]) -> Result<()> {
         for share in ["jobs", "disk"] {
             fs::create_dir_all(dir.join(share))?;
         }
         fs::write(dir.join("answer"), answer)?;
         qemu.current_dir(dir).arg("-kernel").arg(&self.image);
-        qemu.arg("-initrd").arg(self.dir.join(initramfs::FILE));
+        qemu.arg("-initrd").arg(self.initramfs());
         qemu.args(["-chardev", "file,id=pause,path=waiting,input-path=answer"]);
         qemu.args(["-serial", "chardev:pause"]);
         Ok(())

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -30,6 +31,14 @@ impl Sysroot {
             fs::write(stamp, "")?;
         }
         Ok(Self { root })
+    }
+
+    /// Runs the program at this path under the root.
+    pub fn command(&self, program: &str) -> Command {
+        let [loader, arguments @ ..] = self.loader();
+        let mut command = Command::new(loader);
+        command.args(arguments).arg(self.root.join(program));
+        command
     }
 
     /// The words that, put before a program's path, run it on this root's libraries.

@@ -19,6 +19,7 @@ pub fn run() -> Result<()> {
 pub fn scenarios() -> Result<()> {
     rig()?;
     Kernel::V5_10.debuginfo()?;
+    vm_tests::kdump::fetch_tools()?;
     vm_tests::consumers::fetch()
 }
 
