@@ -108,6 +108,7 @@ impl Sampling {
                 stall_after_ms: millis(self.stall_after),
                 rc_stall_after_ms: millis(self.rc_stall_after),
                 recent_ms: None,
+                instant: false,
                 filtered: !(self.lqpns.is_empty() && self.pids.is_empty()),
             },
             selection: Selection {

@@ -12,6 +12,7 @@ mod report;
 mod results;
 mod scan;
 mod top;
+mod vmcore;
 mod watch;
 
 use std::io::{self, Write};

@@ -1,20 +1,24 @@
 //! `qptrace scan`: what is stuck right now.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Status;
 use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
-use crate::session::Update;
+use super::{Status, vmcore};
+use crate::session::{Options, Update};
 use crate::target::live::{preflight, sysfs};
-use crate::trace::millis;
+use crate::trace::{Destination, millis};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Scan this crash dump, and not the running kernel; needs no root
+    #[arg(long, value_name = "FILE")]
+    vmcore: Option<PathBuf>,
     /// Also report watchdog timeouts and fatal errors of the last D that are over; 0 is none
     #[arg(long, value_name = "D", default_value = "10m", value_parser = arguments::duration)]
     recent: Duration,
@@ -27,11 +31,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
+    let destination = args.recording.destination();
+    let mut options = args.sampling.options(&Probing::NONE, destination.is_some());
+    options.settings.recent_ms = Some(millis(args.recent));
+    if let Some(path) = &args.vmcore {
+        return vmcore::scan(path, options, destination, &args.results);
+    }
     super::check_node()?;
-    live::block_on(scan(args))
+    live::block_on(scan(args, options, destination))
 }
 
-async fn scan(args: Args) -> Result<Status> {
+async fn scan(args: Args, options: Options, destination: Option<Destination>) -> Result<Status> {
     let mut live = Live::new(args.results)?;
     let present = sysfs::rdma_devices();
     match preflight::check_devices(&args.sampling.devices, &present) {
@@ -39,9 +49,6 @@ async fn scan(args: Args) -> Result<Status> {
         Err(error) if present.is_empty() => live.stderr.say(&error.to_string()),
         other => other?,
     }
-    let destination = args.recording.destination();
-    let mut options = args.sampling.options(&Probing::NONE, destination.is_some());
-    options.settings.recent_ms = Some(millis(args.recent));
     let has_seen_enough = move |update: &Update| {
         let detector = update.detector;
         let is_empty = present.is_empty() && detector.queues().next().is_none();

@@ -70,10 +70,21 @@ named!(
     }
 );
 
+named!(
+    /// What makes a queue of a dump stalled.
+    DumpEvidence {
+        LastSend,
+        Watchdog,
+        BlockRequest,
+        CannotMend,
+    }
+);
+
 named!(QueueStatus {
     Stalled,
     Error,
     Unobserved,
+    Outstanding,
     Active,
     Idle,
     Closed,
@@ -176,6 +187,7 @@ pub struct Evidence {
     pub ring_is_earlier: Option<bool>,
     /// It happened before the run, and the kernel's log tells when.
     pub from_log: Option<bool>,
+    pub in_dump: Option<DumpEvidence>,
     pub link: Option<LinkEvidence>,
     /// The watchdog's timeouts while we watched, and before.
     pub timeouts: Option<u32>,

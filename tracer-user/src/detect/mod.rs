@@ -5,6 +5,7 @@ mod adapter;
 mod coverage;
 mod finding;
 mod findings;
+mod instant;
 mod past;
 mod port;
 mod progress;
@@ -167,6 +168,11 @@ impl Detector {
             Record::History { t, id, steps } => {
                 self.with_queue(*id, *t, |queue, _, findings| {
                     queue.take_history(steps.clone(), findings)
+                });
+            }
+            Record::Outstanding { t, id, since, by } => {
+                self.with_queue(*id, *t, |queue, _, _| {
+                    queue.instant.get_or_insert_default().dated = Some((*since, *by))
                 });
             }
             Record::Closed { t, id } => self.close(*id, *t),

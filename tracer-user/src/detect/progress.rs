@@ -120,6 +120,10 @@ impl Progress {
         movement
     }
 
+    pub fn forget_waiting_completions(&mut self) {
+        self.cqs = [None; 2];
+    }
+
     /// For a pass that began at `t`, late or not, and may have read the queue only at `seen`.
     pub fn allow_for_delay(&mut self, was_late: bool, t: BootTime, seen: BootTime) {
         let cqs = self.cqs.iter_mut().flatten().map(|(_, since)| since);

@@ -106,8 +106,11 @@ impl Detector {
                 });
             }
         }
+        if settings.instant {
+            self.judge_instant(t);
+        }
         let suspects = self.suspects_for(settings.stall_after());
-        for &id in &suspects {
+        for &id in suspects.iter().filter(|_| !settings.instant) {
             self.with_queue(id, t, |queue, at, findings| queue.judge(at, findings));
         }
         self.judge_ports(&suspects, t);

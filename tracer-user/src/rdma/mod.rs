@@ -1,6 +1,7 @@
 //! What holds for every driver: the RDMA core's tables, netdevs, rings, the traits that a driver
 //! implements, and the search for struct offsets.
 
+pub mod block;
 pub mod discovery;
 mod driver;
 pub mod hooks;

@@ -191,7 +191,7 @@ impl Metrics {
         }
         let states = QueueStatus::VARIANTS
             .iter()
-            .filter(|state| **state != QueueStatus::Closed);
+            .filter(|state| !matches!(state, QueueStatus::Closed | QueueStatus::Outstanding));
         let queues = devices.iter().flat_map(|(name, device)| {
             states.clone().map(|state| {
                 (

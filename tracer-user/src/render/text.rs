@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use super::names::{self, counted};
 use super::table::table;
 use super::terminal::printable;
-use super::{json, moments, prose};
+use super::{explain, json, moments, prose};
 use crate::detect::{Outcome, Queue, QueueStatus, Summary};
+use crate::explain::Explanation;
 use crate::trace::{Event, HookStatus, NoDriver, UnboundCard};
 
 /// With more queues than this, the table keeps those that say most.
@@ -30,6 +31,20 @@ pub fn summary(out: &mut impl Write, summary: &Summary, all_queues: bool) -> io:
         writeln!(out, "{}", printable(line))?;
     }
     Ok(())
+}
+
+/// The diagnosis that follows a summary.
+pub fn kernel_log(out: &mut impl Write, log: Option<&Explanation>) -> io::Result<()> {
+    match log {
+        Some(log) if log.events.is_empty() => {
+            writeln!(out, "The kernel's log shows nothing of note.")
+        }
+        Some(log) => {
+            writeln!(out, "\nFrom the kernel's log, since boot:\n")?;
+            explain::text(out, log, explain::Detail::Brief)
+        }
+        None => Ok(()),
+    }
 }
 
 fn row(queue: &Queue, status: QueueStatus) -> Vec<String> {
@@ -220,16 +235,22 @@ pub fn coverage(summary: &Summary) -> Vec<String> {
     let cpu = summary
         .cpu_ms
         .map(|used| format!(", using {} of CPU", names::millis(used)));
-    lines.push(format!(
-        "Watched {} on {} for {} with {probes}{}.",
-        counted(
-            summary.queues.len() as u64 + summary.closed_queues_left_out,
-            "queue"
+    let count = summary.queues.len() as u64 + summary.closed_queues_left_out;
+    let (header, queues) = (summary.header, counted(count, "queue"));
+    lines.push(match header.settings.instant {
+        true => format!(
+            "Read {queues} from a dump of {} (Linux {}), taken at {}.",
+            header.host,
+            header.kernel,
+            json::time(header, header.started)
         ),
-        summary.header.host,
-        names::duration(summary.observed_for),
-        cpu.unwrap_or_default()
-    ));
+        false => format!(
+            "Watched {queues} on {} for {} with {probes}{}.",
+            header.host,
+            names::duration(summary.observed_for),
+            cpu.unwrap_or_default()
+        ),
+    });
     lines.extend(
         summary
             .command_status

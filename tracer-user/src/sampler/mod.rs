@@ -2,6 +2,7 @@
 //! what they counted.
 
 pub mod adapters;
+mod ages;
 mod by_queue;
 mod counts;
 mod cqs;

@@ -1,5 +1,6 @@
 //! A live run: the thread that samples, detects and records, and that waits for nothing else.
 
+pub mod dump;
 pub mod helper;
 pub mod outputs;
 pub mod replay;

@@ -67,11 +67,21 @@ pub struct Run {
 impl Run {
     pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
         let target = LiveTarget::open(drivers::wanted()).map_err(StartError::Blind)?;
-        let mut run = Self::start(Box::new(target), options).map_err(StartError::Blind)?;
+        let mut run = Self::saved(Box::new(target), options, destination)?;
+        run.helpers = Some(Helpers::new());
+        Ok(run)
+    }
+
+    /// With a trace, if there is a destination for one.
+    pub fn saved(
+        target: Box<dyn Target>,
+        options: Options,
+        destination: Option<Destination>,
+    ) -> Result<Self, StartError> {
+        let mut run = Self::start(target, options).map_err(StartError::Blind)?;
         let header = run.detector.header();
         let trace = destination.map(|destination| TraceWriter::start(destination, header.clone()));
         run.trace = trace.transpose().map_err(StartError::Output)?;
-        run.helpers = Some(Helpers::new());
         Ok(run)
     }
 
@@ -200,6 +210,9 @@ impl Run {
         coverage
             .blind_spots
             .splice(..0, self.readers.blind_spots.clone());
+        if self.options.settings.instant {
+            self.sampler.date_outstanding(&pass, records);
+        }
         if let Some(probes) = self.probes.as_mut().filter(|_| !is_last) {
             probes.keep_pace(t);
         }
@@ -217,6 +230,8 @@ impl Run {
             self.sampler.past.read(&messages, self.target.log_lag_ns());
             records.extend(messages.into_iter().filter(|_| self.options.recording));
         }
+        let lacks = self.target.blind_spots().into_iter();
+        (coverage.blind_spots).extend(lacks.map(|reason| drivers::blind_spot(None, reason)));
         self.record_coverage(t, is_last, coverage);
         let took_us = self.target.now().since(t).as_micros() as u64;
         self.records.push(Record::Tick { t, took_us });

@@ -2,6 +2,7 @@
 //! they never mistake the machine that qptrace runs on for it.
 
 pub mod btf;
+pub mod dump;
 #[cfg(any(test, feature = "synthetic"))]
 pub mod fake;
 pub mod gate;
@@ -52,6 +53,16 @@ pub trait Target {
     fn log_lag_ns(&self) -> i64 {
         0
     }
+    /// What it lacks as a whole, as far as the reads until now have shown.
+    fn blind_spots(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// From a module's `.note.gnu.build-id`, where it follows three words and the name "GNU".
+fn build_id(note: &[u8]) -> Option<String> {
+    let id = note.get(16..).filter(|id| !id.is_empty())?;
+    Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// What a target is opened for: these symbols, and these modules with all of theirs.
@@ -63,13 +74,14 @@ pub struct Wanted {
 /// Each with a number that differs from one load of the module to the next.
 pub type LoadedModules = BTreeMap<&'static str, u64>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct HostFacts {
     pub name: String,
     pub kernel: String,
     pub taint: Option<u64>,
 }
 
+#[derive(Clone)]
 pub struct PciFunction {
     pub address: String,
     pub class: u32,

@@ -5,6 +5,8 @@ use super::{KernelAddress, KernelMemory, ReadError, ReadResult};
 pub const PAGE: u64 = 4096;
 /// Where the direct map lies in a kernel that cannot move it.
 pub const FIXED_DIRECT_MAP: u64 = 0xffff_8880_0000_0000;
+/// And where the array of `struct page` does.
+pub const FIXED_PAGE_ARRAY: u64 = 0xffff_ea00_0000_0000;
 pub const PRESENT: u64 = 1;
 const HUGE: u64 = 1 << 7;
 const FRAME: u64 = 0x000f_ffff_ffff_f000;

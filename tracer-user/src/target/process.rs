@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Buf;
 
 use super::layout::offsets;
-use super::paging::{FIXED_DIRECT_MAP, PAGE, Paging, variable};
+use super::paging::{FIXED_DIRECT_MAP, FIXED_PAGE_ARRAY, PAGE, Paging, variable};
 use super::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols};
 
 offsets! {
@@ -21,8 +21,6 @@ offsets! {
 
 pub const SYMBOLS: [&str; 3] = ["page_offset_base", "physical_mask", "vmemmap_base"];
 
-/// Where the array of `struct page` lies in a kernel that cannot move it.
-const FIXED_PAGE_ARRAY: u64 = 0xffff_ea00_0000_0000;
 /// The largest CQ that an adapter offers.
 const MAX_PAGES: usize = 1 << 17;
 const IS_CHAIN: u64 = 1;

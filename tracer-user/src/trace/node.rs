@@ -49,6 +49,9 @@ pub struct Settings {
     /// How far a scan looks back for what is over. A watch tells only what it sees.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recent_ms: Option<u64>,
+    /// The trace is of a crash dump, and so has one pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub instant: bool,
 }
 
 impl Default for Settings {
@@ -59,6 +62,7 @@ impl Default for Settings {
             rc_stall_after_ms: 30_000,
             filtered: false,
             recent_ms: None,
+            instant: false,
         }
     }
 }

@@ -127,6 +127,16 @@ pub enum ProcessState {
     Stopped,
 }
 
+/// A date that the kernel keeps of a queue's work.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Dating {
+    /// Its netdev queue's `trans_start`.
+    LastSend,
+    /// A block request's deadline, less its timeout.
+    BlockRequest,
+}
+
 fn is_zero(count: &u32) -> bool {
     *count == 0
 }

@@ -44,6 +44,13 @@ pub enum Record {
         #[serde(flatten)]
         sample: Box<Sample>,
     },
+    /// In a dump: what the queue has outstanding has been so `since` then, at the latest.
+    Outstanding {
+        t: BootTime,
+        id: QueueId,
+        since: BootTime,
+        by: Dating,
+    },
     /// The flight recorder, as it stood when the queue stopped or failed.
     History {
         t: BootTime,

@@ -50,9 +50,10 @@ impl Port {
         };
         let datagram_queues = kernels().filter(|queue| queue.is_datagram()).count();
         let peers = count_addresses(kernels().filter_map(|queue| queue.peer.as_deref()));
+        // Neither a selection nor a dump shows that no other queue sends.
         self.stalled.has_several = silent.len() > 1
             && (datagram_queues > 0 || peers > 1)
-            && !(settings.filtered || self.is_down());
+            && !(settings.filtered || settings.instant || self.is_down());
 
         let stalls = || silent.iter().filter_map(|(_, id)| findings.get(*id));
         let first = stalls().min_by_key(|stall| stall.latest_onset());

@@ -6,6 +6,7 @@ mod stalls;
 pub use self::stalls::Causes;
 use super::finding::*;
 use super::findings::Findings;
+use super::instant::{Instant, NO_AGE};
 use super::port::Port;
 use super::progress::{Movement, Progress, Since};
 use crate::trace::{BootTime, QpState, QueueId, QueueInfo, Sample, Settings, Side, Step, WcStatus};
@@ -29,6 +30,7 @@ pub struct Queue {
     pub(super) unobserved_since: Option<(BootTime, BootTime)>,
     pub(super) was_ever_read: bool,
     pub(super) progress: Progress,
+    pub(super) instant: Option<Instant>,
     pub(super) stall: Option<FindingId>,
     last_stall: Option<FindingId>,
     pub(super) timeout: Option<FindingId>,
@@ -87,6 +89,7 @@ impl Queue {
             () if self.is_closed => QueueStatus::Closed,
             () if self.stall.or(self.drain).is_some() => QueueStatus::Stalled,
             () if self.error.is_some() || has_failed => QueueStatus::Error,
+            () if self.why_unobserved(now) == Some(NO_AGE) => QueueStatus::Outstanding,
             () if self.why_unobserved(now).is_some() => QueueStatus::Unobserved,
             () if is_working => QueueStatus::Active,
             () => QueueStatus::Idle,
@@ -107,7 +110,8 @@ impl Queue {
             && self.progress.has_inherited_completion(&self.sample, now);
         match &self.sample.unobserved {
             _ if self.is_closed || self.stall.or(self.drain).is_some() => None,
-            Some(reason) if is_lasting => Some(reason),
+            Some(reason) if is_lasting || self.instant.is_some() => Some(reason),
+            _ if self.has_undated_work() => Some(NO_AGE),
             _ if is_unpolled && self.info.user => Some(
                 "its process has not taken a completion since we could first look; \
                  it is hung or computing, and only a watch of 30 times --stall-after tells which",

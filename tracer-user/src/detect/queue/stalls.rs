@@ -107,7 +107,7 @@ impl Queue {
         })
     }
 
-    fn state_stall(
+    pub(in crate::detect) fn state_stall(
         &mut self,
         held: Option<FindingId>,
         stall: &Stall,

@@ -4,6 +4,7 @@ mod adapters;
 mod blame;
 mod coverage;
 mod histories;
+mod instant;
 mod outcomes;
 mod past;
 mod properties;

@@ -30,6 +30,9 @@ pub fn headline(finding: &Finding) -> String {
         Verdict::NoCompletions => format!("no completions for {age}"),
         Verdict::MissedInterrupt => format!("a completion has waited {age} for its interrupt"),
         Verdict::NotPolled => format!("a completion has waited {age} to be polled"),
+        Verdict::UnsignaledFull if finding.stalled_ms.is_none() => {
+            "full of unsignaled requests".to_owned()
+        }
         Verdict::UnsignaledFull => format!("full of unsignaled requests for {age}"),
         Verdict::NoProgress => format!("no progress for {age}"),
         Verdict::DrainStuck => format!("still not flushed after {age}"),
@@ -104,6 +107,7 @@ pub fn prose(finding: &Finding) -> Prose {
             names::millis(repeats.earlier_longest_ms)
         )
     }));
+    evidence.extend(queue::in_dump(&finding.evidence));
     evidence.extend(queue::failed_posts(&finding.evidence));
     evidence.extend(finding.evidence.earlier_timeouts.map(|count| {
         format!(

@@ -2,7 +2,7 @@
 
 use super::adapter::{silence_of_port, switch_side};
 use super::{Story, said, story};
-use crate::detect::{Evidence, Finding, Scope};
+use crate::detect::{DumpEvidence, Evidence, Finding, Scope};
 use crate::render::names::{self, counted};
 use crate::trace::{CqState, ProcessState, Side};
 
@@ -273,6 +273,19 @@ pub fn tx_timeout(finding: &Finding) -> Story {
             "(read-only): keep watching; the cause is told once the queue has stood for --stall-after.",
         ),
     }
+}
+
+pub fn in_dump(evidence: &Evidence) -> Option<String> {
+    said(match evidence.in_dump? {
+        DumpEvidence::LastSend => "The dump dates this by the queue's last send (trans_start).",
+        DumpEvidence::Watchdog => {
+            "The dump dates this by the queue's last send (trans_start), and the watchdog fired after it."
+        }
+        DumpEvidence::BlockRequest => {
+            "The dump dates this by the deadline of a block request that it has not sent."
+        }
+        DumpEvidence::CannotMend => "The dump does not show since when, but this cannot mend.",
+    })
 }
 
 pub fn failed_posts(evidence: &Evidence) -> Option<String> {

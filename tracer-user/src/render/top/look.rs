@@ -32,7 +32,9 @@ impl Look {
             QueueStatus::Stalled | QueueStatus::Error => {
                 (Style::new().bold(), Some(Color::LightRed))
             }
-            QueueStatus::Unobserved => (Style::new(), Some(Color::Yellow)),
+            QueueStatus::Unobserved | QueueStatus::Outstanding => {
+                (Style::new(), Some(Color::Yellow))
+            }
             QueueStatus::Active => (Style::new(), Some(Color::Green)),
             QueueStatus::Idle | QueueStatus::Closed => (Style::new(), None),
         };

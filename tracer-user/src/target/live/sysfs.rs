@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::target::{HostFacts, LoadedModules, PciFunction};
+use crate::target::{HostFacts, LoadedModules, PciFunction, build_id};
 use crate::trace::Module;
 
 pub const DEVICES: &str = "/sys/class/infiniband";
@@ -64,12 +64,10 @@ pub fn loaded_modules(wanted: &[&'static str]) -> LoadedModules {
 pub fn module(name: &str) -> Module {
     let directory = Path::new(MODULES).join(name);
     let note = fs::read(directory.join("notes/.note.gnu.build-id")).unwrap_or_default();
-    // The id follows three words and the name "GNU".
-    let build_id = note.get(16..).filter(|id| !id.is_empty());
     Module {
         name: name.to_owned(),
         version: read_text(directory.join("version")),
-        build_id: build_id.map(|id| id.iter().map(|byte| format!("{byte:02x}")).collect()),
+        build_id: build_id(&note),
         out_of_tree: read_text(directory.join("taint")).is_some_and(|taint| taint.contains('O')),
         ..Module::default()
     }

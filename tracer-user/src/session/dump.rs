@@ -1,0 +1,49 @@
+//! A scan of a crash dump: one pass, since a dump is one instant, and the diagnosis of its log.
+
+use std::time::Duration;
+
+use super::{Ended, Options, Run, StartError};
+use crate::detect::Finding;
+use crate::drivers;
+use crate::explain::{Explainer, Explanation};
+use crate::rdma::block;
+use crate::target::dump::{Dump, DumpTarget};
+use crate::trace::Destination;
+
+pub struct Scanned {
+    pub ended: Ended,
+    pub news: Vec<Finding>,
+    pub warnings: Vec<String>,
+}
+
+/// `None` if no message can be read. The scan then says why.
+pub fn explain_log(dump: &Dump) -> Option<Explanation> {
+    let ((messages, _), mut explainer) = (dump.log(), Explainer::new());
+    for message in &messages {
+        explainer.push_message(Duration::from_nanos(message.t.0), &message.text);
+    }
+    (!messages.is_empty()).then(|| explainer.finish())
+}
+
+pub fn open(dump: Dump) -> anyhow::Result<DumpTarget> {
+    let mut wanted = drivers::wanted();
+    wanted.symbols.push(block::HOTPLUG_STEPS);
+    DumpTarget::open(dump, wanted)
+}
+
+pub fn scan(
+    target: DumpTarget,
+    mut options: Options,
+    destination: Option<Destination>,
+) -> Result<Scanned, StartError> {
+    options.settings.instant = true;
+    let mut run = Run::saved(Box::new(target), options, destination)?;
+    let passed = run.pass(true);
+    run.end(None);
+    let (detector, trace) = (run.detector, run.trace);
+    Ok(Scanned {
+        ended: Ended { detector, trace },
+        news: passed.news,
+        warnings: passed.warnings,
+    })
+}
