@@ -4,7 +4,7 @@ use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::ring_buffer::{OVERFULL, RingBuffer, be32};
 use crate::rdma::{Outstanding, RingReading};
 use crate::target::{KernelMemory, ReadResult};
-use crate::trace::{QpState, Qpn, Ring, WcStatus};
+use crate::trace::{EqState, QpState, Qpn, Ring, WcStatus};
 
 const NUMBER_MASK: u32 = 0xff_ffff;
 const COMPLETION_EVENT: u8 = 0;
@@ -55,23 +55,27 @@ pub fn count_requests(signaled: &[bool], expected: u32) -> Option<Outstanding> {
     })
 }
 
-/// Whether an unread event names the CQ. `event` gives the event in an entry that is written, and
-/// `cqn_offset` is where it holds its CQ's number.
-pub fn event_waits(
+/// An EQ, with whether an unread event in it names the CQ. `event` gives the event in an entry
+/// that is written, and `cqn_offset` is where it holds its CQ's number.
+pub fn eq_state(
     memory: &dyn KernelMemory,
     eq: &RingBuffer,
-    consumer_index: u32,
+    [eqn, irq, index]: [u64; 3],
     (cqn, cqn_offset): (u32, usize),
     event: impl Fn(u32, &[u8]) -> Option<&[u8]>,
-) -> ReadResult<bool> {
-    let mut waits = false;
-    eq.scan(memory, consumer_index, eq.entries, |index, entry| {
+) -> Option<EqState> {
+    let mut event_waiting = false;
+    let scanned = eq.scan(memory, index as u32, eq.entries, |index, entry| {
         event(index, entry).is_some_and(|event| {
-            waits = event[1] == COMPLETION_EVENT && number(event, cqn_offset) == cqn;
-            !waits
+            event_waiting = event[1] == COMPLETION_EVENT && number(event, cqn_offset) == cqn;
+            !event_waiting
         })
-    })?;
-    Ok(waits)
+    });
+    scanned.ok().map(|()| EqState {
+        eqn: eqn as u32,
+        irq: irq as u32,
+        event_waiting,
+    })
 }
 
 /// mthca and mlx4 write their own numbers for a port's QP0 and QP1, which share a CQ. They lie two

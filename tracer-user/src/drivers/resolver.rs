@@ -17,19 +17,11 @@ pub struct Sources {
     pub no_btf: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 enum Origin {
     File,
     Btf,
-}
-
-impl Origin {
-    fn name(self) -> &'static str {
-        match self {
-            Self::File => "file",
-            Self::Btf => "btf",
-        }
-    }
 }
 
 struct Entry {
@@ -146,9 +138,9 @@ impl Resolver {
 
     /// Finds and checks all that the present objects allow.
     pub fn settle(&mut self, host: Host) -> Urgency {
-        self.entries
-            .iter_mut()
-            .for_each(|entry| entry.withheld = false);
+        for entry in &mut self.entries {
+            entry.withheld = false;
+        }
         loop {
             let mut given = self.kernel.clone();
             self.entries
@@ -222,12 +214,9 @@ impl Resolver {
     /// The modules, each saying where its layout came from.
     pub fn modules(&self) -> Vec<Module> {
         let describe = |entry: &Entry| {
-            let given = entry.offers.first().map(|(origin, _)| origin.name());
-            let discovered = !entry.discovered(&self.discovery).is_empty();
-            let origins: Vec<_> = given
-                .into_iter()
-                .chain(discovered.then_some("discovery"))
-                .collect();
+            let given = entry.offers.first().map(|(origin, _)| origin.into());
+            let discovered = (!entry.discovered(&self.discovery).is_empty()).then_some("discovery");
+            let origins: Vec<_> = given.into_iter().chain(discovered).collect();
             Module {
                 layout: (!origins.is_empty()).then(|| origins.join("+")),
                 ..entry.module.clone()
@@ -244,12 +233,9 @@ impl Resolver {
 
     /// Whether the offset in use for `path` is one that only traffic can confirm or correct.
     pub fn is_provisional(&self, path: &str) -> bool {
-        let found = self.discovery.get(path);
+        let (found, mut entries) = (self.discovery.get(path), self.entries.iter());
         found.is_some_and(|found| found.proof == Proof::Provisional)
-            && self
-                .entries
-                .iter()
-                .all(|entry| entry.given().get(path).is_none())
+            && entries.all(|entry| entry.given().get(path).is_none())
     }
 
     /// By module, why the search did not find what its layout lacks. A step that failed only

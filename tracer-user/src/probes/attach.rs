@@ -17,21 +17,12 @@ const CAST_STRUCT: &str = "pt_regs";
 const SIGN_OF_MODULE_NAMES: &str = "bpf_perf_link";
 
 /// The number is the probe's [`Config::turn`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Probe {
     Kprobe = 0,
     Fentry = 1,
     Tracepoint = 2,
-}
-
-impl Probe {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Kprobe => "kprobe",
-            Self::Fentry => "fentry",
-            Self::Tracepoint => "tracepoint",
-        }
-    }
 }
 
 pub struct Attached {
@@ -87,14 +78,11 @@ impl Attacher {
     /// With direct loads where this kernel takes them in such a program.
     fn load(&self, name: &str, kind: ProgramKind, config: Config) -> Result<Program> {
         let load = |cast_type| {
-            self.object.load(
-                name,
-                kind,
-                &Config {
-                    cast_type,
-                    ..config
-                },
-            )
+            let config = Config {
+                cast_type,
+                ..config
+            };
+            self.object.load(name, kind, &config)
         };
         match self.cast_type {
             Some(cast_type) => load(cast_type).or_else(|_| load(0)),
@@ -105,10 +93,8 @@ impl Attacher {
     fn tracepoint(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {
         let program = self.load("tx_timeout_tracepoint", ProgramKind::RawTracepoint, config)?;
         let link = program.attach(Some(plan.function));
-        Ok(vec![(
-            link.context("cannot attach to the tracepoint")?,
-            program,
-        )])
+        let link = link.context("cannot attach to the tracepoint")?;
+        Ok(vec![(link, program)])
     }
 
     fn kprobes(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {
@@ -142,10 +128,8 @@ impl Attacher {
                 function_id,
             };
             let program = self.load(name, kind, config)?;
-            Ok((
-                program.attach(None).context("cannot attach fentry")?,
-                program,
-            ))
+            let link = program.attach(None).context("cannot attach fentry")?;
+            Ok((link, program))
         };
         plan.fentries.iter().map(attach).collect()
     }

@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::Attach;
 use super::attach::{Attached, Attacher, Probe};
+use super::hook_counters::HookCounterTable;
 use super::pace::Pace;
 use super::plan::Plan;
 use crate::rdma::hooks::{HookSpec, Role};
@@ -31,12 +32,6 @@ pub struct Hook {
     successor: Option<JoinHandle<Result<Attached>>>,
     /// The successor, once it is on and has been offered the turn.
     standby: Option<Attached>,
-}
-
-/// A step towards this kind of probe.
-pub enum Move {
-    Begun(Probe),
-    Done(Probe),
 }
 
 /// Taking a probe off waits for every CPU, which sampling must not.
@@ -117,37 +112,35 @@ impl Hook {
         &mut self,
         attacher: &Arc<Attacher>,
         now: BootTime,
-        hits: u64,
-    ) -> Option<Move> {
+        counters: &HookCounterTable,
+        index: usize,
+    ) {
         if let Some(standby) = self.standby.take() {
-            return Some(Move::Done(self.hand_over(standby)));
+            return counters.give_turn(index, self.hand_over(standby));
         }
         if let Some(successor) = self.successor.take_if(|successor| successor.is_finished()) {
             match successor.join() {
-                Ok(Ok(standby)) => return Some(Move::Begun(self.standby.insert(standby).probe)),
+                Ok(Ok(standby)) => {
+                    return counters.offer_turn(index, self.standby.insert(standby).probe);
+                }
                 failed => {
-                    log::debug!(
-                        "{} keeps its probe: {:?}",
-                        self.spec.function,
-                        failed.map(Result::err)
-                    );
+                    let error = failed.map(Result::err);
+                    log::debug!("{} keeps its probe: {error:?}", self.spec.function);
                     self.movable = None;
                 }
             }
         }
         if let Some(((plan, pace), attached)) = self.movable.as_mut().zip(self.attached.as_ref())
             && self.successor.is_none()
-            && let Some(probe) = pace.advise(now, hits, attached.probe)
+            && let Some(probe) = pace.advise(now, counters.hits(index), attached.probe)
         {
             let (attacher, plan) = (attacher.clone(), *plan);
             let attach = move || {
-                attacher
-                    .attach(&plan, probe)
-                    .inspect(|_| thread::sleep(CALLS_IN_FLIGHT))
+                let attached = attacher.attach(&plan, probe);
+                attached.inspect(|_| thread::sleep(CALLS_IN_FLIGHT))
             };
             self.successor = thread::Builder::new().spawn(attach).ok();
         }
-        None
     }
 
     fn missed_with(&self, attached: &Attached) -> Option<u64> {
@@ -158,7 +151,7 @@ impl Hook {
         Some(trace::Hook {
             name: self.spec.function.to_owned(),
             status: self.status?,
-            probe: self.last_probe.map(|probe| probe.name().to_owned()),
+            probe: self.last_probe.map(|probe| probe.to_string()),
             hits: self.last_probe.and(Some(hits)),
             missed: self.attached.as_ref().and_then(|own| self.missed_with(own)),
             reason: self.reason.clone(),

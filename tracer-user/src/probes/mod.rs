@@ -10,7 +10,7 @@ mod slots;
 use std::sync::Arc;
 
 use self::attach::Attacher;
-use self::hook::{Hook, Move};
+use self::hook::Hook;
 use self::hook_counters::HookCounterTable;
 use crate::drivers::{self, Readers};
 use crate::rdma::hooks::Role;
@@ -87,7 +87,7 @@ impl Probes {
             attach,
             exact_errors,
             hooks: drivers::hooks().into_iter().map(Hook::new).collect(),
-            slots: SlotTable::new(object.mapped("SLOTS", slots)?),
+            slots: SlotTable(object.mapped("SLOTS", slots)?),
             hook_counters: HookCounterTable(object.mapped("HOOK_COUNTERS", cpus)?),
             events: Map::RingBuf(object.map("EVENTS")?).try_into()?,
             tx_rings: Map::HashMap(object.map("TX_RINGS")?).try_into()?,
@@ -121,37 +121,23 @@ impl Probes {
         }
         if self.logger.is_none() && log::log_enabled!(log::Level::Debug) {
             let logs = |hook: &&Hook| matches!(hook.spec.role, Role::QpDestroyed);
-            let id = self
-                .hooks
-                .iter()
-                .filter(logs)
-                .find_map(|hook| hook.attached.as_ref()?.program_id());
+            let mut logging = self.hooks.iter().filter(logs);
+            let id = logging.find_map(|hook| hook.attached.as_ref()?.program_id());
             self.logger = id.and_then(|id| aya_log::EbpfLogger::init_from_id(id).ok());
         }
     }
 
     /// Whether a probe of this role is on the module.
     pub fn has(&self, module: &str, role: fn(&Role) -> bool) -> bool {
-        let hooks = self
-            .hooks
-            .iter()
-            .filter(|hook| hook.spec.module == Some(module) && role(&hook.spec.role));
+        let is_it = |hook: &&Hook| hook.spec.module == Some(module) && role(&hook.spec.role);
+        let hooks = self.hooks.iter().filter(is_it);
         let mut states = hooks.filter_map(|hook| hook.status).peekable();
         states.peek().is_some() && states.all(|status| status == HookStatus::Attached)
     }
 
     pub fn keep_pace(&mut self, now: BootTime) {
-        for (index, hook) in self
-            .hooks
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, hook)| hook.attached.is_some())
-        {
-            match hook.keep_pace(&self.attacher, now, self.hook_counters.hits(index)) {
-                Some(Move::Begun(probe)) => self.hook_counters.offer_turn(index, probe),
-                Some(Move::Done(probe)) => self.hook_counters.give_turn(index, probe),
-                None => {}
-            }
+        for (index, hook) in self.hooks.iter_mut().enumerate() {
+            hook.keep_pace(&self.attacher, now, &self.hook_counters, index);
         }
     }
 
@@ -174,12 +160,11 @@ impl Probes {
         while events.len() < EVENTS_PER_PASS
             && let Some(bytes) = self.events.next()
         {
-            let event = bytemuck::try_pod_read_unaligned::<RawEvent>(&bytes).ok();
-            events.extend(
-                event.and_then(|event| {
-                    Some((self.hooks.get(event.hook as usize)?.spec.role, event))
-                }),
-            );
+            if let Ok(event) = bytemuck::try_pod_read_unaligned::<RawEvent>(&bytes)
+                && let Some(hook) = self.hooks.get(event.hook as usize)
+            {
+                events.push((hook.spec.role, event));
+            }
         }
         events
     }
@@ -191,10 +176,8 @@ impl Probes {
             index: queue.index.into(),
         });
         // Without the entry a timeout is still reported, with no ring.
-        let _ = match ring {
-            Some(ring) => self
-                .tx_rings
-                .insert(key, bytemuck::cast::<_, [u64; 3]>(ring), 0),
+        let _ = match ring.map(bytemuck::cast::<_, [u64; 3]>) {
+            Some(ring) => self.tx_rings.insert(key, ring, 0),
             None => self.tx_rings.remove(&key),
         };
     }

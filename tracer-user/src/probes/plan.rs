@@ -33,18 +33,11 @@ pub fn plan(
     hook: &HookSpec,
     exact_errors: bool,
 ) -> Result<Plan, (HookStatus, String)> {
-    let is_function = !matches!(hook.role, Role::TxTimeout);
-    if is_function
-        && readers
-            .symbols
-            .address(hook.module, hook.function)
-            .is_none()
-    {
+    let address = readers.symbols.address(hook.module, hook.function);
+    if address.is_none() && !matches!(hook.role, Role::TxTimeout) {
         let home = hook.module.unwrap_or("the kernel");
-        return Err((
-            HookStatus::Missing,
-            format!("this build of {home} has no such function"),
-        ));
+        let reason = format!("this build of {home} has no such function");
+        return Err((HookStatus::Missing, reason));
     }
     let btf = hook
         .module
@@ -93,7 +86,7 @@ pub fn plan(
     Ok(Plan {
         module: hook.module,
         function: hook.function,
-        address: readers.symbols.address(hook.module, hook.function),
+        address,
         function_id,
         config,
         kprobes,
@@ -107,13 +100,9 @@ fn config(readers: &Readers, hook: &HookSpec, exact_errors: bool) -> Result<Conf
         ..Config::zeroed()
     };
     config.qp.qp_num = ABSENT;
-    let qp_offsets = || {
-        let core = readers
-            .core
-            .as_ref()
-            .ok_or("ib_core's struct layout is not known");
-        core.map(|core| core.qp_offsets())
-    };
+    let core = readers.core.as_ref();
+    let core = core.ok_or("ib_core's struct layout is not known");
+    let qp_offsets = || core.map(IbCore::qp_offsets);
     let driver = || readers.driver(hook.module);
     match hook.role {
         Role::Post | Role::Poll => {
@@ -127,14 +116,13 @@ fn config(readers: &Readers, hook: &HookSpec, exact_errors: bool) -> Result<Conf
         Role::QpCreated | Role::QpDestroyed => config.qp = qp_offsets()?,
         Role::QpModified => {
             config.qp = qp_offsets()?;
-            let path = readers.core.as_ref().and_then(IbCore::path_member);
+            let path = core?.path_member();
             config.argument_offset = path.map_or(ABSENT, |path| path.offset);
         }
         Role::QpAsync(_) | Role::CqAsync(_) => {
             let member = driver()?.async_argument(hook.role);
-            config.argument_offset = member
-                .ok_or("the place of its argument is not known")?
-                .offset;
+            let member = member.ok_or("the place of its argument is not known")?;
+            config.argument_offset = member.offset;
         }
         Role::Transmit | Role::TxPoll | Role::TxOpen => {
             let netdevs = hook.module.and_then(|module| readers.netdev_driver(module));

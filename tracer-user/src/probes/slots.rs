@@ -8,7 +8,7 @@ use tracer_common::{Polls, Posts, SLOT_CHOICES, Slot, UNLINKED, slot_hash};
 use crate::target::KernelAddress;
 use crate::target::live::bpf::Mapped;
 
-pub struct SlotTable(Mapped<Slot>);
+pub struct SlotTable(pub(super) Mapped<Slot>);
 
 /// What is needed to tell whose a slot is.
 #[derive(Clone, Copy, Debug)]
@@ -21,10 +21,6 @@ pub struct SlotHead {
 }
 
 impl SlotTable {
-    pub fn new(slots: Mapped<Slot>) -> Self {
-        Self(slots)
-    }
-
     fn word(&self, index: usize, offset: usize) -> u64 {
         self.0.u64(index, offset).load(Ordering::Acquire)
     }
@@ -32,14 +28,12 @@ impl SlotTable {
     pub fn taken(&self) -> impl Iterator<Item = SlotHead> {
         (0..self.0.len()).filter_map(|index| {
             let key = self.word(index, offset_of!(Slot, key));
+            let end = || self.0.u32(index, offset_of!(Slot, end));
             (key & !UNLINKED != 0).then(|| SlotHead {
                 index,
                 queue: KernelAddress(key & !UNLINKED),
                 linked: key & UNLINKED == 0,
-                end: self
-                    .0
-                    .u32(index, offset_of!(Slot, end))
-                    .load(Ordering::Acquire),
+                end: end().load(Ordering::Acquire),
             })
         })
     }

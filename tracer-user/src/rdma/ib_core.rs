@@ -317,15 +317,16 @@ impl IbCore {
 
     /// The module behind a kernel QP. The QP itself often names only the connection manager.
     pub fn owning_module(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<String> {
-        let name = memory
-            .pointer(qp.pd.non_null()? + self.fields.owner?)
-            .ok()?;
-        memory.string(name.non_null()?, 64).ok()
+        let name = memory.follow(qp.pd, self.fields.owner?)?;
+        memory.string(name, 64).ok()
     }
 
     /// The pid and command behind a user QP.
     pub fn owning_process(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<(u32, String)> {
-        self.process(memory, qp.identity.address + self.fields.task?)
+        self.process(
+            memory,
+            memory.follow(qp.identity.address, self.fields.task?)?,
+        )
     }
 
     /// The same for any resource, by its entry.
@@ -334,16 +335,12 @@ impl IbCore {
         memory: &dyn KernelMemory,
         entry: KernelAddress,
     ) -> Option<(u32, String)> {
-        self.process(memory, entry + self.fields.entry_task?)
+        self.process(memory, memory.follow(entry, self.fields.entry_task?)?)
     }
 
-    fn process(
-        &self,
-        memory: &dyn KernelMemory,
-        task_pointer: KernelAddress,
-    ) -> Option<(u32, String)> {
-        let (tasks, task) = (self.tasks?, memory.pointer(task_pointer).ok()?);
-        let pid = memory.field(task.non_null()?, tasks.pid).ok()?;
+    fn process(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<(u32, String)> {
+        let tasks = self.tasks?;
+        let pid = memory.field(task, tasks.pid).ok()?;
         let leader = memory.pointer(task + tasks.leader).ok()?;
         Some((pid as u32, memory.string(leader + tasks.command, 16).ok()?))
     }
@@ -351,9 +348,7 @@ impl IbCore {
     /// Either the thread that made the QP or the process's first may have exited.
     pub fn is_process_stopped(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<bool> {
         let tasks = self.tasks?;
-        let task = memory
-            .pointer(qp.identity.address + self.fields.task?)
-            .ok()?;
+        let task = memory.follow(qp.identity.address, self.fields.task?)?;
         let leader = memory.pointer(task + tasks.leader).ok()?;
         let [own, leaders] = [task, leader].map(|task| memory.field(task, tasks.state).ok());
         Some((own? | leaders?) & TASK_HELD != 0)
@@ -378,10 +373,7 @@ impl IbCore {
 
     /// What the QP's consumer keeps in it.
     pub fn qp_context(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<KernelAddress> {
-        memory
-            .pointer(qp.identity.address + self.fields.context?)
-            .ok()?
-            .non_null()
+        memory.follow(qp.identity.address, self.fields.context?)
     }
 
     pub fn cq_context(
@@ -389,10 +381,7 @@ impl IbCore {
         memory: &dyn KernelMemory,
         cq: KernelAddress,
     ) -> Option<KernelAddress> {
-        memory
-            .pointer(cq.non_null()? + self.fields.cq_context)
-            .ok()?
-            .non_null()
+        memory.follow(cq, self.fields.cq_context)
     }
 
     /// The handler of a CQ of `qp` tells this on every kernel; the enum's values have changed.

@@ -21,9 +21,10 @@ fn row<const N: usize>(cells: [Option<&str>; N]) -> Vec<String> {
 
 fn section(
     out: &mut impl Write,
-    heading: Vec<String>,
+    heading: &[&str],
     rows: impl Iterator<Item = Vec<String>>,
 ) -> io::Result<()> {
+    let heading = heading.iter().map(|cell| (*cell).to_owned()).collect();
     let rows: Vec<_> = [heading].into_iter().chain(rows).collect();
     if rows.len() > 1 {
         table(out, &rows, usize::MAX)?;
@@ -34,27 +35,15 @@ fn section(
 
 pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[LayoutReport]) -> io::Result<()> {
     let header = summary.header;
-    writeln!(
-        out,
-        "{}\n",
-        printable(&format!("{}, kernel {}", header.host, header.kernel))
-    )?;
+    let title = format!("{}, kernel {}", header.host, header.kernel);
+    writeln!(out, "{}\n", printable(&title))?;
     let devices = summary.adapters.iter().map(|adapter| {
-        let queues = || {
-            summary
-                .queues
-                .iter()
-                .filter(|(queue, _)| queue.info.device == adapter.device)
-        };
-        let readable = queues()
-            .filter(|(_, status)| *status != QueueStatus::Unobserved)
-            .count();
-        let readable = format!("{readable} of {}", queues().count());
-        let ipoib: Vec<_> = adapter
-            .ipoib
-            .iter()
-            .map(|(netdev, mode)| format!("{netdev} ({mode})"))
-            .collect();
+        let own = summary.queues.iter();
+        let own = own.filter(|(queue, _)| queue.info.device == adapter.device);
+        let readable = own.clone().filter(|own| own.1 != QueueStatus::Unobserved);
+        let readable = format!("{} of {}", readable.count(), own.count());
+        let mode = |(netdev, mode)| format!("{netdev} ({mode})");
+        let ipoib: Vec<_> = adapter.ipoib.iter().map(mode).collect();
         let ipoib = Some(ipoib.join(", ")).filter(|text| !text.is_empty());
         row([
             Some(&adapter.device),
@@ -64,43 +53,28 @@ pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[LayoutReport]) -
             ipoib.as_deref(),
         ])
     });
-    section(
-        out,
-        row([
-            "DEVICE",
-            "DRIVER",
-            "BUS ADDRESS",
-            "QUEUES READABLE",
-            "IPOIB",
-        ]
-        .map(Some)),
-        devices,
-    )?;
+    let heading = [
+        "DEVICE",
+        "DRIVER",
+        "BUS ADDRESS",
+        "QUEUES READABLE",
+        "IPOIB",
+    ];
+    section(out, &heading, devices)?;
     let modules = header.modules.iter().map(|module| {
-        let is_checked = layouts
-            .iter()
-            .any(|own| own.module == module.name && own.checked);
-        let origin = if module.out_of_tree {
-            "out of tree"
-        } else {
-            "in tree"
-        };
+        let is_checked = |own: &LayoutReport| own.module == module.name && own.checked;
+        let checked = ["no objects yet", "yes"][usize::from(layouts.iter().any(is_checked))];
+        let origin = ["in tree", "out of tree"][usize::from(module.out_of_tree)];
         row([
             Some(&module.name),
             module.version.as_deref(),
             Some(origin),
             module.layout.as_deref().or(Some("none")),
-            module
-                .layout
-                .as_ref()
-                .and(Some(if is_checked { "yes" } else { "no objects yet" })),
+            module.layout.as_ref().and(Some(checked)),
         ])
     });
-    section(
-        out,
-        row(["MODULE", "VERSION", "ORIGIN", "LAYOUT", "CHECKED"].map(Some)),
-        modules,
-    )?;
+    let heading = ["MODULE", "VERSION", "ORIGIN", "LAYOUT", "CHECKED"];
+    section(out, &heading, modules)?;
     let verdicts = layout_lines(layouts);
     if !verdicts.is_empty() {
         writeln!(out, "{}\n", verdicts.join("\n"))?;
@@ -112,31 +86,25 @@ pub fn text(out: &mut impl Write, summary: &Summary, layouts: &[LayoutReport]) -
             hook.probe.as_deref().or(Some("not attached")),
         ])
     });
-    section(out, row(["HOOK", "PROBE"].map(Some)), probes)?;
+    section(out, &["HOOK", "PROBE"], probes)?;
 
     let mut lines = text::notes(summary);
     let mut by_reason = BTreeMap::<_, Vec<&str>>::new();
     for hook in hooks
         .iter()
-        .filter(|hook| hook.status != HookStatus::Attached)
+        .filter(|own| own.status != HookStatus::Attached)
     {
-        by_reason
-            .entry(hook.reason.as_deref().unwrap_or_default())
-            .or_default()
-            .push(&hook.name);
+        let reason = hook.reason.as_deref().unwrap_or_default();
+        by_reason.entry(reason).or_default().push(&hook.name);
     }
     let has_all_hooks = by_reason.is_empty();
-    lines.extend(
-        by_reason
-            .into_iter()
-            .map(|(reason, names)| match names[..] {
-                [name] => format!("Not hooked: {name}: {reason}."),
-                _ => format!(
-                    "Not hooked: {}: {reason}.",
-                    counted(names.len(), "function")
-                ),
-            }),
-    );
+    for (reason, names) in by_reason {
+        let what = match names[..] {
+            [name] => name.to_owned(),
+            _ => counted(names.len(), "function"),
+        };
+        lines.push(format!("Not hooked: {what}: {reason}."));
+    }
     let has_nothing = summary.adapters.is_empty()
         && summary.queues.is_empty()
         && summary
@@ -209,18 +177,13 @@ fn layout_lines(all: &[LayoutReport]) -> Vec<String> {
                 lines.push(format!("No verdict is within reach on {module}'s queues."))
             }
             Some(queues) => {
-                let kind = if matches!(queues, Queues::Netdev(_)) {
-                    "netdev queues"
-                } else {
-                    "QPs"
+                let kind = match queues {
+                    Queues::Netdev(_) => "netdev queues",
+                    _ => "QPs",
                 };
                 lines.push(format!("Verdicts within reach on {module}'s {kind}:"));
-                lines.extend(
-                    those(queues, true)
-                        .chunks(5)
-                        .map(|names| format!("  {}", names.join(", "))),
-                );
-                let beyond = those(queues, false);
+                let (within, beyond) = (those(queues, true), those(queues, false));
+                lines.extend(within.chunks(5).map(|row| format!("  {}", row.join(", "))));
                 lines.extend(
                     (!beyond.is_empty()).then(|| format!("  but not {}", beyond.join(", "))),
                 );

@@ -115,6 +115,11 @@ impl dyn KernelMemory + '_ {
         Ok(KernelAddress(u64::from_le_bytes(self.array(address)?)))
     }
 
+    /// What a pointer member leads to. `None` if either is null, or it cannot be read.
+    pub fn follow(&self, base: KernelAddress, field: Field) -> Option<KernelAddress> {
+        self.pointer(base.non_null()? + field).ok()?.non_null()
+    }
+
     pub fn pointers(&self, address: KernelAddress, count: usize) -> ReadResult<Vec<KernelAddress>> {
         let bytes = self.bytes(address, count * 8)?;
         let words = bytes.chunks_exact(8);

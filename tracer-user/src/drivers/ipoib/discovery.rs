@@ -1,7 +1,7 @@
 //! IPoIB: `rdma_netdev`, the interface's flags, and the peer of a connection.
 
 use super::{Ipoib, MODULE};
-use crate::rdma::discovery::object::{Object, Samples, most, only, words};
+use crate::rdma::discovery::object::{Object, Samples, most, only, some, words};
 use crate::rdma::discovery::validate::demand;
 use crate::rdma::discovery::{Found, Link, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::QpType;
@@ -24,17 +24,9 @@ const CONNECTED_MODE: u8 = 0x80;
 /// It starts the private area. It points at IPoIB's own struct, which points back at the
 /// interface; at the RDMA device; and at the function that sends.
 fn rdma_netdev(search: &Search) -> Found {
-    let links = search.links()?.iter().filter(|link| link.module == MODULE);
-    let read = |link: &Link| {
-        (
-            link.netdev.address,
-            search.object(link.netdev.private, WINDOW),
-        )
-    };
-    let all: Vec<_> = links.take(8).map(read).collect();
-    if all.is_empty() {
-        return Err(Miss::NoObjects("IPoIB interface"));
-    }
+    let private = |link: &Link| search.object(link.netdev.private, WINDOW);
+    let read = |link: &Link| (link.netdev.address, private(link));
+    let all: Vec<_> = links(search)?.into_iter().take(8).map(read).collect();
     let find = |what, fits: &dyn Fn(KernelAddress, &Object, u32) -> bool| {
         let in_any = |at: &u32| all.iter().any(|(netdev, own)| fits(*netdev, own, *at));
         only(what, words(0..WINDOW).filter(in_any))
@@ -62,6 +54,11 @@ fn rdma_netdev(search: &Search) -> Found {
     ])
 }
 
+fn links<'a>(search: &'a Search) -> Result<Vec<&'a Link>, Miss> {
+    let own = search.links()?.iter().filter(|link| link.module == MODULE);
+    some("IPoIB interface", own)
+}
+
 pub fn interface(search: &Search, link: &Link) -> Option<UlpInterface> {
     let reader = (link.module == MODULE).then(|| Ipoib::new(&search.layout, search.host.symbols));
     reader?.ok()?.interface(search.memory, &link.netdev).ok()
@@ -69,12 +66,7 @@ pub fn interface(search: &Search, link: &Link) -> Option<UlpInterface> {
 
 pub fn check(search: &Search) -> Result<(), Miss> {
     Ipoib::new(&search.layout, search.host.symbols)?;
-    let mut links = search
-        .links()?
-        .iter()
-        .filter(|link| link.module == MODULE)
-        .peekable();
-    links.peek().ok_or(Miss::NoObjects("IPoIB interface"))?;
+    let links = links(search)?;
     let devices = search.device_addresses()?;
     let fits = |link| interface(search, link).is_some_and(|own| devices.contains(&own.device));
     demand(most(links, fits), "the IPoIB interfaces")
@@ -82,10 +74,7 @@ pub fn check(search: &Search) -> Result<(), Miss> {
 
 /// The interfaces that are up and post to verbs QPs.
 fn classic(search: &Search) -> Result<impl Iterator<Item = UlpInterface>, Miss> {
-    let up = search
-        .links()?
-        .iter()
-        .filter(|link| search.is_up(&link.netdev));
+    let up = search.links()?.iter().filter(|link| link.is_up);
     let interfaces = up.filter_map(|link| interface(search, link));
     Ok(interfaces.filter(|interface| !interface.offloaded))
 }
@@ -111,18 +100,12 @@ fn flags(search: &Search) -> Found {
 /// A sending QP's context points back at it, and at a neighbour that points back at the context.
 /// The neighbour's link address comes next.
 fn connection(search: &Search) -> Found {
-    const NONE: Miss = Miss::NoObjects("IPoIB connection");
+    const KIND: &str = "IPoIB connection";
     let connected = classic(search)?.filter(|interface| interface.mode == "connected");
-    let clients: Vec<_> = connected.map(|interface| interface.client).collect();
-    if clients.is_empty() {
-        return Err(NONE);
-    }
+    let clients = some(KIND, connected.map(|interface| interface.client))?;
     let (core, mut candidates) = (search.core()?, Vec::new());
-    for (_, qp) in search
-        .qps()?
-        .iter()
-        .filter(|(_, qp)| qp.qp_type == QpType::RC)
-    {
+    let qps = search.qps()?.iter().map(|(_, qp)| qp);
+    for qp in qps.filter(|qp| qp.qp_type == QpType::RC) {
         let client = core.cq_context(search.memory, qp.send_cq);
         let is_ipoib = client.is_some_and(|client| clients.contains(&client));
         let Some(context) = core.qp_context(search.memory, qp).filter(|_| is_ipoib) else {
@@ -143,10 +126,8 @@ fn connection(search: &Search) -> Found {
             candidates.extend(back.map(|back| (own_qp, at, back)));
         }
     }
-    if candidates.is_empty() {
-        return Err(NONE);
-    }
-    let (qp, neighbour, back) = only("a connection's neighbour", candidates)?;
+
+    let (qp, neighbour, back) = only("a connection's neighbour", some(KIND, candidates)?)?;
     Ok(vec![
         pinned("ipoib_cm_tx.qp", qp, 8),
         pinned("ipoib_cm_tx.neigh", neighbour, 8),

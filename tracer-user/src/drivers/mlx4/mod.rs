@@ -310,14 +310,13 @@ impl Cq {
         let pages = Pages::Listed(KernelAddress(list), self.fields.buffers.page);
         let ring = entries(pages, count, stride).ok()?;
         let skip = ENTRY * usize::from(in_second_half != 0 && stride > 32);
-        let waits = mellanox::event_waits(memory, &ring, index as u32, (cqn, 4), |index, entry| {
-            Some(&entry[skip..]).filter(|event| is_written(&ring, index, event))
-        });
-        Some(EqState {
-            eqn: eqn as u32,
-            irq: irq as u32,
-            event_waiting: waits.ok()?,
-        })
+        mellanox::eq_state(
+            memory,
+            &ring,
+            [eqn, irq, index],
+            (cqn, 4),
+            |index, entry| Some(&entry[skip..]).filter(|event| is_written(&ring, index, event)),
+        )
     }
 }
 

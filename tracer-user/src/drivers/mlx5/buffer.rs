@@ -32,21 +32,16 @@ pub struct WorkRequest {
 }
 
 impl BufferFields {
-    pub fn open(
-        &self,
-        memory: &dyn KernelMemory,
-        control: KernelAddress,
-    ) -> ReadResult<RingBuffer> {
-        let [fragments, mask, first, log_stride, log_per_fragment] = memory.fields(
-            control,
-            [
-                self.fragments,
-                self.mask,
-                self.first,
-                self.log_stride,
-                self.log_per_fragment,
-            ],
-        )?;
+    pub fn open(&self, memory: &dyn KernelMemory, at: KernelAddress) -> ReadResult<RingBuffer> {
+        let f = self;
+        let members = [
+            f.fragments,
+            f.mask,
+            f.first,
+            f.log_stride,
+            f.log_per_fragment,
+        ];
+        let [fragments, mask, first, log_stride, log_per_fragment] = memory.fields(at, members)?;
         if !matches!(log_stride, 6 | 7) || log_per_fragment != LOG_PAGE - log_stride {
             return Err(BAD_GEOMETRY);
         }
@@ -61,26 +56,9 @@ pub fn last_block(entry: &[u8]) -> &[u8] {
 }
 
 /// The work requests in the blocks from `from` up to `to`. `None` if those do not hold a chain of
-/// them, as when the ring moved on while it was read.
+/// them, as when the ring moved on while it was read. With a QP `sought`, `from` need not begin a
+/// request: the chain starts at the first that is that QP's.
 pub fn work_requests(
-    memory: &dyn KernelMemory,
-    ring: &RingBuffer,
-    span: (u16, u16),
-) -> ReadResult<Option<Vec<WorkRequest>>> {
-    chain(memory, ring, span, None)
-}
-
-/// The same where `from` need not begin a request: the chain starts at the first that is `qpn`'s.
-pub fn whole_requests(
-    memory: &dyn KernelMemory,
-    ring: &RingBuffer,
-    span: (u16, u16),
-    qpn: Qpn,
-) -> ReadResult<Option<Vec<WorkRequest>>> {
-    chain(memory, ring, span, Some(qpn))
-}
-
-fn chain(
     memory: &dyn KernelMemory,
     ring: &RingBuffer,
     (from, to): (u16, u16),

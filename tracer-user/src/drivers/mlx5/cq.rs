@@ -141,15 +141,13 @@ impl Cq {
                 RingBuffer::masked(pages, 0, entries.wrapping_sub(1), LOG_EVENT_SIZE).ok()?
             }
         };
-        let waits =
-            mellanox::event_waits(memory, &ring, index as u32, (cqn, 56), |index, entry| {
-                is_written(&ring, index, entry).then_some(entry)
-            });
-        Some(EqState {
-            eqn: eqn as u32,
-            irq: irq as u32,
-            event_waiting: waits.ok()?,
-        })
+        mellanox::eq_state(
+            memory,
+            &ring,
+            [eqn, irq, index],
+            (cqn, 56),
+            |index, entry| is_written(&ring, index, entry).then_some(entry),
+        )
     }
 }
 

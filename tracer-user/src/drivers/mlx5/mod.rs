@@ -280,7 +280,7 @@ impl SendRing for KernelRing {
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
         let (fields, buffers) = &*self.fields;
         let buffer = buffers.open(memory, self.qp + fields.buffer)?;
-        let Some(mut entries) = buffer::work_requests(memory, &buffer, self.blocks)? else {
+        let Some(mut entries) = buffer::work_requests(memory, &buffer, self.blocks, None)? else {
             return Ok(None);
         };
         // A failed completion moves the tail but not `last_poll`, so the first entries may be

@@ -223,7 +223,7 @@ impl SendRing for NetdevRing {
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
         let (fields, buffers) = &*self.fields;
         let buffer = buffers.open(memory, self.queue.address + fields.buffer)?;
-        let requests = buffer::work_requests(memory, &buffer, self.blocks)?;
+        let requests = buffer::work_requests(memory, &buffer, self.blocks, None)?;
         Ok(requests.as_deref().map(buffer::count_requests))
     }
 }

@@ -289,13 +289,8 @@ impl Cq {
             LOG_ENTRY,
         )
         .ok()?;
-        let waits = mellanox::event_waits(memory, &ring, index as u32, (cqn, 4), |_, entry| {
+        mellanox::eq_state(memory, &ring, [eqn, irq, index], (cqn, 4), |_, entry| {
             is_unread(entry).then_some(entry)
-        });
-        Some(EqState {
-            eqn: eqn as u32,
-            irq: irq as u32,
-            event_waiting: waits.ok()?,
         })
     }
 }

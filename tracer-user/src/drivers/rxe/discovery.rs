@@ -69,13 +69,10 @@ fn queues(search: &Search) -> Found {
     })?;
 
     let (start, (buffer, geometry)) = ((address.0 % QP_ALIGNMENT) as u32, shape);
+    let number = search.offset("ib_qp.qp_num")?;
     let mut members = vec![
         pinned("rxe_qp.ibqp", start, 0),
-        pinned(
-            "rxe_qp.ibqp.qp_num",
-            start + search.offset("ib_qp.qp_num")?,
-            4,
-        ),
+        pinned("rxe_qp.ibqp.qp_num", start + number, 4),
         pinned("rxe_qp.attr.qp_state", start + state, 4),
         pinned("rxe_qp.sq_sig_type", start + cqs + 16, 4),
         pinned("rxe_qp.sq.queue", start + send, 8),

@@ -1,7 +1,7 @@
 //! `ib_qp`, and what is read of its CQs and its PD.
 
 use super::ib_device::{Listed, listed_qps, place_in_qp};
-use super::object::{Object, Samples, most, only, words};
+use super::object::{Object, Samples, most, only, some, words};
 use super::search::both_ends;
 use super::{Found, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::{MODULE, QpType, Table};
@@ -44,10 +44,7 @@ pub fn listed(search: &Search) -> Result<Vec<Listed>, Miss> {
         let row = search.memory.pointer(device + tables)?;
         all.extend(listed_qps(search, device, row, stride)?);
     }
-    match all.is_empty() {
-        true => Err(Miss::NoObjects("QP")),
-        false => Ok(both_ends(all)),
-    }
+    some("QP", both_ends(all))
 }
 
 /// The sampled QPs from their start to past their table entry, each with its index.

@@ -96,6 +96,12 @@ pub fn words(range: Range<u32>) -> impl Iterator<Item = u32> + Clone {
     (range.start.next_multiple_of(8)..range.end).step_by(8)
 }
 
+/// The objects, unless there is none of this `kind`.
+pub fn some<T>(kind: &'static str, objects: impl IntoIterator<Item = T>) -> Result<Vec<T>, Miss> {
+    let objects = Some(Vec::from_iter(objects)).filter(|all| !all.is_empty());
+    objects.ok_or(Miss::NoObjects(kind))
+}
+
 /// The one candidate, however often it comes.
 pub fn only<T: PartialEq>(
     what: &'static str,
@@ -134,12 +140,10 @@ impl<'a> Samples<'a> {
         least_size: u32,
         addresses: impl IntoIterator<Item = KernelAddress>,
     ) -> Result<Self, Miss> {
-        let mut addresses: Vec<_> = addresses.into_iter().collect();
+        let mut addresses = some(kind, addresses)?;
         addresses.sort_unstable();
         addresses.dedup();
-        if addresses.is_empty() {
-            return Err(Miss::NoObjects(kind));
-        }
+
         Ok(Self {
             memory,
             addresses,

@@ -1,7 +1,7 @@
 //! `rdma_id_private`: the QP and the peer of a connection.
 
-use super::object::{Object, only, words};
-use super::{Found, Miss, Search, Step, pinned};
+use super::object::{Object, only, some, words};
+use super::{Found, Search, Step, pinned};
 use crate::rdma::ib_core::Table;
 use crate::target::Field;
 
@@ -27,9 +27,7 @@ fn connection(search: &Search) -> Found {
         let qp = qps.find_map(|qp| core.identity(search.memory, qp).ok());
         ids.extend(qp.map(|qp| (id, WINDOW - start, qp.number.0)));
     }
-    if ids.is_empty() {
-        return Err(Miss::NoObjects("connection with a QP"));
-    }
+    let ids = some("connection with a QP", ids)?;
     let entry = only("a connection's start", ids.iter().map(|(_, at, _)| *at))?;
     let has_addresses = |id: &Object, at: u32| {
         id.is_in_image(at - 8)
@@ -40,17 +38,11 @@ fn connection(search: &Search) -> Found {
     let destination = only("a connection's addresses", sources)? + SOCKET_ADDRESS;
     let numbers = (destination + SOCKET_ADDRESS..entry).step_by(4);
     let numbers = numbers.filter(|at| ids.iter().all(|(id, _, number)| id.u32(*at) == *number));
+    let number = only("a connection's QP number", numbers)?;
+    let peer = "rdma_id_private.id.route.addr.dst_addr";
     Ok(vec![
         pinned("rdma_id_private.res", entry, 0),
-        pinned(
-            "rdma_id_private.qp_num",
-            only("a connection's QP number", numbers)?,
-            4,
-        ),
-        pinned(
-            "rdma_id_private.id.route.addr.dst_addr",
-            destination,
-            SOCKET_ADDRESS,
-        ),
+        pinned("rdma_id_private.qp_num", number, 4),
+        pinned(peer, destination, SOCKET_ADDRESS),
     ])
 }

@@ -44,6 +44,7 @@ pub struct Host<'a> {
 pub struct Link {
     pub netdev: Netdev,
     pub module: &'static str,
+    pub is_up: bool,
 }
 
 pub struct Search<'a> {
@@ -183,20 +184,21 @@ impl<'a> Search<'a> {
         let list = || {
             let netdevs = Netdevs::new(&self.layout, self.host.symbols)?;
             let owners = netdev_owners(self.host.drivers, self.host.symbols);
+            let flags = self.landmarks().ok().map(|marks| marks.netdev_flags);
             let link = |address| {
                 let module = *owners.get(&netdevs.ops(self.memory, address).ok()?)?;
                 let netdev = netdevs.read(self.memory, address).ok()?;
-                Some(Link { netdev, module })
+                let flags = self.memory.optional(address, flags).ok().flatten();
+                let is_up = flags.is_some_and(|flags| flags & IFF_UP != 0);
+                Some(Link {
+                    netdev,
+                    module,
+                    is_up,
+                })
             };
             let all = netdevs.list(self.memory)?;
             Ok(all.into_iter().filter_map(link).collect())
         };
         cached(&self.netdevs, list).map(Vec::as_slice)
-    }
-
-    pub fn is_up(&self, netdev: &Netdev) -> bool {
-        let flags = self.landmarks().ok().map(|marks| marks.netdev_flags);
-        let flags = self.memory.optional(netdev.address, flags);
-        flags.is_ok_and(|flags| flags.is_some_and(|flags| flags & IFF_UP != 0))
     }
 }

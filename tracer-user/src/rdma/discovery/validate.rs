@@ -3,7 +3,7 @@
 //! These checks ask only what is true in any tree, so they never refuse a layout for being new.
 
 use super::ib_qp::{NUMBER_MASK, is_type_of, listed};
-use super::object::most;
+use super::object::{most, some};
 use super::search::Host;
 use super::{Discovery, Miss, Proof, Search};
 use crate::rdma::ib_core::{self, Qp, QpType};
@@ -128,9 +128,7 @@ fn verbs_driver(search: &Search, module: &str, open: Open<dyn Driver>) -> Result
 fn connections(search: &Search) -> Result<(), Miss> {
     let entry = search.layout.require("rdma_id_private.res")?;
     let ids = search.resources(ib_core::Table::ConnectionIds)?;
-    if ids.is_empty() {
-        return Err(Miss::NoObjects("connection"));
-    }
+    let ids = some("connection", ids)?;
     let fit = most(ids, |(device, at)| {
         search.memory.pointer(at - entry) == Ok(device)
     });

@@ -5,7 +5,7 @@ use super::cq::{self, CORE_MODULE, CoreCq, INDEX_RECORD};
 use crate::drivers::ipoib;
 use crate::drivers::mlx5::netdev::Mlx5Netdevs;
 use crate::rdma::NetdevDriver;
-use crate::rdma::discovery::object::{Object, Samples, most, only, words};
+use crate::rdma::discovery::object::{Object, Samples, most, only, some, words};
 use crate::rdma::discovery::validate::demand;
 use crate::rdma::discovery::{Found, Link, Member, Miss, Proof, Search, Step, beside, pinned};
 use crate::target::{Field, KernelAddress, ReadResult};
@@ -24,7 +24,7 @@ pub const STEPS: &[Step] = &[
     Step::new(CORE_MODULE, &["mlx5_core_cq.eq"], event_queue),
 ];
 
-const NO_LINK: Miss = Miss::NoObjects("open netdev queue");
+const KIND: &str = "open netdev queue";
 const PRIVATE_LEAST_SIZE: u32 = 512;
 const QUEUE_WINDOW: u32 = 2048;
 const CACHE_LINE: u32 = 64;
@@ -44,10 +44,7 @@ fn is_ipoib(link: &Link) -> bool {
 fn links<'a>(search: &'a Search) -> Result<Vec<&'a Link>, Miss> {
     let enhanced =
         |link| ipoib::discovery::interface(search, link).is_some_and(|own| own.offloaded);
-    let up = search
-        .links()?
-        .iter()
-        .filter(|link| search.is_up(&link.netdev));
+    let up = search.links()?.iter().filter(|link| link.is_up);
     Ok(up
         .filter(|link| !is_ipoib(link) || enhanced(link))
         .collect())
@@ -62,10 +59,7 @@ pub fn check(search: &Search) -> Result<(), Miss> {
             .ok()
     };
     let queues = links(search)?.into_iter().filter_map(list).flatten();
-    let queues: Vec<_> = queues.take(8).collect();
-    if queues.is_empty() {
-        return Err(NO_LINK);
-    }
+    let queues = some(KIND, queues.take(8))?;
     let read = |queue| {
         let (mut ring, cq) = reader.open(queue);
         ring.read(memory)?;
@@ -114,12 +108,8 @@ fn table(search: &Search, link: &Link) -> Result<Table, Miss> {
         })
     };
     let what = "an interface's table of send queues";
-    let samples = Samples::new(
-        search.memory,
-        what,
-        PRIVATE_LEAST_SIZE,
-        [link.netdev.private],
-    )?;
+    let private = [link.netdev.private];
+    let samples = Samples::new(search.memory, what, PRIVATE_LEAST_SIZE, private)?;
     let (found, privates) = samples.locate(what, |private, place| at(private, place).is_some())?;
     let table = privates.first().and_then(|private| at(private, found));
     table.ok_or(Miss::NoFit(what))
@@ -128,7 +118,8 @@ fn table(search: &Search, link: &Link) -> Result<Table, Miss> {
 /// The first success, or else the last failure. An interface may be closing.
 fn from_any(links: Vec<&Link>, find: impl Fn(&Link) -> Found) -> Found {
     let next = |found: Found, link| found.or_else(|_| find(link));
-    links.into_iter().take(4).fold(Err(NO_LINK), next)
+    let none = Err(Miss::NoObjects(KIND));
+    links.into_iter().take(4).fold(none, next)
 }
 
 /// Where the `mlx5e_priv` starts in the private area. Where the table is held by a pointer, a
@@ -211,10 +202,7 @@ fn queue_members(search: &Search, queue: Object, tx_queue: u32) -> Found {
 }
 
 fn open_queues(search: &Search) -> Result<Vec<KernelAddress>, Miss> {
-    let links = links(search)?;
-    if links.is_empty() {
-        return Err(NO_LINK);
-    }
+    let links = some(KIND, links(search)?)?;
     let table = search.layout.require(TABLE)?;
     let tx_queue = search.layout.require("mlx5e_txqsq.txq")?;
     let state = search.layout.require("mlx5e_txqsq.state")?;
@@ -238,7 +226,7 @@ fn open_queues(search: &Search) -> Result<Vec<KernelAddress>, Miss> {
             }
         }
     }
-    Some(open).filter(|open| !open.is_empty()).ok_or(NO_LINK)
+    some(KIND, open)
 }
 
 fn event_queue(search: &Search) -> Found {
@@ -334,20 +322,13 @@ fn index(
 /// The tail starts the queue, and the head the cache line before the CQ.
 fn indexes(search: &Search) -> Found {
     let queues = open_queues(search)?.into_iter();
-    let (ring, cq) = (
-        search.offset("mlx5e_txqsq.wq.fbc")?,
-        search.offset("mlx5e_txqsq.cq")?,
-    );
+    let ring = search.offset("mlx5e_txqsq.wq.fbc")?;
+    let cq = search.offset("mlx5e_txqsq.cq")?;
     let witnesses = queues.map(|queue| witness(search, queue, ring, cq));
     let witnesses = witnesses.collect::<Result<Vec<_>, _>>()?;
     let lines = (CACHE_LINE..cq).step_by(CACHE_LINE as usize);
-    let head = index(
-        HEAD,
-        &witnesses,
-        |own| own.head,
-        cq.saturating_sub(CACHE_LINE),
-        lines,
-    )?;
+    let usual = cq.saturating_sub(CACHE_LINE);
+    let head = index(HEAD, &witnesses, |own| own.head, usual, lines)?;
     let completed = witnesses.iter().filter(|own| own.tail.is_some());
     let tails = (0..head.field.offset).step_by(4).filter(|&tail| {
         most(completed.clone(), |own| {
@@ -362,13 +343,8 @@ fn indexes(search: &Search) -> Found {
 /// the head, and by no more than the blocks between the two can hold.
 fn trails(queue: &Object, tail: u32, head: u32) -> bool {
     const BUFFERS_PER_BLOCK: u32 = 4;
-    let behind = |member| {
-        u32::from(
-            queue
-                .u16(head + member)
-                .wrapping_sub(queue.u16(tail + member)),
-        )
-    };
+    let blocks = |at| queue.u16(head + at).wrapping_sub(queue.u16(tail + at));
+    let behind = |member| u32::from(blocks(member));
     let room = behind(0) * BUFFERS_PER_BLOCK;
     behind(2) <= room && queue.u32(head + 4).wrapping_sub(queue.u32(tail + 4)) <= room
 }

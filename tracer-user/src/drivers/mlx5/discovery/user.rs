@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::buffer::LOG_BLOCK;
 use crate::drivers::mlx5::MODULE;
 use crate::drivers::mlx5::user::UMEM_OF_RECORD_PAGE;
-use crate::rdma::discovery::object::{Object, only, words};
+use crate::rdma::discovery::object::{Object, only, some, words};
 use crate::rdma::discovery::{Found, Member, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::{Qp, QpType, Table};
 use crate::target::process::ProcessMemory;
@@ -96,15 +96,10 @@ impl RecordPage {
 fn user_qps(search: &Search) -> Result<Vec<Qp>, Miss> {
     let (core, mut qps) = (search.core()?, Vec::new());
     let uobject = search.layout.require("ib_qp.uobject")?;
-    for device in search
-        .devices()?
-        .iter()
-        .filter(|device| device.module == Some(MODULE))
-    {
-        let listed = core
-            .qps(search.memory, device)?
-            .into_iter()
-            .map(|(_, address)| address);
+    let devices = search.devices()?;
+    for device in devices.iter().filter(|own| own.module == Some(MODULE)) {
+        let listed = core.qps(search.memory, device)?.into_iter();
+        let listed = listed.map(|(_, address)| address);
         let is_users =
             |qp: &KernelAddress| search.memory.field(*qp, uobject).is_ok_and(|own| own != 0);
         let users = listed
@@ -130,14 +125,10 @@ fn user_queue(search: &Search) -> Found {
 
 /// Between the hardware part and the rings lie the buffer that holds both, and then the record.
 fn queue_pair(search: &Search, own: &Qp) -> Result<(Vec<Member>, RecordPage), Miss> {
-    let (core, rings) = (
-        search.offset("mlx5_ib_qp.trans_qp.base.mqp")?,
-        search.offset("mlx5_ib_qp.rq.head")?,
-    );
-    let (blocks, offset) = (
-        search.offset("mlx5_ib_qp.sq.max_post")? - 4,
-        search.offset("mlx5_ib_qp.sq.max_gs")? + 4,
-    );
+    let core = search.offset("mlx5_ib_qp.trans_qp.base.mqp")?;
+    let rings = search.offset("mlx5_ib_qp.rq.head")?;
+    let blocks = search.offset("mlx5_ib_qp.sq.max_post")? - 4;
+    let offset = search.offset("mlx5_ib_qp.sq.max_gs")? + 4;
     let qp = search.object(own.identity.address, offset + 4);
     let (record, records) = record(search, &qp, core..rings, "a user QP's doorbell record")?;
 
@@ -177,26 +168,17 @@ fn record(
     window: Range<u32>,
     what: &'static str,
 ) -> Result<(u32, RecordPage), Miss> {
-    let at = only(
-        what,
-        words(window).filter(|at| RecordPage::behind(search, holder, *at).is_some()),
-    )?;
-    Ok((
-        at,
-        RecordPage::behind(search, holder, at).ok_or(Miss::NoFit(what))?,
-    ))
+    let page = |at| RecordPage::behind(search, holder, at);
+    let at = only(what, words(window).filter(|at| page(*at).is_some()))?;
+    Ok((at, page(at).ok_or(Miss::NoFit(what))?))
 }
 
 /// The buffer comes before the record, and the size of an entry after it. The two agree.
 fn completion_queue(search: &Search, address: KernelAddress, records: &RecordPage) -> Found {
     let ring = search.offset("mlx5_ib_cq.buf.fbc")?;
     let cq = search.object(address, ring + CQ_WINDOW);
-    let (record, _) = record(
-        search,
-        &cq,
-        ring..ring + CQ_WINDOW / 2,
-        "a user CQ's doorbell record",
-    )?;
+    let window = ring..ring + CQ_WINDOW / 2;
+    let (record, _) = record(search, &cq, window, "a user CQ's doorbell record")?;
     let buffers =
         words(ring..record).filter_map(|at| Some((at, records.sibling(search, &cq, at)?)));
     let (buffer, length) = only("a user CQ's buffer", buffers)?;
@@ -234,9 +216,7 @@ fn user_objects(search: &Search) -> Found {
         let pd = search.object(listed - Field::new(entry, 0), entry + task + 8);
         domains.extend(pd.is_pointer(entry + task).then_some(pd));
     }
-    if domains.is_empty() {
-        return Err(Miss::NoObjects("user PD"));
-    }
+    let domains = some("user PD", domains)?;
     let pair = |pd: &Object, at| {
         let uobject = search.object(pd.pointer(at)?, UOBJECT_WINDOW);
         let back = uobject.places_of(pd.address).next()?;

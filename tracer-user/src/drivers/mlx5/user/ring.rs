@@ -124,7 +124,7 @@ impl UserRing {
         };
         let span = (head.wrapping_sub(blocks as u16), head);
         let mut requests =
-            buffer::whole_requests(memory, &self.pages.blocks, span, self.qp.number)?;
+            buffer::work_requests(memory, &self.pages.blocks, span, Some(self.qp.number))?;
         match &mut requests {
             Some(requests) => self.settle(memory, look, requests, is_sure),
             None => (look.tail, look.is_in_doubt) = (span.0, look.is_in_doubt || !is_sure),
