@@ -4,8 +4,8 @@ use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::trace::{
-    BootTime, CqState, DeviceFault, PortReading, ProcessState, QpState, Qpn, QueueId, Ring, Side,
-    Step,
+    BootTime, CqState, DeviceFault, PortReading, ProcessState, QpState, QueueId, QueueInfo, Ring,
+    Side, Step,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -21,9 +21,6 @@ macro_rules! named {
         pub enum $name $variants
 
         impl $name {
-            #[allow(dead_code)]
-            pub const ALL: &[Self] = Self::VARIANTS;
-
             pub fn name(self) -> &'static str {
                 self.into()
             }
@@ -90,6 +87,41 @@ named!(QueueStatus {
     Closed,
 });
 
+/// What a finding is about.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    /// One that has no device. The evidence has its PCI address.
+    Card,
+    /// With one of its ports, or all of it.
+    Device(String, Option<u32>),
+    Queue(QueueId, Box<QueueInfo>),
+}
+
+impl Subject {
+    pub fn port(&self) -> Option<(&str, Option<u32>)> {
+        match self {
+            Self::Card => None,
+            Self::Device(device, port) => Some((device, *port)),
+            Self::Queue(_, info) => Some((&info.device, info.port)),
+        }
+    }
+}
+
+/// Every finding has a queue's members, null where they do not apply.
+impl Serialize for Subject {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if let Self::Queue(_, info) = self {
+            return info.serialize(serializer);
+        }
+        let (device, port) = self.port().unzip();
+        let members = serde_json::json!({
+            "device": device, "port": port, "lqpn": null, "generation": null, "qp_type": null,
+            "peer": null, "owner": null, "pid": null, "netdev": null, "txq": null, "user": null,
+        });
+        members.serialize(serializer)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub id: FindingId,
@@ -108,18 +140,8 @@ pub struct Finding {
     pub count: u32,
     #[serde(skip)]
     pub ended: Option<BootTime>,
-    #[serde(skip)]
-    pub queue: Option<QueueId>,
-    pub device: Option<String>,
-    pub port: Option<u32>,
-    pub lqpn: Option<Qpn>,
-    pub generation: Option<u32>,
-    pub qp_type: Option<String>,
-    pub owner: Option<String>,
-    pub peer: Option<String>,
-    pub pid: Option<u32>,
-    pub netdev: Option<String>,
-    pub txq: Option<u32>,
+    #[serde(flatten)]
+    pub subject: Subject,
     /// Of the last time that it happened.
     pub stalled_ms: Option<u64>,
     /// It was already so when we first could look.
@@ -141,14 +163,22 @@ impl Finding {
         facts.iter().fold(0, |sum, fact| sum << 1 | u8::from(*fact))
     }
 
-    pub fn may_retry(&self) -> bool {
-        let (qp_type, lqpn) = (self.qp_type.clone(), self.lqpn);
-        crate::trace::QueueInfo {
-            qp_type,
-            lqpn,
-            ..Default::default()
+    pub fn queue(&self) -> Option<QueueId> {
+        match self.subject {
+            Subject::Queue(id, _) => Some(id),
+            _ => None,
         }
-        .may_retry()
+    }
+
+    pub fn info(&self) -> Option<&QueueInfo> {
+        match &self.subject {
+            Subject::Queue(_, info) => Some(info),
+            _ => None,
+        }
+    }
+
+    pub fn device(&self) -> Option<&str> {
+        Some(self.subject.port()?.0)
     }
 
     /// When it last began.

@@ -37,17 +37,7 @@ impl Finding {
             since: found,
             count: 1,
             ended: None,
-            queue: None,
-            device: None,
-            port: None,
-            lqpn: None,
-            generation: None,
-            qp_type: None,
-            owner: None,
-            peer: None,
-            pid: None,
-            netdev: None,
-            txq: None,
+            subject: Subject::Card,
             stalled_ms: None,
             age_is_lower_bound: false,
             outcome: Outcome::Ongoing,
@@ -56,11 +46,8 @@ impl Finding {
     }
 
     pub(super) fn on(self, device: &str, port: Option<u32>) -> Self {
-        Self {
-            device: Some(device.to_owned()),
-            port,
-            ..self
-        }
+        let subject = Subject::Device(device.to_owned(), port);
+        Self { subject, ..self }
     }
 
     pub(super) fn begun(self, since: Since) -> Self {
@@ -72,21 +59,8 @@ impl Finding {
     }
 
     pub(super) fn about(self, id: QueueId, info: &QueueInfo) -> Self {
-        let info = info.clone();
-        Self {
-            queue: Some(id),
-            device: Some(info.device),
-            port: info.port,
-            lqpn: info.lqpn,
-            generation: Some(info.generation),
-            qp_type: info.qp_type,
-            owner: info.owner,
-            peer: info.peer,
-            pid: info.pid,
-            netdev: info.netdev,
-            txq: info.txq,
-            ..self
-        }
+        let subject = Subject::Queue(id, Box::new(info.clone()));
+        Self { subject, ..self }
     }
 
     /// What a reader must be told again if it changes. Ages and counts are not among it.
@@ -213,7 +187,7 @@ impl Findings {
         for id in &self.news {
             if let Some(finding) = self.kept.get_mut(id)
                 && finding.outcome == Outcome::Recovered
-                && finding.device.as_deref() == Some(device)
+                && finding.device() == Some(device)
             {
                 finding.outcome = Outcome::Flushed;
             }
@@ -224,7 +198,11 @@ impl Findings {
         let devices = self
             .kept
             .values_mut()
-            .flat_map(|finding| &mut finding.device);
+            .filter_map(|finding| match &mut finding.subject {
+                Subject::Card => None,
+                Subject::Device(device, _) => Some(device),
+                Subject::Queue(_, info) => Some(&mut info.device),
+            });
         devices
             .filter(|device| *device == from)
             .for_each(|device| to.clone_into(device));

@@ -81,7 +81,9 @@ impl Detector {
                 continue;
             }
             let mut finding = about_card(Verdict::DeviceFatal, address, Some(&error.driver), t);
-            finding.device = adapter.map(|state| state.adapter.device.clone());
+            if let Some(state) = adapter {
+                finding = finding.on(&state.adapter.device, None);
+            }
             let mut held = Some(open_logged(finding, error.t, &mut self.findings));
             match error.is_gone {
                 true => drop(self.failed_cards.insert(address.clone(), held)),

@@ -75,10 +75,13 @@ impl Node {
 
 impl Episode {
     fn of(findings: &[&Finding], header: &Header, run_ended: Timestamp) -> Option<Self> {
-        let queues = (findings.iter()).filter_map(|finding| Some((finding.queue?, &finding.peer)));
+        let queues =
+            (findings.iter()).filter_map(|finding| Some((finding.queue()?, &finding.info()?.peer)));
         let mut stopped_queues = BTreeMap::new();
         for peer in queues.collect::<BTreeMap<_, _>>().into_values() {
-            *stopped_queues.entry(peer.clone()).or_default() += 1;
+            *stopped_queues
+                .entry(peer.as_ref().map(ToString::to_string))
+                .or_default() += 1;
         }
         let ends = findings.iter().map(|finding| finding.ended);
         let gravest = (findings.iter()).min_by_key(|finding| Reverse(finding.gravity()))?;

@@ -10,7 +10,8 @@ use crate::target::xarray::Xarrays;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
-use crate::trace::Qpn;
+pub use crate::trace::QpType;
+use crate::trace::{Peer, Qpn};
 
 pub const MODULE: &str = "ib_core";
 
@@ -147,35 +148,6 @@ pub struct Qp {
     pub recv_cq: KernelAddress,
     pub has_srq: bool,
     pub pd: KernelAddress,
-}
-
-/// An `ib_qp_type`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct QpType(pub u32);
-
-impl QpType {
-    pub const SMI: Self = Self(0);
-    pub const GSI: Self = Self(1);
-    pub const RC: Self = Self(2);
-    pub const UC: Self = Self(3);
-    pub const UD: Self = Self(4);
-    pub const XRC_INI: Self = Self(9);
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            0 => "SMI",
-            1 => "GSI",
-            2 => "RC",
-            3 => "UC",
-            4 => "UD",
-            8 => "RAW_PACKET",
-            9 => "XRC_INI",
-            10 => "XRC_TGT",
-            // The first type that is reserved for drivers; mlx5 registers memory through it.
-            0x1000 => "REG_UMR",
-            _ => "DRIVER",
-        }
-    }
 }
 
 /// When a CQ's entries are taken.
@@ -360,15 +332,15 @@ impl IbCore {
     }
 
     /// Names the far end of a path, from the path's first bytes.
-    pub fn peer_of_path(&self, path: &[u8]) -> Option<String> {
+    pub fn peer_of_path(&self, path: &[u8]) -> Option<Peer> {
         let fields = self.paths?;
         let member = |field: Field| path.get(field.offset as usize..);
         if *member(fields.kind)?.first()? == INFINIBAND_PATH {
             let lid = u16::from_le_bytes(*member(fields.lid)?.first_chunk()?);
-            return Some(format!("lid {lid}"));
+            return Some(Peer::Lid(lid));
         }
         let gid = Ipv6Addr::from(*member(fields.gid)?.first_chunk::<16>()?);
-        (!gid.is_unspecified()).then(|| gid.to_canonical().to_string())
+        (!gid.is_unspecified()).then(|| Peer::Address(gid.to_canonical()))
     }
 
     /// What the QP's consumer keeps in it.

@@ -1,5 +1,6 @@
 //! One table for a spreadsheet or a data frame. docs/reports.md lists the columns.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use serde::Serialize;
@@ -10,14 +11,14 @@ use super::view::{Replayed, View, gravest_first};
 use super::{fleet, json, prose};
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
 use crate::fleet::Fleet;
-use crate::trace::{BootTime, Qpn, QueueId, Record, RingUnit, Sample};
+use crate::trace::{BootTime, QpType, Qpn, QueueId, Record, RingUnit, Sample};
 
 /// Text from outside. A spreadsheet would run a cell that begins like a formula.
-struct Inert<'a>(&'a str);
+struct Inert<'a>(Cow<'a, str>);
 
 impl Serialize for Inert<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let text = printable(self.0);
+        let text = printable(&self.0);
         match text.trim_start().starts_with(['=', '+', '-', '@']) {
             true => serializer.collect_str(&format_args!("'{text}")),
             false => serializer.serialize_str(&text),
@@ -26,7 +27,7 @@ impl Serialize for Inert<'_> {
 }
 
 fn inert(text: &Option<String>) -> Option<Inert<'_>> {
-    text.as_deref().map(Inert)
+    text.as_deref().map(|text| Inert(text.into()))
 }
 
 #[derive(Default, Serialize)]
@@ -40,7 +41,7 @@ struct Row<'a> {
     generation: Option<u32>,
     netdev: Option<Inert<'a>>,
     txq: Option<u32>,
-    qp_type: Option<Inert<'a>>,
+    qp_type: Option<QpType>,
     owner: Option<Inert<'a>>,
     pid: Option<u32>,
     peer: Option<Inert<'a>>,
@@ -76,7 +77,7 @@ impl<'a> Row<'a> {
     ) -> Self {
         let row = Self {
             time: json::time(detector.header(), t),
-            host: Some(Inert(&detector.header().host)),
+            host: Some(Inert(detector.header().host.as_str().into())),
             kind,
             ..Self::default()
         };
@@ -84,16 +85,19 @@ impl<'a> Row<'a> {
             return row;
         };
         Self {
-            device: Some(Inert(&info.device)),
+            device: Some(Inert(info.device.as_str().into())),
             port: info.port,
             lqpn: info.lqpn,
             generation: Some(info.generation),
             netdev: inert(&info.netdev),
             txq: info.txq,
-            qp_type: inert(&info.qp_type),
+            qp_type: info.qp_type,
             owner: inert(&info.owner),
             pid: info.pid,
-            peer: inert(&info.peer),
+            peer: info
+                .peer
+                .as_ref()
+                .map(|peer| Inert(peer.to_string().into())),
             ..row
         }
     }
@@ -120,8 +124,8 @@ impl<'a> Row<'a> {
 
     fn with_finding(self, finding: &'a Finding) -> Self {
         Self {
-            device: inert(&finding.device),
-            lqpn: finding.lqpn,
+            device: finding.device().map(|device| Inert(device.into())),
+            lqpn: finding.info().and_then(|info| info.lqpn),
             finding: Some(finding.id.0),
             parent: finding.parent.map(|parent| parent.0),
             verdict: Some(finding.verdict),
@@ -144,7 +148,7 @@ impl<W: Write> Csv<W> {
 
     fn say(&mut self, row: Row, message: &str) -> io::Result<()> {
         Ok(self.0.serialize(Row {
-            message: Some(Inert(message)),
+            message: Some(Inert(message.into())),
             ..row
         })?)
     }
@@ -174,7 +178,7 @@ impl<W: Write> View for Csv<W> {
         self.1 = Moments::default();
         let (detector, summary) = (&run.detector, run.detector.summary());
         for finding in gravest_first(&summary) {
-            let row = Row::new("finding", finding.since, finding.queue, detector);
+            let row = Row::new("finding", finding.since, finding.queue(), detector);
             self.say(row.with_finding(finding), &prose::headline(finding))?;
         }
         for line in [vec![run.conclusion(&summary)], run.coverage(&summary)].concat() {

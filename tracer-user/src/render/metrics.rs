@@ -172,8 +172,7 @@ impl Metrics {
             .filter(|finding| finding.outcome == Outcome::Ongoing)
         {
             let label = finding
-                .device
-                .as_deref()
+                .device()
                 .map_or("none", |device| self.label_of(device));
             if let Some(device) = devices.get_mut(label) {
                 device.longest_stall_ms =

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use crate::detect::Finding;
+use crate::detect::{Finding, Subject};
 use crate::trace::{BootTime, Header, QueueInfo, Ring, RingUnit};
 
-fn with_port(device: &str, port: Option<u32>) -> String {
+pub fn text(value: &Option<impl ToString>) -> Option<String> {
+    value.as_ref().map(ToString::to_string)
+}
+
+pub fn with_port(device: &str, port: Option<u32>) -> String {
     port.map_or(device.to_owned(), |port| format!("{device}/{port}"))
 }
 
@@ -25,8 +29,8 @@ pub fn queue_in_full(info: &QueueInfo) -> String {
     let parts = [
         Some(queue(info)),
         (info.generation > 0).then(|| format!("gen {}", info.generation)),
-        info.qp_type.clone(),
-        owner(info.owner.as_deref(), info.pid).map(|owner| format!("of {owner}")),
+        text(&info.qp_type),
+        owner(info).map(|owner| format!("of {owner}")),
         info.peer.as_ref().map(|peer| format!("to {peer}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
@@ -38,34 +42,27 @@ pub fn clock(header: &Header, time: BootTime) -> String {
 }
 
 /// `nvme_rdma`, or `ib_write_bw[4242]`.
-pub fn owner(owner: Option<&str>, pid: Option<u32>) -> Option<String> {
-    let pid = pid.map(|pid| format!("[{pid}]"));
+pub fn owner(info: &QueueInfo) -> Option<String> {
+    let owner = info.owner.as_deref();
+    let pid = info.pid.map(|pid| format!("[{pid}]"));
     (owner.is_some() || pid.is_some())
         .then(|| owner.unwrap_or_default().to_owned() + &pid.unwrap_or_default())
 }
 
 /// What a finding is about, with whose it is and where it leads.
 pub fn subject(finding: &Finding) -> String {
-    let Some(device) = finding.device.clone() else {
-        return finding.evidence.pci_address.clone().unwrap_or_default();
+    let info = match &finding.subject {
+        Subject::Card => return finding.evidence.pci_address.clone().unwrap_or_default(),
+        Subject::Device(device, port) => return with_port(device, *port),
+        Subject::Queue(_, info) => info,
     };
-    let mut name = queue(&QueueInfo {
-        device,
-        port: finding.port,
-        lqpn: finding.lqpn,
-        netdev: finding.netdev.clone(),
-        txq: finding.txq,
-        ..QueueInfo::default()
-    });
-    if let Some(owner) =
-        owner(finding.owner.as_deref(), finding.pid).filter(|_| finding.netdev.is_none())
-    {
-        name += &format!(" of {owner}");
-    }
-    if let Some(peer) = &finding.peer {
-        name += &format!(" to {peer}");
-    }
-    name
+    let owner = owner(info).filter(|_| info.netdev.is_none());
+    let owner = owner.map(|owner| format!(" of {owner}"));
+    let peer = info.peer.as_ref().map(|peer| format!(" to {peer}"));
+    [Some(queue(info)), owner, peer]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 pub fn duration(duration: Duration) -> String {

@@ -265,7 +265,7 @@ impl<W: Write> Perfetto<W> {
 
     /// Each has a track of its own, as findings overlap without nesting.
     fn finding(&mut self, finding: &Finding, detector: &Detector) -> io::Result<()> {
-        let queue = finding.queue.and_then(|id| self.queues.get(&id));
+        let queue = finding.queue().and_then(|id| self.queues.get(&id));
         let parent = queue.map_or(self.host, |tracks| tracks.group);
         let track = self.track(Some(parent), finding.verdict.name(), None)?;
         let prose = prose::prose(finding);

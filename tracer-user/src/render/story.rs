@@ -48,7 +48,7 @@ fn say(out: &mut impl Write, text: &str) -> io::Result<()> {
 
 /// The adapter's finding tells its story.
 fn is_part_of_adapters(finding: &Finding) -> bool {
-    finding.parent.is_some() && finding.queue.is_some() && finding.verdict != Verdict::TxTimeout
+    finding.parent.is_some() && finding.queue().is_some() && finding.verdict != Verdict::TxTimeout
 }
 
 impl Story {
@@ -63,7 +63,7 @@ impl Story {
         // The adapter first, then the queues that it explains, and last what follows from those.
         news.sort_by_key(|finding| {
             (
-                finding.queue.is_some(),
+                finding.queue().is_some(),
                 finding.verdict == Verdict::TxTimeout,
                 !is_part_of_adapters(finding),
             )
@@ -81,7 +81,7 @@ impl Story {
                 before = before.filter(|told| !told.is_repeat);
             }
             let is_in_full = before.is_some_and(|told| !told.is_folded);
-            let is_over_limit = shown >= TOLD_AT_ONCE && finding.queue.is_some();
+            let is_over_limit = shown >= TOLD_AT_ONCE && finding.queue().is_some();
             let told = Told {
                 is_folded: before.map_or(is_part_of_adapters(finding) || is_over_limit, |told| {
                     told.is_folded
@@ -100,7 +100,7 @@ impl Story {
                 }
                 Some(_) => {}
             }
-            shown += usize::from(before.is_none() && finding.queue.is_some());
+            shown += usize::from(before.is_none() && finding.queue().is_some());
             match prose::ending(finding) {
                 Some(ending)
                     if !told.is_folded

@@ -60,9 +60,9 @@ fn row(queue: &Queue, status: QueueStatus) -> Vec<String> {
         .map(|count| format!(" gen {count}"));
     let cells = [
         Some(names::queue(info) + &generation.unwrap_or_default()),
-        info.qp_type.clone(),
-        names::owner(info.owner.as_deref(), info.pid),
-        info.peer.clone(),
+        names::text(&info.qp_type),
+        names::owner(info),
+        names::text(&info.peer),
         Some(status.name().to_owned()),
         queue
             .sample

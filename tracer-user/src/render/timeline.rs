@@ -141,7 +141,7 @@ impl Timeline {
     }
 
     fn plot_for(&mut self, finding: &Finding, started: BootTime) -> Option<&mut Plot> {
-        let queue = finding.queue?;
+        let queue = finding.queue()?;
         let onset = finding.latest_onset();
         let fits = |plot: &Plot| plot.queue == queue && plot.reaches(finding.found.max(onset));
         if let Some(index) = self.plots.iter().position(fits) {

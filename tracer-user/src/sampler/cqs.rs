@@ -42,6 +42,8 @@ struct Cq {
     is_users: bool,
     has_waiting_error: bool,
     users: usize,
+    /// Those of them that came since it was last read.
+    newcomers: usize,
     /// `None` if it could not be read in this pass.
     consumer_index: Option<u32>,
     stood_still: bool,
@@ -63,7 +65,7 @@ impl Cqs {
     ) -> KernelAddress {
         if let Some(cq) = self.0.get_mut(&key) {
             (cq.reader, cq.polling, cq.is_users) = (reader, polling, false);
-            cq.users += 1;
+            (cq.users, cq.newcomers) = (cq.users + 1, cq.newcomers + 1);
             return key;
         }
         let cq = Cq {
@@ -74,6 +76,7 @@ impl Cqs {
             is_users: false,
             has_waiting_error: false,
             users: 1,
+            newcomers: 1,
             consumer_index: None,
             stood_still: false,
             waiting: 0,
@@ -125,6 +128,9 @@ impl Cqs {
                 cq.users -= 1;
                 if cq.users == 0 {
                     self.0.swap_remove(key);
+                } else if cq.users == cq.newcomers {
+                    // Their CQ has only the address in common with the one that was read.
+                    (cq.consumer_index, cq.looked_back_from) = (None, None);
                 }
             }
         }
@@ -221,6 +227,7 @@ impl Cq {
         let index = index.filter(|_| waiting.is_some());
         self.stood_still = index == self.consumer_index || self.consumer_index.is_none();
         (self.consumer_index, self.notification, self.waiting) = (index, None, 0);
+        self.newcomers = 0;
         self.waiting_by_queue.clear();
         self.has_waiting_error = waiting.iter().flatten().any(|entry| entry.error.is_some());
         for completion in waiting.into_iter().flatten() {

@@ -8,7 +8,7 @@ use crate::rdma::ib_core::{Device, IbCore, Qp, QpType};
 use crate::rdma::netdev::TxQueue;
 use crate::rdma::rdma_cm::Connection;
 use crate::target::KernelAddress;
-use crate::trace::{Qpn, QueueInfo};
+use crate::trace::{Peer, Qpn, QueueInfo};
 
 /// Lives for one pass, and reads a device's peers only if one of its QPs asks.
 pub struct Describer<'a> {
@@ -22,7 +22,7 @@ pub fn qp(device: &Device, number: Qpn, qp_type: QpType) -> QueueInfo {
     QueueInfo {
         device: device.name.clone(),
         lqpn: Some(number),
-        qp_type: Some(qp_type.name().to_owned()),
+        qp_type: Some(qp_type),
         ..QueueInfo::default()
     }
 }
@@ -62,7 +62,7 @@ impl<'a> Describer<'a> {
         if !info.is_datagram()
             && let Some(Connection { peer, loopback }) = self.connection(core, device, qp)
         {
-            (info.peer, info.loopback) = (Some(peer.to_string()), loopback);
+            (info.peer, info.loopback) = (Some(Peer::Address(peer)), loopback);
         }
         let context = core.cq_context(memory, qp.recv_cq);
         let Some(interface) = context.and_then(|own| self.interfaces.of_cq_context(own)) else {
@@ -85,7 +85,7 @@ impl<'a> Describer<'a> {
                     .ok()?;
                 ulp.peer(memory, core.qp_context(memory, qp)?, qp.identity.address)
             };
-            (info.txq, info.peer) = (Some(0), peer().map(|gid| gid.to_string()));
+            (info.txq, info.peer) = (Some(0), peer().map(|gid| Peer::Address(gid.into())));
         }
         (info, None)
     }

@@ -121,7 +121,9 @@ mod tests {
             watch.pass(false);
         }
         let findings = watch.detector.findings();
-        let found: Vec<_> = findings.map(|f| (f.verdict, f.lqpn.unwrap().0)).collect();
+        let found: Vec<_> = findings
+            .map(|f| (f.verdict, f.info().unwrap().lqpn.unwrap().0))
+            .collect();
         assert_eq!(found, [(Verdict::NoCompletions, 100)]);
     }
 }

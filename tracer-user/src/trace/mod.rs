@@ -2,6 +2,7 @@
 
 pub mod codes;
 mod decompress;
+mod identity;
 mod node;
 mod output_path;
 pub mod pieces;
@@ -16,6 +17,7 @@ mod units;
 
 pub use codes::{WcStatus, errno_name};
 pub use decompress::*;
+pub use identity::*;
 pub use node::*;
 pub use output_path::OutputPath;
 pub use pieces::Destination;

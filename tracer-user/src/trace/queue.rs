@@ -1,67 +1,10 @@
-//! What a queue is, and what one look at it shows. Nothing here belongs to one driver.
+//! What one look at a queue shows. Nothing here belongs to one driver.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BootTime, Qpn, QueueId, WcStatus};
-
-/// Who a queue is. It is stated again when more becomes known.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct QueueInfo {
-    pub device: String,
-    pub port: Option<u32>,
-    pub lqpn: Option<Qpn>,
-    /// How many earlier queues of this run had the same device and number.
-    pub generation: u32,
-    pub qp_type: Option<String>,
-    pub peer: Option<String>,
-    /// The kernel module, or a user queue's command.
-    pub owner: Option<String>,
-    pub pid: Option<u32>,
-    pub netdev: Option<String>,
-    pub txq: Option<u32>,
-    /// Posted to from user space, where no probe fires.
-    #[serde(default)]
-    pub user: bool,
-    /// Whether it is connected to its own address, where both ends are known.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub loopback: Option<bool>,
-}
-
-impl QueueInfo {
-    /// Its sends complete without a word from any peer.
-    pub fn is_datagram(&self) -> bool {
-        match self.qp_type.as_deref() {
-            Some(qp_type) => matches!(qp_type, "UD" | "GSI" | "SMI" | "RAW_PACKET"),
-            None => self.lqpn.is_none(),
-        }
-    }
-
-    /// An Ethernet interface states no port, and a QP none until it is set up.
-    pub fn port_or_first(&self) -> u32 {
-        self.port.unwrap_or(1)
-    }
-
-    /// QP0 or QP1, which every port has, cabled or not.
-    pub fn is_management(&self) -> bool {
-        matches!(self.qp_type.as_deref(), Some("GSI" | "SMI"))
-    }
-
-    /// Its requests complete without leaving the adapter.
-    pub fn is_local(&self) -> bool {
-        self.loopback == Some(true) || self.qp_type.as_deref() == Some("REG_UMR")
-    }
-
-    pub fn is_ethernet_interface(&self) -> bool {
-        self.lqpn.is_none() && self.owner.as_ref().is_some_and(|owner| owner != "ib_ipoib")
-    }
-
-    /// It may wait for a peer's acknowledgement, and retry, for a long time.
-    pub fn may_retry(&self) -> bool {
-        !self.is_datagram() && !matches!(self.qp_type.as_deref(), Some("UC" | "REG_UMR"))
-    }
-}
+use super::{BootTime, QueueId, WcStatus};
 
 /// One look at a queue. It holds until the next sample of that queue replaces it, whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

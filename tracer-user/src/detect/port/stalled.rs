@@ -1,12 +1,13 @@
 //! `device-stalled`: several queues of a port get no completions, and no peer explains that.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
+use std::mem::discriminant;
 
 use super::{Port, PortMoment};
 use crate::detect::finding::*;
 use crate::detect::findings::Findings;
 use crate::detect::progress::Since;
-use crate::trace::{QueueInfo, millis};
+use crate::trace::{Peer, QueueInfo, millis};
 
 #[derive(Default)]
 pub struct Stalled {
@@ -19,11 +20,14 @@ pub struct Stalled {
 }
 
 /// One node may go by an IPv4 address, a GID and a LID at once, so only names of one kind differ.
-fn count_addresses<'a>(names: impl Iterator<Item = &'a str>) -> usize {
-    let mut kinds = BTreeMap::<_, BTreeSet<_>>::new();
-    for name in names {
-        let separator = name.chars().find(|c| !c.is_alphanumeric());
-        kinds.entry(separator).or_default().insert(name);
+fn count_addresses<'a>(peers: impl Iterator<Item = &'a Peer>) -> usize {
+    let mut kinds = HashMap::<_, BTreeSet<_>>::new();
+    for peer in peers {
+        let is_ipv4 = matches!(peer, Peer::Address(address) if address.is_ipv4());
+        kinds
+            .entry((discriminant(peer), is_ipv4))
+            .or_default()
+            .insert(peer);
     }
     kinds.values().map(BTreeSet::len).max().unwrap_or(0)
 }
@@ -49,7 +53,7 @@ impl Port {
                 .filter(|queue| !queue.user)
         };
         let datagram_queues = kernels().filter(|queue| queue.is_datagram()).count();
-        let peers = count_addresses(kernels().filter_map(|queue| queue.peer.as_deref()));
+        let peers = count_addresses(kernels().filter_map(|queue| queue.peer.as_ref()));
         // Neither a selection nor a dump shows that no other queue sends.
         self.stalled.has_several = silent.len() > 1
             && (datagram_queues > 0 || peers > 1)

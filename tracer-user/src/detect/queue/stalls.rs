@@ -132,7 +132,7 @@ impl Queue {
                 return;
             }
             finding.verdict = stall.verdict;
-            finding.peer.clone_from(&self.info.peer);
+            finding.subject = Subject::Queue(self.id, Box::new(self.info.clone()));
             let evidence = &mut finding.evidence;
             evidence.ring = sample.ring;
             evidence.signaled_outstanding = sample.signaled;

@@ -68,7 +68,7 @@ fn its_queues_become_its_children_and_it_ends_as_they_do() {
     for child in run
         .detector
         .findings()
-        .filter(|finding| finding.queue.is_some())
+        .filter(|finding| finding.queue().is_some())
     {
         assert_eq!(
             (child.parent, child.severity, child.scope),
@@ -190,9 +190,6 @@ fn a_renamed_device_keeps_its_queues_and_their_clocks() {
         to: "hca7".into(),
     });
     run.passes(1);
-    assert_eq!(
-        run.finding(Verdict::DeviceStalled).device.as_deref(),
-        Some("hca7")
-    );
+    assert_eq!(run.finding(Verdict::DeviceStalled).device(), Some("hca7"));
     assert_eq!(run.detector.summary().adapters.len(), 1);
 }

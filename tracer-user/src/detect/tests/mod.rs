@@ -183,8 +183,8 @@ fn qp(qp_type: &str, peer: Option<&str>) -> QueueInfo {
         device: "mlx5_0".into(),
         port: Some(1),
         lqpn: Some(Qpn(0)),
-        qp_type: Some(qp_type.into()),
-        peer: peer.map(str::to_owned),
+        qp_type: qp_type.parse().ok(),
+        peer: peer.and_then(|peer| peer.parse().ok()),
         ..QueueInfo::default()
     }
 }

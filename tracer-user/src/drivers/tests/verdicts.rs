@@ -195,15 +195,14 @@ fn a_process_gets_a_minute_to_poll_unless_it_is_stopped() {
     job.complete(0);
     let mut watch = Watch::new(&job.node, &job.qp);
     assert_eq!(watch.after(59), []);
-    let Finding {
-        verdict,
-        severity,
-        scope,
-        pid,
-        ..
-    } = watch.after(2)[0];
+    let found = &watch.after(2)[0];
     assert_eq!(
-        (verdict, severity, scope, pid),
+        (
+            found.verdict,
+            found.severity,
+            found.scope,
+            found.info().unwrap().pid
+        ),
         (NotPolled, Severity::Warning, Scope::Job, Some(77))
     );
 
@@ -264,7 +263,7 @@ fn a_path_is_named_by_its_lid_or_else_by_its_gid() {
     let mut set = |member: &str, bytes: &[u8]| {
         path[field(&format!("rdma_ah_attr.{member}")).offset as usize..][..bytes.len()]
             .copy_from_slice(bytes);
-        core().peer_of_path(&path)
+        core().peer_of_path(&path).map(|peer| peer.to_string())
     };
     assert_eq!(set("type", &[2]), None);
     assert_eq!(

@@ -56,7 +56,7 @@ pub fn section(run: &Replayed, plots: &[Plot]) -> io::Result<Section> {
     let affected: BTreeSet<_> = summary
         .findings
         .iter()
-        .filter_map(|finding| finding.queue)
+        .filter_map(|finding| finding.queue())
         .collect();
     let unplotted = affected
         .iter()

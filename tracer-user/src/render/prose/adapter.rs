@@ -8,8 +8,8 @@ use crate::trace::{DeviceFault, SATURATED, codes};
 const TO_VENDOR: &str = "send a trace (-o) to the adapter's vendor.";
 
 fn port_name(finding: &Finding) -> String {
-    let device = finding.device.as_deref().unwrap_or_default();
-    format!("{device}/{}", finding.port.unwrap_or(1))
+    let (device, port) = finding.subject.port().unwrap_or_default();
+    names::with_port(device, port.or(Some(1)))
 }
 
 pub fn switch_side(finding: &Finding) -> String {
@@ -36,7 +36,7 @@ pub fn silence_of_port(finding: &Finding) -> (String, String) {
             "The switch gives the port no credits: its link, or a jam elsewhere in the fabric.",
             format!("check the switch's side of {port}, and whether other nodes stopped too."),
         ),
-        () if finding.pid.is_some() => (
+        () if finding.info().is_some_and(|info| info.user) => (
             "A process's own ring does not tell the adapter's fault from the process's.",
             "run \"qptrace scan\" while the kernel sends too, as for a ping over IPoIB.".to_owned(),
         ),

@@ -75,7 +75,7 @@ pub fn ending(finding: &Finding) -> Option<String> {
         }
         Outcome::Recovered => "recovered",
         Outcome::Flushed => "was flushed, which is no recovery,",
-        Outcome::Reset if finding.netdev.is_some() => {
+        Outcome::Reset if finding.info().is_some_and(|info| info.netdev.is_some()) => {
             "was reopened with empty rings, which is no recovery,"
         }
         Outcome::Reset => "was reset, which is no recovery,",

@@ -4,7 +4,7 @@ use super::adapter::{silence_of_port, switch_side};
 use super::{Story, said, story};
 use crate::detect::{DumpEvidence, Evidence, Finding, Scope};
 use crate::render::names::{self, counted};
-use crate::trace::{CqState, ProcessState, Side};
+use crate::trace::{CqState, ProcessState, QueueInfo, Side};
 
 fn ring(evidence: &Evidence) -> Option<String> {
     let ring = names::ring(&evidence.ring?);
@@ -36,7 +36,13 @@ fn waiting(evidence: &Evidence) -> Option<String> {
 }
 
 fn owner(finding: &Finding) -> String {
-    names::owner(finding.owner.as_deref(), finding.pid).unwrap_or("its consumer".to_owned())
+    let owner = finding.info().and_then(names::owner);
+    owner.unwrap_or("its consumer".to_owned())
+}
+
+fn peer(finding: &Finding) -> String {
+    let peer = finding.info().and_then(|info| names::text(&info.peer));
+    peer.unwrap_or("the peer".to_owned())
 }
 
 pub fn no_completions(finding: &Finding) -> Story {
@@ -54,7 +60,7 @@ pub fn no_completions(finding: &Finding) -> Story {
             format!("It follows from finding {}.", parent.0),
             format!("(read-only): see finding {}.", parent.0),
         ),
-        None if finding.may_retry() => retrying(finding),
+        None if finding.info().is_some_and(QueueInfo::may_retry) => retrying(finding),
         None => silence_of_port(finding),
     };
     story([ring(&finding.evidence), said(cq), Some(cause)], next)
@@ -70,7 +76,7 @@ fn retrying(finding: &Finding) -> (String, String) {
         }
         _ => "It may be retrying: the peer, the path and the adapter can each cause this.",
     };
-    let peer = finding.peer.as_deref().unwrap_or("the peer");
+    let peer = peer(finding);
     let next = format!(
         "(read-only): run \"qptrace scan\" on {peer}, and see whether other nodes reach it."
     );
@@ -120,7 +126,7 @@ pub fn not_polled(finding: &Finding) -> Story {
             "No event is pending, so the adapter did its part: {owner} is not polling, or its CPU is stuck."
         ),
     };
-    let next = match finding.pid {
+    let next = match finding.info().and_then(|info| info.pid) {
         Some(pid) => format!(
             "(read-only): see what it is doing, in /proc/{pid}/status and /proc/{pid}/stack."
         ),
@@ -185,7 +191,7 @@ pub fn qp_error(finding: &Finding) -> Story {
         .async_event
         .as_ref()
         .map(|event| format!("The adapter raised the asynchronous event {event}."));
-    let peer = finding.peer.as_deref().unwrap_or("the peer");
+    let peer = peer(finding);
     let link = evidence
         .link
         .as_ref()

@@ -134,11 +134,11 @@ pub fn queue(state: &State, id: QueueId, look: Look, width: usize) -> Vec<Line<'
     let own: Vec<_> = snapshot
         .findings
         .iter()
-        .filter(|finding| finding.queue == Some(id))
+        .filter(|finding| finding.queue() == Some(id))
         .take(FINDINGS_OF_A_QUEUE)
         .collect();
     let explains = |other: &&Finding| {
-        other.queue != Some(id) && own.iter().any(|finding| finding.parent == Some(other.id))
+        other.queue() != Some(id) && own.iter().any(|finding| finding.parent == Some(other.id))
     };
     for one in own
         .iter()

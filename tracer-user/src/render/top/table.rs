@@ -50,11 +50,11 @@ const fn number(
 
 const COLUMNS: [Column; 11] = [
     text("QUEUE", 0, 28, |queue, _, _| Some(short_name(&queue.info))),
-    text("TYPE", 100, 7, |queue, _, _| queue.info.qp_type.clone()),
-    text("OWNER", 60, 24, |queue, _, _| {
-        names::owner(queue.info.owner.as_deref(), queue.info.pid)
+    text("TYPE", 100, 7, |queue, _, _| {
+        names::text(&queue.info.qp_type)
     }),
-    text("PEER", 120, 26, |queue, _, _| queue.info.peer.clone()),
+    text("OWNER", 60, 24, |queue, _, _| names::owner(&queue.info)),
+    text("PEER", 120, 26, |queue, _, _| names::text(&queue.info.peer)),
     text("STATE", 0, 10, |queue, _, _| {
         Some(queue.status.name().to_owned())
     }),

@@ -14,7 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use super::{Background, Console};
 use crate::detect::{Finding, FindingId, Outcome};
 use crate::render::terminal::printable;
-use crate::render::{json, prose};
+use crate::render::{json, names, prose};
 use crate::trace::Header;
 
 /// How often a command that runs is looked at.
@@ -26,7 +26,7 @@ impl Call {
     /// One call stands for all findings of its kind that come while it waits.
     fn is_like(&self, other: &Finding) -> bool {
         let kind = |finding: &Finding| (finding.gravity(), finding.verdict, finding.scope);
-        kind(&self.1) == kind(other) && self.1.device == other.device
+        kind(&self.1) == kind(other) && self.1.device() == other.device()
     }
 
     fn start(&self, command: &str) -> io::Result<Child> {
@@ -39,9 +39,15 @@ impl Call {
             ("QPTRACE_VERDICT", Some(finding.verdict.name().to_owned())),
             ("QPTRACE_SEVERITY", Some(finding.severity.name().to_owned())),
             ("QPTRACE_SCOPE", Some(finding.scope.name().to_owned())),
-            ("QPTRACE_DEVICE", finding.device.clone()),
-            ("QPTRACE_LQPN", finding.lqpn.map(|lqpn| lqpn.to_string())),
-            ("QPTRACE_NETDEV", finding.netdev.clone()),
+            ("QPTRACE_DEVICE", finding.device().map(str::to_owned)),
+            (
+                "QPTRACE_LQPN",
+                finding.info().and_then(|info| names::text(&info.lqpn)),
+            ),
+            (
+                "QPTRACE_NETDEV",
+                finding.info().and_then(|info| info.netdev.clone()),
+            ),
             ("QPTRACE_MESSAGE", Some(prose::headline(finding))),
         ];
         let mut shell = Command::new("/bin/sh");

@@ -4,11 +4,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::detect::{Finding, FindingId, Outcome, Scope, Severity, Verdict};
+use crate::detect::{Finding, FindingId, Outcome, Scope, Severity, Subject, Verdict};
 use crate::trace::reader::Reader;
 use crate::trace::runs::Found;
 use crate::trace::tests::{destination, end, frame, header, records_in, tick};
-use crate::trace::{BootTime, Record};
+use crate::trace::{BootTime, QueueId, QueueInfo, Record};
 
 /// Only a test that has already failed waits this long.
 const FOR_EVER: Duration = Duration::from_secs(120);
@@ -177,7 +177,7 @@ fn finding(id: u64, verdict: Verdict, severity: Severity) -> Finding {
         severity,
         scope: Scope::Unknown,
         outcome: Outcome::Ongoing,
-        device: Some("mlx5_0".into()),
+        subject: Subject::Device("mlx5_0".into(), None),
         evidence: Default::default(),
         ..crate::render::view::any_finding()
     }
@@ -257,8 +257,14 @@ fn no_variable_carries_an_escape_or_a_line_feed() {
     let words = "$QPTRACE_DEVICE|$QPTRACE_NETDEV|$QPTRACE_MESSAGE";
     let (mut command, name) = (Noting::start(words, "", FOR_EVER), "a\x1b[2J\n\0b");
     command.tell(&[Finding {
-        device: Some(name.into()),
-        netdev: Some(name.into()),
+        subject: Subject::Queue(
+            QueueId(1),
+            Box::new(QueueInfo {
+                device: name.into(),
+                netdev: Some(name.into()),
+                ..QueueInfo::default()
+            }),
+        ),
         ..finding(1, Verdict::NoCompletions, Severity::Error)
     }]);
     let calls = command.finish();

@@ -1,0 +1,163 @@
+//! Who a queue is.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::Qpn;
+
+/// It is stated again when more becomes known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct QueueInfo {
+    pub device: String,
+    pub port: Option<u32>,
+    pub lqpn: Option<Qpn>,
+    /// How many earlier queues of this run had the same device and number.
+    pub generation: u32,
+    pub qp_type: Option<QpType>,
+    pub peer: Option<Peer>,
+    /// The kernel module, or a user queue's command.
+    pub owner: Option<String>,
+    pub pid: Option<u32>,
+    pub netdev: Option<String>,
+    pub txq: Option<u32>,
+    /// Posted to from user space, where no probe fires.
+    #[serde(default)]
+    pub user: bool,
+    /// Whether it is connected to its own address, where both ends are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loopback: Option<bool>,
+}
+
+impl QueueInfo {
+    /// Its sends complete without a word from any peer.
+    pub fn is_datagram(&self) -> bool {
+        match self.qp_type {
+            Some(qp_type) => matches!(
+                qp_type,
+                QpType::UD | QpType::GSI | QpType::SMI | QpType::RAW_PACKET
+            ),
+            None => self.lqpn.is_none(),
+        }
+    }
+
+    /// An Ethernet interface states no port, and a QP none until it is set up.
+    pub fn port_or_first(&self) -> u32 {
+        self.port.unwrap_or(1)
+    }
+
+    /// QP0 or QP1, which every port has, cabled or not.
+    pub fn is_management(&self) -> bool {
+        matches!(self.qp_type, Some(QpType::GSI | QpType::SMI))
+    }
+
+    /// Its requests complete without leaving the adapter.
+    pub fn is_local(&self) -> bool {
+        self.loopback == Some(true) || self.qp_type == Some(QpType::REG_UMR)
+    }
+
+    pub fn is_ethernet_interface(&self) -> bool {
+        self.lqpn.is_none() && self.owner.as_ref().is_some_and(|owner| owner != "ib_ipoib")
+    }
+
+    /// It may wait for a peer's acknowledgement, and retry, for a long time.
+    pub fn may_retry(&self) -> bool {
+        !self.is_datagram() && !matches!(self.qp_type, Some(QpType::UC | QpType::REG_UMR))
+    }
+}
+
+/// An `ib_qp_type`. In a trace it goes by its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub struct QpType(pub u32);
+
+impl QpType {
+    pub const SMI: Self = Self(0);
+    pub const GSI: Self = Self(1);
+    pub const RC: Self = Self(2);
+    pub const UC: Self = Self(3);
+    pub const UD: Self = Self(4);
+    pub const RAW_PACKET: Self = Self(8);
+    pub const XRC_INI: Self = Self(9);
+    pub const XRC_TGT: Self = Self(10);
+    pub const DRIVER: Self = Self(0xff);
+    /// The first type that is reserved for drivers; mlx5 registers memory through it.
+    pub const REG_UMR: Self = Self(0x1000);
+
+    const NAMES: [(Self, &str); 9] = [
+        (Self::SMI, "SMI"),
+        (Self::GSI, "GSI"),
+        (Self::RC, "RC"),
+        (Self::UC, "UC"),
+        (Self::UD, "UD"),
+        (Self::RAW_PACKET, "RAW_PACKET"),
+        (Self::XRC_INI, "XRC_INI"),
+        (Self::XRC_TGT, "XRC_TGT"),
+        (Self::REG_UMR, "REG_UMR"),
+    ];
+}
+
+impl fmt::Display for QpType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let known = Self::NAMES.iter().find(|(known, _)| known == self);
+        formatter.write_str(known.map_or("DRIVER", |(_, name)| name))
+    }
+}
+
+impl FromStr for QpType {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        let known = Self::NAMES.iter().find(|(_, name)| *name == text);
+        Ok(known.map_or(Self::DRIVER, |(known, _)| *known))
+    }
+}
+
+/// The far end of a connection.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub enum Peer {
+    /// An IP address, or a GID.
+    Address(IpAddr),
+    Lid(u16),
+    /// What redaction has put in its place.
+    Alias(String),
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(formatter),
+            Self::Lid(lid) => write!(formatter, "lid {lid}"),
+            Self::Alias(alias) => formatter.write_str(alias),
+        }
+    }
+}
+
+impl FromStr for Peer {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        let lid = || Some(Self::Lid(text.strip_prefix("lid ")?.parse().ok()?));
+        let peer = text.parse().ok().map(Self::Address).or_else(lid);
+        Ok(peer.unwrap_or_else(|| Self::Alias(text.to_owned())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn types_and_peers_read_back_as_they_were_written() {
+        for name in ["RC", "REG_UMR", "DRIVER"] {
+            assert_eq!(name.parse::<QpType>().unwrap().to_string(), name);
+        }
+        for name in ["192.0.2.7", "fe80::2:c903:0:7", "lid 7", "addr-1"] {
+            assert_eq!(name.parse::<Peer>().unwrap().to_string(), name);
+        }
+        assert_eq!("lid 7".parse(), Ok(Peer::Lid(7)));
+    }
+}
