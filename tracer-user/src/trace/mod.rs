@@ -19,7 +19,7 @@ pub use codes::{WcStatus, errno_name};
 pub use decompress::*;
 pub use identity::*;
 pub use node::*;
-pub use output_path::OutputPath;
+pub use output_path::{OutputPath, is_disk_trouble};
 pub use pieces::Destination;
 pub use queue::*;
 pub use record::Record;

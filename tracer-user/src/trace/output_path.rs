@@ -10,10 +10,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, readlinkat, renameat};
+use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat, renameat};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
-use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, geteuid, unlinkat};
+use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
 /// As in the kernel.
 const MAX_LINKS: u32 = 40;
@@ -48,6 +48,12 @@ fn check_owner(entry: &Metadata, path: &Path, what: &str, advice: &str) -> io::R
     let refusal =
         format!("{path} is a {what} of user {uid}, which root does not write through; {advice}");
     Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal))
+}
+
+/// A wrong path is the user's to mend. A full or failing disk must not stop the diagnosis.
+pub fn is_disk_trouble(error: &io::Error) -> bool {
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    matches!(errno, Some(Errno::ENOSPC | Errno::EDQUOT | Errno::EIO))
 }
 
 impl OutputPath {
@@ -169,31 +175,29 @@ impl OutputPath {
         if self.is_special() {
             return Err(io::Error::other("it is no regular file"));
         }
-        let staging = Path::new(&self.name).with_added_extension("tmp");
-        let clear = || unlinkat(&self.directory, &staging, UnlinkatFlags::NoRemoveDir);
-        let _ = clear();
-        let mut file = self.create_new(staging.as_ref())?;
-        let published = (file.set_permissions(PermissionsExt::from_mode(0o644)))
-            .and_then(|()| file.write_all(content))
-            .and_then(|()| {
-                Ok(renameat(
-                    &self.directory,
-                    &staging,
-                    &self.directory,
-                    &*self.name,
-                )?)
-            });
-        published.inspect_err(|_| _ = clear())
+        self.with_staging(|mut file, staging| {
+            file.set_permissions(PermissionsExt::from_mode(0o644))?;
+            file.write_all(content)?;
+            let directory = &self.directory;
+            Ok(renameat(directory, staging, directory, &*self.name)?)
+        })
     }
 
-    /// Whether files may be made beside it. A full disk may yet get room.
-    pub fn check_writable(&self) -> io::Result<()> {
-        Ok(faccessat(
-            &self.directory,
-            ".",
-            AccessFlags::W_OK,
-            AtFlags::empty(),
-        )?)
+    /// Whether it can be published. A full disk may yet get room.
+    pub fn check_publishable(&self) -> io::Result<()> {
+        match self.with_staging(|_, _| Ok(())) {
+            Err(error) if is_disk_trouble(&error) => Ok(()),
+            tried => tried,
+        }
+    }
+
+    fn with_staging(&self, act: impl FnOnce(File, &Path) -> io::Result<()>) -> io::Result<()> {
+        let staging = Path::new(&self.name).with_added_extension("tmp");
+        let clear = || _ = unlinkat(&self.directory, &staging, UnlinkatFlags::NoRemoveDir);
+        clear();
+        let acted = act(self.create_new(staging.as_ref())?, &staging);
+        clear();
+        acted
     }
 
     pub fn remove(&self) -> io::Result<()> {

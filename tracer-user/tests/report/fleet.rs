@@ -213,7 +213,7 @@ fn a_trace_that_cannot_be_read_is_in_every_format_and_its_name_is_redacted() {
 #[test]
 fn a_trace_with_a_hole_is_never_called_well_in_any_format_and_its_name_is_redacted() {
     let piece = |number: u32| {
-        let mut trace = Trace::of("a");
+        let mut trace = Trace::of("n1");
         trace.records[0]["piece"] = number.into();
         trace.until(5)
     };
@@ -247,7 +247,7 @@ fn a_trace_with_a_hole_is_never_called_well_in_any_format_and_its_name_is_redact
         }
         files.push(("b", Trace::of("b").end()));
         let text = report(&files, &[]).stdout;
-        let row = text.lines().find(|line| line.starts_with("a  ")).unwrap();
+        let row = text.lines().find(|line| line.starts_with("n1  ")).unwrap();
         assert_says(row, &["not observed: ", why]);
     }
 }

@@ -33,7 +33,7 @@ impl Textfile {
             !place.is_special(),
             "--textfile replaces its file, and {name} is no regular file; name one such as DIR/qptrace.prom"
         );
-        place.check_writable().context(cannot_write.clone())?;
+        place.check_publishable().context(cannot_write.clone())?;
         if path.extension().is_none_or(|suffix| suffix != "prom") {
             stderr.warn(&format!(
                 "node_exporter will not read {name}, as it does not end in .prom"

@@ -1,7 +1,6 @@
 //! Saves records from a thread of its own, behind a bounded queue. The disk may be full, or lie
 //! behind the very fabric that has stalled; whoever sends records never waits for it.
 
-use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,7 +11,7 @@ use anyhow::Result;
 
 use super::Background;
 use crate::trace::pieces::Pieces;
-use crate::trace::{Destination, Header, Record};
+use crate::trace::{Destination, Header, Record, is_disk_trouble};
 
 /// The queue takes this many records besides its largest batch, which is bounded by the queue limit.
 const QUEUE_RECORDS: usize = 100_000;
@@ -182,7 +181,6 @@ struct Saver<'a> {
 }
 
 impl<'a> Saver<'a> {
-    /// A wrong path is the user's to mend. A full or failing disk must not stop the diagnosis.
     fn open(destination: Destination, header: Header, shared: &'a Shared) -> Result<Self> {
         let mut saver = Self {
             pieces: Pieces::new(destination, header)?,
@@ -192,14 +190,8 @@ impl<'a> Saver<'a> {
             unsynced: 0,
             unstated_drops: 0,
         };
-        let is_the_disks = |error: &io::Error| {
-            matches!(
-                error.kind(),
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-            ) || error.raw_os_error() == Some(libc::EIO)
-        };
         match saver.pieces.start_next() {
-            Err(error) if error.downcast_ref().is_some_and(is_the_disks) => saver.fail(&error),
+            Err(error) if error.downcast_ref().is_some_and(is_disk_trouble) => saver.fail(&error),
             started => started?,
         }
         Ok(saver)

@@ -49,4 +49,6 @@ fn publishing_leaves_one_readable_file_and_goes_through_no_link_at_its_staging_n
     );
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o644);
     assert!(!staging.is_symlink());
+    let unwritable = OutputPath::resolve("/proc/q.prom".as_ref()).unwrap();
+    assert!(unwritable.check_publishable().is_err());
 }
