@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 
-use super::explain::{self, Detail};
 use super::story::Story;
 use super::terminal::printable;
 use super::view::{Replayed, View};
@@ -60,16 +59,7 @@ impl<W: Write> View for Text<W> {
         let all_rows = self.all_rows;
         let out = &mut self.run().0;
         text::summary(out, &run.detector.summary(), all_rows)?;
-        match &run.kernel_log {
-            Some(log) if log.events.is_empty() => {
-                writeln!(out, "The kernel's log shows nothing of note.")?
-            }
-            Some(log) => {
-                writeln!(out, "\nFrom the kernel's log, since boot:\n")?;
-                explain::text(out, log, Detail::Brief)?;
-            }
-            None => {}
-        }
+        text::kernel_log(out, run.kernel_log.as_ref())?;
         if let Some((held, run)) = self.held.as_mut().zip(self.holding.take()) {
             held.push(run.finish()?);
         }
