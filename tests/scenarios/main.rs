@@ -28,4 +28,5 @@ mod soft_roce;
 mod user_queues;
 mod verdicts;
 mod views;
+mod vmcore;
 mod watch;

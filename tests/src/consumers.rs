@@ -51,17 +51,30 @@ pub fn node_exporter() -> Result<Command> {
     prometheus("prometheus-node-exporter")
 }
 
-/// A Python that has Perfetto's own package.
-pub fn perfetto_python() -> Result<Command> {
-    let venv = cached("perfetto", |dir| {
+/// A Python that has these packages, kept under the name of the first.
+fn python_with(packages: &[&str]) -> Result<Command> {
+    let venv = cached(packages[0], |dir| {
         host::install(&["python3-venv"])?;
         Command::new("/usr/bin/python3")
             .args(["-m", "venv"])
             .arg(dir)
             .check()?;
         Command::new(dir.join("bin/pip"))
-            .args(["install", "--quiet", "perfetto", "protobuf"])
+            .args(["install", "--quiet"])
+            .args(packages)
             .check()
     })?;
     Ok(Command::new(venv.join("bin/python")))
+}
+
+/// A Python that has Perfetto's own package.
+pub fn perfetto_python() -> Result<Command> {
+    python_with(&["perfetto", "protobuf"])
+}
+
+/// The debugger that the benchmark of crash dumps is measured against.
+pub fn drgn() -> Result<Command> {
+    let mut python = python_with(&["drgn"])?;
+    python.args(["-m", "drgn"]);
+    Ok(python)
 }

@@ -1,4 +1,4 @@
-//! The DWARF of a kernel's RDMA modules.
+//! The DWARF of a kernel and of its RDMA modules.
 
 use std::fs;
 use std::path::PathBuf;
@@ -25,18 +25,27 @@ impl Kernel {
         if self == Self::Vendor {
             return Ok(kernel.vendor_dir().join("debug"));
         }
-        let _lock = host::lock(&format!("debuginfo-{self}"))?;
-        let (dir, staged) = (
-            kernel.root.join("debuginfo"),
-            kernel.root.join("debuginfo.new"),
-        );
+        self.pick("debuginfo", &MODULES.map(|module| format!("*/{module}.ko")))
+    }
+
+    /// The kernel's own image with its DWARF, which a debugger needs to open a crash dump.
+    pub fn vmlinux(self) -> Result<PathBuf> {
+        let file = format!("usr/lib/debug/boot/vmlinux-{}", self.fetch()?.release);
+        Ok(self.pick("vmlinux", &[format!("*/{file}")])?.join(file))
+    }
+
+    /// A directory of this name, with the files of the debug package that match the patterns.
+    fn pick(self, name: &str, patterns: &[String]) -> Result<PathBuf> {
+        let kernel = self.fetch()?;
+        let _lock = host::lock(&format!("{name}-{self}"))?;
+        let dir = kernel.root.join(name);
         if !dir.exists() {
             let package = format!("linux-image-{}-dbg", kernel.release);
             eprintln!("Downloading {package} into {}", dir.display());
+            let staged = dir.with_extension("new");
             host::empty_dir(&staged)?;
-            let patterns = MODULES.map(|module| format!("*/{module}.ko"));
             Archive::open(&staged.join("apt"), self.suites())
-                .and_then(|archive| archive.pick(&package, &patterns, &staged))
+                .and_then(|archive| archive.pick(&package, patterns, &staged))
                 .with_context(|| format!("cannot fetch {package}"))?;
             fs::rename(staged, &dir)?;
         }

@@ -1,7 +1,7 @@
 //! Real crash dumps: a guest panics, kexec starts a second kernel, and that runs makedumpfile.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -31,16 +31,13 @@ pub struct Doomed {
 
 impl Doomed {
     /// The second kernel will save `vmcore` in `$DISK` as most distributions do, and run `more`.
-    pub fn boot(kernel: Kernel, programs: &[PathBuf], more: &str, dir: &Path) -> Result<Self> {
+    pub fn boot(mut machine: Machine, more: &str, dir: &Path) -> Result<Self> {
         let tools = fetch_tools()?;
-        let mut machine = Machine::new(kernel);
         machine.clock = Clock::Instructions;
-        machine.memory_gib = 1;
-        machine.programs = programs.to_vec();
         machine.kernel_args = "crashkernel=256M".into();
         // 5.10 is built for four levels of page tables, and 6.12 uses five. Most nodes are like
         // this one: built for five, on a CPU that has four.
-        if kernel == Kernel::V6_1 {
+        if machine.kernel == Kernel::V6_1 {
             machine.kernel_args += " no5lvl";
         }
         let mut doomed = Self {

@@ -1,6 +1,7 @@
 //! Runs a scenario's script in a guest, and reads back what it left.
 
 mod cores;
+pub mod dumps;
 mod failures;
 pub mod job;
 pub mod layouts;

@@ -7,6 +7,7 @@ mod probes;
 mod queues;
 mod synthetic;
 mod targets;
+mod vmcore;
 
 use anyhow::Result;
 use vm_tests::Kernel;
@@ -33,6 +34,8 @@ enum Part {
     Synthetic,
     /// Compare `qptrace explain` with `rg -c` on large logs
     Explain(explain::Args),
+    /// Compare `qptrace scan --vmcore` with drgn opening the same crash dumps
+    Vmcore,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -42,6 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
         Some(Part::Probes) => probes::run(args.kernel, &mut targets)?,
         Some(Part::Queues) => queues::run(args.kernel, &mut targets)?,
         Some(Part::Synthetic) => synthetic::run(&mut targets)?,
+        Some(Part::Vmcore) => vmcore::run(args.kernel, &mut targets)?,
         None => {
             probes::run(args.kernel, &mut targets)?;
             queues::run(args.kernel, &mut targets)?;
