@@ -41,7 +41,9 @@ stall_ib0() {
   broadcast 1500
   await_log 'ib0: transmit timeout' 30
   nap 1
-  await 60 has_link ib0
+  # This sleeps for as long as the reopening holds rtnl_lock, where a read of sysfs would spin.
+  ip link set ib0 up
+  await_link ib0
   send_on_txq ib0 1
   broadcast 100
 }

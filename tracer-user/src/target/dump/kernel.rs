@@ -15,17 +15,19 @@ use super::memory::PageArray;
 use super::modules::{MAX_BTF_BYTES, Modules};
 use super::{DAMAGED, Dump, TRUNCATED};
 use crate::target::btf::Btf;
-use crate::target::paging::{FIXED_PAGE_ARRAY, variable};
+use crate::target::paging::{FIXED_DIRECT_MAP, FIXED_PAGE_ARRAY, variable};
 use crate::target::*;
 use crate::trace::{BootTime, Module, Record};
 
-const SYMBOLS: [&str; 8] = [
+const SYMBOLS: [&str; 10] = [
     "__start_BTF",
     "__stop_BTF",
     "btf_modules",
     "bus_kset",
     "class_kset",
+    "high_memory",
     "modules",
+    "page_offset_base",
     "tainted_mask",
     "vmemmap_base",
 ];
@@ -79,19 +81,16 @@ impl DumpTarget {
             writeln!(kallsyms, "{:016x} d {name}", address.0)?;
         }
         drop(table);
-        let page_array = variable(&dump.memory, own.get("vmemmap_base").ok(), FIXED_PAGE_ARRAY)?;
+        let read = |name, fixed| variable(&dump.memory, own.get(name).ok(), fixed);
+        let page_array = read("vmemmap_base", FIXED_PAGE_ARRAY)?;
+        let direct_map = read("page_offset_base", FIXED_DIRECT_MAP)?.0..read("high_memory", 0)?.0;
+        dump.memory.direct_map = direct_map;
         dump.memory.page_array = Some(PageArray::new(page_array, &dump.info)?);
 
         let memory: &dyn KernelMemory = &dump.memory;
         let btf = own.vmlinux(memory).context("cannot read its types")?;
-        let modules = Modules::list(memory, &btf, own.get("modules")?, &wanted.modules);
-        let modules = modules.context("cannot list its modules")?;
-        for (module, &address) in &modules.loaded {
-            let symbols = modules.symbols(memory, address);
-            for (name, at) in symbols.with_context(|| format!("cannot read {module}'s symbols"))? {
-                writeln!(kallsyms, "{:016x} d {name}\t[{module}]", at.0)?;
-            }
-        }
+        let mut modules = Modules::list(memory, &btf, own.get("modules")?, &wanted.modules)?;
+        kallsyms += &std::mem::take(&mut modules.kallsyms);
         let uts = dump.info.symbol("init_uts_ns")?;
         let uts = uts + btf.field("uts_namespace.name").context(DAMAGED)?;
         let taint = own.get("tainted_mask").ok();
@@ -188,6 +187,7 @@ impl Target for DumpTarget {
         if memory.has_met_damage() {
             spots.push(format!("{DAMAGED}: some of its pages cannot be unpacked"));
         }
+        spots.extend(self.modules.lacks.iter().cloned());
         if let Err(error) = &self.devices {
             spots.push(format!("cannot list the node's cards: {error:#}"));
         }

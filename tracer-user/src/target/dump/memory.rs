@@ -1,6 +1,7 @@
 //! The kernel's addresses in a dump: page tables, a cache of frames, and why a frame is missing.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -33,9 +34,11 @@ const FILTERED: ReadError = ReadError::NotInDump(
 pub struct DumpMemory {
     container: Box<dyn Container>,
     frames: RefCell<FxHashMap<u64, ReadResult<Rc<Page>>>>,
-    /// Shows physical memory at a direct map of its own making, which only tells it the levels.
+    /// Its direct map is a stand-in, which tells it the levels and is taken off again.
     paging: Paging,
     top_table: u64,
+    /// It is read without its tables, which lie at the top of RAM, where a truncated dump ends.
+    pub direct_map: Range<u64>,
     pub page_array: Option<PageArray>,
     has_met_damage: Cell<bool>,
 }
@@ -93,6 +96,7 @@ impl DumpMemory {
             frames: RefCell::default(),
             paging: Paging::new(KernelAddress(FOUR_LEVEL_START), 0),
             top_table: 0,
+            direct_map: 0..0,
             page_array: None,
             has_met_damage: Cell::new(false),
         }
@@ -151,6 +155,8 @@ impl DumpMemory {
         let (physical, (lowest, _)) = (self.paging.direct_map, self.paging.top());
         if address < lowest {
             return Err(ReadError::NotRam);
+        } else if self.direct_map.contains(&address) {
+            return Ok(address - self.direct_map.start);
         }
         let entry = |at: KernelAddress| {
             let at = at.0.wrapping_sub(physical.0);

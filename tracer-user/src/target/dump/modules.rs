@@ -1,8 +1,9 @@
 //! The modules that a dumped kernel had loaded: their symbols, their BTF and their build ids.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use object::elf::Sym64;
 use object::{LittleEndian as LE, pod};
 
@@ -52,6 +53,8 @@ const MAX_SYMBOLS: u64 = 1 << 18;
 const MAX_NAME: usize = 512;
 const MAX_NOTES: u64 = 8;
 pub const MAX_BTF_BYTES: u64 = 64 << 20;
+const NEXT: u64 = 0;
+const PREVIOUS: u64 = 8;
 const LIVE: u64 = 0;
 const OUT_OF_TREE: u64 = 1 << 12;
 
@@ -61,6 +64,10 @@ pub struct Modules {
     types: Option<TypeFields>,
     /// The wanted ones whose init had finished.
     pub loaded: BTreeMap<&'static str, KernelAddress>,
+    /// Their symbols, in the form of `/proc/kallsyms`.
+    pub kallsyms: String,
+    /// What could not be read.
+    pub lacks: BTreeSet<String>,
 }
 
 impl Modules {
@@ -72,41 +79,73 @@ impl Modules {
     ) -> Result<Self> {
         let sets = [ModuleFields::FIELDS, NoteFields::FIELDS, TypeFields::FIELDS];
         let layout = btf.layout(sets.iter().flat_map(|set| set.paths()), false);
-        let (fields, mut loaded) = (ModuleFields::resolve(&layout)?, BTreeMap::new());
-        for link in memory.list(head, MAX_MODULES)? {
-            let module = link - fields.link;
-            let name = memory.string(module + fields.name, MAX_NAME)?;
-            if memory.field(module, fields.state)? == LIVE {
-                let name = wanted.iter().find(|wanted| **wanted == name);
-                loaded.extend(name.map(|name| (*name, module)));
-            }
-        }
-        Ok(Self {
-            fields,
+        let mut modules = Self {
+            fields: ModuleFields::resolve(&layout)?,
             notes: NoteFields::resolve(&layout).ok(),
             types: TypeFields::resolve(&layout).ok(),
-            loaded,
-        })
+            loaded: BTreeMap::new(),
+            kallsyms: String::new(),
+            lacks: BTreeSet::new(),
+        };
+        // A list that breaks off is read again from its other end.
+        for direction in [NEXT, PREVIOUS] {
+            match modules.walk(memory, head, direction, wanted) {
+                Ok(()) => break,
+                Err(error) => modules
+                    .lacks
+                    .insert(format!("cannot list all modules: {error}")),
+            };
+        }
+        Ok(modules)
     }
 
-    pub fn symbols(
-        &self,
+    fn walk(
+        &mut self,
         memory: &dyn KernelMemory,
+        head: KernelAddress,
+        direction: u64,
+        wanted: &[&'static str],
+    ) -> Result<()> {
+        let (f, mut link, mut seen) = (self.fields, head, BTreeSet::new());
+        for _ in 0..MAX_MODULES {
+            link = memory.pointer(link + direction)?;
+            if link == head {
+                return Ok(());
+            }
+            let module = link - f.link;
+            let name = memory.string(module + f.name, MAX_NAME)?;
+            if let Some(&name) = wanted.iter().find(|wanted| **wanted == name)
+                && !self.loaded.contains_key(name)
+                && seen.insert(name)
+                && memory.field(module, f.state)? == LIVE
+                && let Err(error) = self.load(memory, name, module)
+            {
+                self.lacks
+                    .insert(format!("cannot read {name}'s symbols: {error}"));
+            }
+        }
+        bail!(DAMAGED)
+    }
+
+    fn load(
+        &mut self,
+        memory: &dyn KernelMemory,
+        name: &'static str,
         module: KernelAddress,
-    ) -> Result<Vec<(String, KernelAddress)>> {
+    ) -> Result<()> {
         let f = &self.fields;
         let table = memory.pointer(module + f.table)?;
         let [symbols, count, strings] = memory.fields(table, [f.symbols, f.count, f.strings])?;
         ensure!(count <= MAX_SYMBOLS, DAMAGED);
         let len = count as usize * size_of::<Sym64<LE>>();
         let bytes = memory.bytes(KernelAddress(symbols), len)?;
-        let symbols = pod::slice_from_all_bytes(&bytes).ok().context(DAMAGED)?;
-        let named = symbols.iter().map(|symbol: &Sym64<LE>| {
-            let name = KernelAddress(strings) + u64::from(symbol.st_name.get(LE));
-            let address = KernelAddress(symbol.st_value.get(LE));
-            Ok((memory.string(name, MAX_NAME)?, address))
-        });
-        named.collect()
+        for symbol in pod::slice_from_all_bytes::<Sym64<LE>>(&bytes).map_err(|()| DAMAGED)? {
+            let place = KernelAddress(strings) + u64::from(symbol.st_name.get(LE));
+            let (address, symbol) = (symbol.st_value.get(LE), memory.string(place, MAX_NAME)?);
+            writeln!(self.kallsyms, "{address:016x} d {symbol}\t[{name}]")?;
+        }
+        self.loaded.insert(name, module);
+        Ok(())
     }
 
     pub fn describe(&self, memory: &dyn KernelMemory, name: &str) -> Module {
