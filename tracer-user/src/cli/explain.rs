@@ -1,4 +1,4 @@
-//! `qptrace explain`: diagnose a kernel log.
+//! `qptrace explain`: diagnose kernel and job logs.
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -16,7 +16,7 @@ use crate::target::live::kmsg::Kmsg;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Kernel logs, plain or compressed with gzip, xz or zstd; "-" or none for standard input
+    /// Kernel logs or a job's output, plain or compressed with gzip, xz or zstd, or crash dumps; "-" or none for standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Print one JSON object
@@ -81,8 +81,9 @@ pub fn run(mut args: Args) -> anyhow::Result<Status> {
     Ok(match explanation.rdma_related {
         Some(true) => Status::Findings,
         // What could not be read may be where the incident is.
-        _ if !explanation.complete => Status::BadInput,
-        _ => Status::Clean,
+        _ if explanation.has_unread_input => Status::BadInput,
+        None => Status::Unobserved,
+        Some(false) => Status::Clean,
     })
 }
 
@@ -97,6 +98,9 @@ fn read(explainer: &mut Explainer, path: &Path, progress: &Progress) -> anyhow::
     let name = path.display().to_string();
     if path.is_dir() {
         bail!("{name} is a directory; name the logs in it");
+    }
+    if let Some(read) = super::vmcore::explain(explainer, path) {
+        return read;
     }
     let file = open(path).with_context(|| format!("cannot open {name}"))?;
     explainer.read_log(&name, progress.around(file))

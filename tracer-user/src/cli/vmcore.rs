@@ -89,7 +89,6 @@ fn tell(
 }
 
 /// Gives `explainer` the log of a dump, as `dmesg` would have printed it. `None` for another file.
-#[allow(dead_code)]
 pub fn explain(explainer: &mut Explainer, path: &Path) -> Option<Result<()>> {
     let read = || {
         let name = path.display().to_string();

@@ -1,75 +1,52 @@
 //! Finds any of a few hundred words in a line. Nearly all the time on a large log is spent here.
-//!
-//! An automaton waits for one table look-up before it can start the next. Hashing each four bytes
-//! on their own lets the CPU overlap the look-ups.
 
-use std::ops::ControlFlow;
+use aho_corasick::automaton::Automaton;
+use aho_corasick::dfa::DFA;
+use aho_corasick::{Anchored, Input};
 
-const SLOT_BITS: u32 = 15;
-const WINDOW: usize = 4;
+/// More of a word than this tells little more, and the parts of a line overlap by as much.
+pub const LONGEST: usize = 12;
+const PARTS: usize = 4;
 
-pub struct Anchors {
-    /// For the hash of four bytes: 0, or one more than the index of their bucket.
-    slots: Box<[u8; 1 << SLOT_BITS]>,
-    /// The words that start with bytes of one hash, each with its index.
-    buckets: Vec<Vec<(Vec<u8>, usize)>>,
-}
-
-fn slot(window: [u8; WINDOW]) -> usize {
-    (u32::from_le_bytes(window).wrapping_mul(0x9e37_79b1) >> (32 - SLOT_BITS)) as usize
-}
+pub struct Anchors(DFA);
 
 impl Anchors {
-    /// A word of three letters is found only before a space or the end of the line.
-    ///
-    /// # Panics
-    /// If a word is shorter, or if the words have more than 255 beginnings.
-    pub fn new(words: &[&str]) -> Self {
-        let mut anchors = Self {
-            slots: Box::new([0; 1 << SLOT_BITS]),
-            buckets: Vec::new(),
-        };
-        for (index, word) in words.iter().enumerate() {
-            let word = if word.len() < WINDOW {
-                format!("{word} ")
-            } else {
-                (*word).to_owned()
-            }
-            .into_bytes();
-            let slot =
-                &mut anchors.slots[slot(*word.first_chunk().expect("an anchor has three letters"))];
-            if *slot == 0 {
-                anchors.buckets.push(Vec::new());
-                *slot = u8::try_from(anchors.buckets.len()).expect("the slots are wide enough");
-            }
-            anchors.buckets[usize::from(*slot) - 1].push((word, index));
-        }
-        anchors
+    pub fn new(words: &[String]) -> Self {
+        let automaton = DFA::builder().prefilter(false).build(words);
+        Self(automaton.expect("a few hundred words fit an automaton"))
     }
 
-    /// Reports the index of each word found, until told to stop.
-    pub fn search(
-        &self,
-        line: &[u8],
-        mut found: impl FnMut(usize) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
-        let line = line.trim_ascii_end();
-        let mut check = |bucket: u8, rest: &[u8]| {
-            let words = self.buckets[usize::from(bucket) - 1].iter();
-            words
-                .filter(|(word, _)| rest.starts_with(word))
-                .try_for_each(|(_, index)| found(*index))
+    /// Each step of an automaton waits for the one before, so it walks several parts side by side.
+    pub fn any_in(&self, line: &[u8]) -> bool {
+        let Ok(start) = self.0.start_state(Anchored::No) else {
+            return true;
         };
-        for (at, window) in line.array_windows().enumerate() {
-            let bucket = self.slots[slot(*window)];
-            if bucket != 0 {
-                check(bucket, &line[at..])?;
+        let length = line
+            .len()
+            .min(line.len().saturating_sub(LONGEST).div_ceil(PARTS) + LONGEST);
+        let parts: [_; PARTS] = std::array::from_fn(|part| {
+            let at = (part * length.saturating_sub(LONGEST)).min(line.len() - length);
+            &line[at..at + length]
+        });
+        let mut states = [start; PARTS];
+        (0..length).any(|at| {
+            for (state, part) in states.iter_mut().zip(parts) {
+                *state = self.0.next_state(Anchored::No, *state, part[at]);
             }
-        }
-        match line.last_chunk().map(|[a, b, c]| [*a, *b, *c, b' ']) {
-            Some(last) if self.slots[slot(last)] != 0 => check(self.slots[slot(last)], &last),
-            _ => ControlFlow::Continue(()),
-        }
+            states
+                .iter()
+                .any(|state| self.0.is_special(*state) && self.0.is_match(*state))
+        })
+    }
+
+    /// Each word found, as its index and its place.
+    pub fn all_in<'a>(&'a self, line: &'a [u8]) -> impl Iterator<Item = (usize, usize)> + 'a {
+        let found = self
+            .0
+            .try_find_overlapping_iter(Input::new(line))
+            .into_iter()
+            .flatten();
+        found.map(|found| (found.pattern().as_usize(), found.start()))
     }
 }
 
@@ -78,13 +55,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn words_are_found_anywhere_and_short_ones_only_whole() {
-        let anchors = Anchors::new(&["mlx5_", "mlx5_core", "BUG", "CQE"]);
-        let mut found = Vec::new();
-        let _ = anchors.search(b"DEBUGGING mlx5 (mlx5_core) CQE\r", |index| {
-            found.push(index);
-            ControlFlow::Continue(())
-        });
-        assert_eq!(found, [0, 1, 3]);
+    fn a_word_is_found_at_every_place_in_a_line_of_any_length() {
+        let word = "w".repeat(LONGEST);
+        let anchors = Anchors::new(&[word.clone(), "other".into()]);
+        for (before, after) in (0..70).flat_map(|before| (0..70).map(move |after| (before, after)))
+        {
+            let line = |word: &str| format!("{}{word}{}", ".".repeat(before), ".".repeat(after));
+            assert!(anchors.any_in(line(&word).as_bytes()), "{before} {after}");
+            assert!(!anchors.any_in(line(&word[1..]).as_bytes()));
+        }
     }
 }

@@ -3,6 +3,7 @@
 use crate::trace::codes::{IbEvent, WcStatus, known_errno};
 
 pub const WC_FLUSHED: i64 = WcStatus::FLUSHED.0 as i64;
+pub const ETIMEDOUT: i64 = -110;
 pub const ENOMEM: i64 = -12;
 
 fn look_up(table: &[(i64, &'static str)], code: i64) -> Option<&'static str> {
@@ -27,7 +28,41 @@ pub fn wc_status(code: i64) -> Option<&'static str> {
     WcStatus(code.try_into().ok()?).message()
 }
 
-/// The completion status for the syndrome of an mlx4 or mlx5 error CQE.
+/// The status that the kernel's or libibverbs' words stand for.
+pub fn wc_status_of_text(text: &str) -> Option<i64> {
+    const LIBIBVERBS: &[(i64, &str)] = &[
+        (5, "Work Request Flushed Error"),
+        (6, "memory management operation error"),
+        (16, "aborted error"),
+    ];
+    let own = (1..32).filter_map(|status| Some((status, wc_status(status)?)));
+    own.chain(LIBIBVERBS.iter().copied())
+        .find(|(_, words)| *words == text)
+        .map(|(status, _)| status)
+}
+
+/// The status that means the same as an error of libfabric's EFA provider.
+pub fn efa_wc_status(text: &str) -> Option<i64> {
+    #[rustfmt::skip]
+    const BEGINNINGS: &[(i64, &str)] = &[
+        (5, "Flushed"), (12, "Unresponsive"), (12, "Unreachable"), (13, "Receiver not ready"), (13, "Destination resource"),
+        (11, "Bad queue pair"), (11, "Invalid receiver queue"), (10, "Remote memory"), (16, "Connection was reset"),
+        (4, "Local memory"), (4, "Invalid local key"), (4, "Invalid LKEY"), (1, "Message too long"),
+    ];
+    BEGINNINGS
+        .iter()
+        .find(|(_, words)| text.starts_with(words))
+        .map(|(status, _)| *status)
+}
+
+/// The status for a bnxt_re request's own.
+pub fn bnxt_re_wc_status(code: i64) -> Option<i64> {
+    [0, 7, 1, 2, 4, 6, 9, 10, 11, 13, 12, 5]
+        .get(usize::try_from(code).ok()?)
+        .copied()
+}
+
+/// The completion status for the syndrome of an mlx4, mlx5 or hns error CQE.
 pub fn mlx5_wc_status(syndrome: i64) -> Option<i64> {
     WcStatus::from_mellanox_syndrome(syndrome.try_into().ok()?).map(|status| status.0.into())
 }

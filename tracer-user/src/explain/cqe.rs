@@ -1,5 +1,8 @@
 //! mlx5's dump of an error completion: 64 bytes in four rows, of which the last says it all.
 
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
 use serde::Serialize;
 
 use crate::explain::codes;
@@ -35,27 +38,25 @@ pub enum Row {
     Other,
 }
 
-/// Reads a row in either layout: four words, or an offset and sixteen bytes.
+/// Reads a row in either layout: four words, or an offset and sixteen bytes. Anything may precede it.
 pub fn row(text: &str) -> Option<Row> {
-    let text = text.strip_prefix("cqe_dump: ").unwrap_or(text);
-    let (offset, digits) = text
-        .split_once(": ")
-        .map_or((None, text), |(offset, digits)| (Some(offset), digits));
-    let offset = offset
-        .map(|offset| u32::from_str_radix(offset, 16))
-        .transpose()
-        .ok()?;
-    let (mut value, mut count) = (0_u128, 0);
-    for digit in digits.chars().filter(|c| *c != ' ').take(32) {
-        (value, count) = (value << 4 | u128::from(digit.to_digit(16)?), count + 1);
-    }
+    static ROW: LazyLock<Regex> = LazyLock::new(|| {
+        let row = r"(?:\b(0[0-9a-f]{3,7}): )?\b((?:[0-9a-f]{8} ){3}[0-9a-f]{8}|(?:[0-9a-f]{2} ){15}[0-9a-f]{2})(?: \S{16})?\W*$";
+        Regex::new(&format!("(?-u){row}")).expect("the pattern is valid")
+    });
+    let found = ROW.captures(text.as_bytes())?;
+    let number = |group| {
+        let digits = str::from_utf8(found.get(group)?.as_bytes()).ok()?;
+        u128::from_str_radix(&digits.replace(' ', ""), 16).ok()
+    };
+    let (offset, value) = (number(1), number(2)?);
     let cqe = ErrorCqe(value.to_be_bytes());
     // Without an offset, counting rows would fail where people trim the zeros or CPUs interleave.
     let is_last = offset.map_or(codes::mlx5_wc_status(cqe.0[7].into()).is_some(), |offset| {
         offset == 0x30
     });
     let is_error = matches!(cqe.0[15] >> 4, REQUESTER_ERROR | RESPONDER_ERROR);
-    (count == 32).then_some(if is_last && is_error {
+    Some(if is_last && is_error {
         Row::Last(cqe)
     } else {
         Row::Other

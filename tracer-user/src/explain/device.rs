@@ -4,14 +4,15 @@ use super::facts::Facts;
 
 /// Drivers whose every card is an RDMA adapter. `ice`, `i40e` and `bnxt_en` are not among them.
 #[rustfmt::skip]
-pub const RDMA_DRIVERS: [&str; 22] = [
+pub const RDMA_DRIVERS: [&str; 25] = [
     "mlx5_core", "mlx5_ib", "mlx4_core", "mlx4_en", "mlx4_ib", "ib_mthca", "ib_ipoib", "hfi1", "ib_qib", "ib_ipath",
     "cxgb4", "iw_cxgb4", "iw_cxgb3", "bnxt_re", "irdma", "i40iw", "qedr", "ocrdma", "efa", "erdma", "vmw_pvrdma", "mana_ib",
+    "mana", "hns_roce", "hns_roce_hw_v2",
 ];
 #[rustfmt::skip]
-const IBDEV_STEMS: [&str; 16] = [
+const IBDEV_STEMS: [&str; 17] = [
     "mlx5_bond_", "mlx5_", "mlx4_", "mthca", "hfi1_", "qib", "bnxt_re", "cxgb4_", "irdma", "i40iw", "qedr", "hns_",
-    "erdma_", "efa_", "rxe", "siw",
+    "erdma_", "efa_", "mana_", "rxe", "siw",
 ];
 
 pub fn is_rdma_driver(name: &str) -> bool {
@@ -79,7 +80,7 @@ fn pci_address(word: &str) -> Option<&str> {
 pub fn from_prefix(prefix: &str) -> Facts {
     let mut facts = Facts::default();
     let mut previous = "";
-    for word in prefix.split(' ').take(12) {
+    for word in prefix.split([' ', ',', ';', '"', '|', '=']).take(24) {
         let (name, has_colon) = word
             .split_once(':')
             .map_or((word, false), |(name, _)| (name, true));

@@ -10,6 +10,8 @@ pub struct Explanation {
     pub rdma_related: Option<bool>,
     /// The gravest episode.
     pub diagnosis: Diagnosis,
+    /// What the errors of several hosts share. `None` for one host's log.
+    pub in_common: Option<InCommon>,
     /// Other hosts, other boots, and trouble at other times.
     pub other_diagnoses: Vec<Diagnosis>,
     /// Episode by episode, the gravest first, and in order of onset within each.
@@ -19,14 +21,38 @@ pub struct Explanation {
     /// Lines that are not blank, and those of them that no rule knows.
     pub lines: u64,
     pub unrecognized_lines: u64,
-    /// Those among them in which an RDMA driver complains.
+    /// Those among them that speak of RDMA and complain.
     pub unrecognized_rdma_errors: u64,
     pub unrecognized_examples: Vec<Quotation>,
     pub overlong_lines: u64,
-    /// Every input was read to its end.
+    /// Every input was read to its end, and no message was left out.
     pub complete: bool,
+    /// An input could not be opened, or broke off.
+    #[serde(skip)]
+    pub has_unread_input: bool,
     /// What kept any part of the input from being read.
     pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct InCommon {
+    pub shared: Shared,
+    /// The host, by each name that may be its own, or the two ends of the link.
+    pub ends: Vec<String>,
+    /// The one adapter that the first of them reports errors on, or with none, that all do.
+    pub device: Option<String>,
+    /// How many hosts report errors.
+    pub hosts: usize,
+    pub confidence: Confidence,
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Shared {
+    Host,
+    Link,
+    None,
 }
 
 #[derive(Debug, Serialize)]
@@ -46,10 +72,12 @@ pub struct Diagnosis {
     pub events: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Confidence {
     #[serde(rename = "unknown")]
+    #[strum(serialize = "unknown")]
     Undecided,
     Possible,
     Likely,

@@ -6,7 +6,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::mask::Mask;
 
-/// A fact keeps its first values and its latest one.
+/// A fact keeps its first values.
 const MAX_VALUES: usize = 16;
 /// These are lists under a second name as well, and their own name holds the first value.
 const PLURALS: [(&str, &str); 7] = [
@@ -55,38 +55,23 @@ pub struct Facts(Vec<(&'static str, Value)>);
 impl Facts {
     pub fn add(&mut self, name: &'static str, value: impl Into<Value>) {
         let value = value.into();
-        if let Some(slot) = self.slot_for(name, &value) {
-            self.put(slot, name, value);
+        if self.has_room_for(name, &value) {
+            self.0.push((name, value));
         }
     }
 
-    /// Where a value goes, unless it is here already.
-    fn slot_for(&self, name: &str, value: &Value) -> Option<usize> {
-        let (mut count, mut last) = (0, 0);
-        for (index, (_, known)) in self.0.iter().enumerate().filter(|(_, fact)| fact.0 == name) {
-            if known == value {
-                return None;
-            }
-            (count, last) = (count + 1, index);
-        }
-        Some(if count < MAX_VALUES {
-            self.0.len()
-        } else {
-            last
-        })
+    fn has_room_for(&self, name: &str, value: &Value) -> bool {
+        !self.is_full(name) && self.all(name).all(|known| known != value)
     }
 
-    fn put(&mut self, slot: usize, name: &'static str, value: Value) {
-        match self.0.get_mut(slot) {
-            Some(fact) => fact.1 = value,
-            None => self.0.push((name, value)),
-        }
+    pub fn is_full(&self, name: &str) -> bool {
+        self.all(name).count() >= MAX_VALUES
     }
 
     pub fn merge(&mut self, other: &Self) {
         for (name, value) in &other.0 {
-            if let Some(slot) = self.slot_for(name, value) {
-                self.put(slot, name, value.clone());
+            if self.has_room_for(name, value) {
+                self.0.push((name, value.clone()));
             }
         }
     }

@@ -12,6 +12,8 @@ const HEXADECIMAL: &str = r"(?:0x)?[0-9a-fA-F]{1,32}";
 /// Words end up in suggested commands, so they hold nothing that a shell would act on.
 const WORD: &str = r"\w[\w.@/-]{0,79}";
 const PCI_ADDRESS: &str = r"(?:[0-9a-f]{4,5}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]";
+/// A host's name, or an address of either family.
+const ADDRESS: &str = r"[\w:][\w.:-]{0,100}\b";
 const FEW_WORDS: &str = r"[\w/ -]{1,60}";
 
 pub struct Format {
@@ -37,8 +39,14 @@ impl Format {
         }
     }
 
+    pub fn is_in(&self, text: &[u8]) -> bool {
+        self.regex.is_match(text)
+    }
+
     /// Where the format is in `text`, and its facts.
     pub fn find(&mut self, text: &str) -> Option<(Range<usize>, Facts)> {
+        // Most formats that are tried do not fit, which is quicker to learn without the groups.
+        self.is_in(text.as_bytes()).then_some(())?;
         let span = self
             .regex
             .captures_read(&mut self.locations, text.as_bytes())?
@@ -87,7 +95,7 @@ fn expand(format: &'static str) -> (String, Vec<(&'static str, bool)>) {
                 let (name, spec) = rest.split_at(rest.find([':', '=']).unwrap_or_default());
                 groups.push((
                     name,
-                    [":d", ":e", "=-"]
+                    [":d", ":e", "=-", "=[1-9]"]
                         .iter()
                         .any(|numeric| spec.starts_with(numeric)),
                 ));
@@ -118,6 +126,7 @@ fn placeholder(letter: &str) -> &'static str {
         "w" => WORD,
         "p" => PCI_ADDRESS,
         "t" => FEW_WORDS,
+        "a" => ADDRESS,
         _ => panic!("no placeholder is called {letter}"),
     }
 }

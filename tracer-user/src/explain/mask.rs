@@ -29,7 +29,8 @@ const PRINTED_WORDS: &str = "\
     pte range read ready recv reg request reset resource resources responding root rxerr send \
     service set shorted softlockup stale state stuck supported system tasks temperature timeout \
     to too transaction unable uncorrectable uncorrected unknown unrecognized vfs write \
-    ahci bnxt_en e1000e ena i40e ice igb igc ixgbe nvme r8125 r8169 tg3 virtio_net xhci_hcd \
+    argument cannot denied fence modify permission permitted qp receiver remote timed \
+    destination destroy during key lkey pair ready unreachable unresponsive ahci hns3 bnxt_en e1000e ena i40e ice igb igc ixgbe nvme r8125 r8169 tg3 virtio_net xhci_hcd \
     jan feb mar apr may jun jul aug sep oct nov dec mon tue wed thu fri sat sun";
 
 fn words(text: &str) -> impl Iterator<Item = String> {
@@ -41,8 +42,13 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 /// Whether all its words are in qptrace's own tables, so that none can be a site's.
 pub fn is_known_phrase(text: &str) -> bool {
     static KNOWN: LazyLock<HashSet<String>> = LazyLock::new(|| {
-        let formats = families::rules()
-            .flat_map(|rule| [rule.format, rule.implies.map_or("", |(_, value)| value)]);
+        let formats = families::rules().flat_map(|rule| {
+            rule.implies
+                .into_iter()
+                .flatten()
+                .map(|(_, value)| value)
+                .chain([rule.format])
+        });
         let decoded = (0..32).flat_map(|code| {
             [codes::wc_status, codes::ib_event, codes::cm_reject].map(|table| table(code))
         });

@@ -1,23 +1,21 @@
 //! Finds the rule that a message belongs to.
 
-use std::collections::HashMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::rc::Rc;
 
-use super::anchors::Anchors;
-use super::device;
-use super::facts::Facts;
-use super::families;
-use super::format::Format;
-use super::framing::HOST_RULE;
-use super::rule::{Action, Needs, Report, Rule};
+use rustc_hash::FxHashMap;
 
-/// The kernel cuts a message at 1 KiB, and what identifies one is at its start.
-const MAX_MESSAGE_BYTES: usize = 1024;
-/// A flood repeats a few messages, so their results are kept.
+use super::anchors::{self, Anchors};
+use super::facts::Facts;
+use super::format::Format;
+use super::framing::Source;
+use super::rule::{Action, Needs, Report, Rule};
+use super::{device, families, framing};
+
+/// What identifies a message is near its start.
+const MAX_MESSAGE_BYTES: usize = 2048;
+/// Joining wrapped lines asks about one text several times, so results are kept.
 const REMEMBERED_MESSAGES: usize = 2048;
-/// Lines that matter to framing: a journal entry whose message is an array, and a host's heading.
-const FRAMING_ANCHORS: [&str; 3] = ["\"MESSAGE\":[", "\"MESSAGE\" : [", HOST_RULE];
 
 pub struct Found {
     pub rule: &'static Rule,
@@ -41,14 +39,30 @@ pub struct Matcher {
     rules: Vec<(&'static Rule, Option<Format>)>,
     anchors: Anchors,
     rules_by_anchor: Vec<Vec<usize>>,
-    remembered: HashMap<String, Option<Rc<Found>>>,
+    /// The anchor only shows that a line speaks of RDMA, which matters if it also complains.
+    is_weak: Vec<bool>,
+    complaint: Option<Format>,
+    remembered: FxHashMap<String, Option<Rc<Found>>>,
+}
+
+/// A word of three letters is part of too many others, so it counts only before a space.
+fn anchors_of(rule: &Rule) -> impl Iterator<Item = String> {
+    rule.anchors.split(' ').map(|word| {
+        let space = if word.len() == 3 && !word.ends_with('_') {
+            " "
+        } else {
+            ""
+        };
+        format!("{:.*}{space}", anchors::LONGEST, word.replace('~', " "))
+    })
 }
 
 /// Every word that makes a line worth parsing.
-pub fn anchors() -> Vec<&'static str> {
+pub fn anchors() -> Vec<String> {
+    let framing = framing::anchors().map(|word| format!("{word:.0$}", anchors::LONGEST));
     let mut all: Vec<_> = families::rules()
-        .flat_map(|rule| rule.anchors.split(' '))
-        .chain(FRAMING_ANCHORS)
+        .flat_map(anchors_of)
+        .chain(framing)
         .collect();
     all.sort_unstable();
     all.dedup();
@@ -58,59 +72,97 @@ pub fn anchors() -> Vec<&'static str> {
 impl Matcher {
     pub fn new() -> Self {
         let words = anchors();
+        let rules: Vec<_> = families::rules().map(|rule| (rule, None)).collect();
         let mut rules_by_anchor = vec![Vec::new(); words.len()];
-        for (index, rule) in families::rules().enumerate() {
-            for anchor in rule
-                .anchors
-                .split(' ')
-                .filter_map(|word| words.binary_search(&word).ok())
-            {
+        for (index, (rule, _)) in rules.iter().enumerate() {
+            for anchor in anchors_of(rule).filter_map(|word| words.binary_search(&word).ok()) {
                 rules_by_anchor[anchor].push(index);
             }
         }
+        let is_weak = |indexes: &Vec<usize>| {
+            !indexes.is_empty()
+                && indexes
+                    .iter()
+                    .all(|index| rules[*index].0.needs == Needs::Complaint)
+        };
         Self {
-            rules: families::rules().map(|rule| (rule, None)).collect(),
             anchors: Anchors::new(&words),
+            is_weak: rules_by_anchor.iter().map(is_weak).collect(),
+            rules,
             rules_by_anchor,
-            remembered: HashMap::new(),
+            complaint: None,
+            remembered: FxHashMap::default(),
         }
     }
 
-    pub fn has_anchor(&self, line: &[u8]) -> bool {
-        self.anchors
-            .search(line, |_| ControlFlow::Break(()))
-            .is_break()
+    /// Whether it holds any anchor at all, which is quick to tell.
+    pub fn may_matter(&self, line: &[u8]) -> bool {
+        self.anchors.any_in(line)
+    }
+
+    pub fn matters(&mut self, line: &[u8]) -> bool {
+        self.may_matter(line)
+            && (self
+                .anchors
+                .all_in(line)
+                .any(|(anchor, _)| !self.is_weak[anchor])
+                || self.complains(line))
+    }
+
+    fn complains(&mut self, line: &[u8]) -> bool {
+        self.complaint
+            .get_or_insert_with(|| Format::new(families::COMPLAINT))
+            .is_in(line)
+    }
+
+    /// A program that quotes the kernel is not the kernel.
+    pub fn find_from(&mut self, source: Source, text: &str) -> Option<Rc<Found>> {
+        match source {
+            Source::Program => self.search(text, families::kernel_rules().count()),
+            _ => self.find(text),
+        }
     }
 
     /// The first rule, in the order of the families' tables, that fits.
     pub fn find(&mut self, text: &str) -> Option<Rc<Found>> {
-        let text = &text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)];
         if let Some(found) = self.remembered.get(text) {
             return found.clone();
         }
-        let mut candidates = Vec::new();
-        let _ = self.anchors.search(text.as_bytes(), |anchor| {
-            candidates.extend_from_slice(&self.rules_by_anchor[anchor]);
-            ControlFlow::Continue(())
-        });
-        if candidates.is_empty() {
-            return None;
-        }
-        candidates.sort_unstable();
-        candidates.dedup();
-        let found = candidates
-            .into_iter()
-            .find_map(|index| self.try_rule(index, text))
-            .map(Rc::new);
+        let found = self.search(text, 0);
         if self.remembered.len() == REMEMBERED_MESSAGES {
             self.remembered.clear();
         }
-        self.remembered.insert(text.to_owned(), found.clone());
+        if text.len() <= MAX_MESSAGE_BYTES {
+            self.remembered.insert(text.to_owned(), found.clone());
+        }
         found
     }
 
+    fn search(&mut self, text: &str, first_rule: usize) -> Option<Rc<Found>> {
+        let mut anchors = self.anchors.all_in(text.as_bytes()).peekable();
+        // A progress bar, or a prefix of no known form, may run on for long before the message.
+        let start = anchors.peek()?.1.saturating_sub(MAX_MESSAGE_BYTES / 2);
+        let rules = anchors.flat_map(|(anchor, _)| &self.rules_by_anchor[anchor]);
+        let mut candidates: Vec<usize> = rules
+            .copied()
+            .filter(|index| *index >= first_rule)
+            .collect();
+        candidates.sort_unstable();
+        candidates.dedup();
+        let text = &text
+            [text.floor_char_boundary(start)..text.floor_char_boundary(start + MAX_MESSAGE_BYTES)];
+        candidates
+            .into_iter()
+            .find_map(|index| self.try_rule(index, text))
+            .map(Rc::new)
+    }
+
     fn try_rule(&mut self, index: usize, text: &str) -> Option<Found> {
-        let (rule, format) = &mut self.rules[index];
+        let rule = self.rules[index].0;
+        if rule.needs == Needs::Complaint && !self.complains(text.as_bytes()) {
+            return None;
+        }
+        let format = &mut self.rules[index].1;
         let (span, own) = format
             .get_or_insert_with(|| Format::new(rule.format))
             .find(text)?;
@@ -118,11 +170,11 @@ impl Matcher {
         let mut facts = device::from_prefix(before);
         facts.merge(&own);
         let fits = match rule.needs {
-            Needs::Nothing => true,
+            Needs::Nothing | Needs::Complaint => true,
             Needs::Device => device::names_device(&facts),
             Needs::RdmaDevice => device::names_rdma_device(&facts),
         };
-        if let Some((name, value)) = rule.implies {
+        for (name, value) in rule.implies.into_iter().flatten() {
             facts.add(name, value);
         }
         let quoted = before.matches('"').count() % 2 == 1

@@ -1,4 +1,4 @@
-//! Turns kernel logs into a diagnosis.
+//! Turns kernel and job logs into a diagnosis.
 //!
 //! ```text
 //! bytes ─> framing ─> matcher ─> events ─> diagnose ─> Explanation
@@ -29,7 +29,7 @@ use anyhow::{Context, bail};
 
 use diagnose::Totals;
 use events::{EventLog, Overlap};
-pub use explanation::{AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Relation};
+pub use explanation::{AdapterRole, Diagnosis, Event, Explanation, Impact, Relation};
 use framing::{Framer, Input, Message, Stamp};
 pub use mask::{LineMasker, Mask, WITHHELD, is_known_phrase};
 use matcher::Matcher;
@@ -66,6 +66,7 @@ impl Explainer {
         let uptime = since_boot.as_secs() as f64 + f64::from(since_boot.subsec_micros()) / 1e6;
         if self.traced.is_none() {
             self.totals.names.push("trace".to_owned());
+            self.events.is_system_log = true;
         }
         let span = self.traced.get_or_insert(Overlap {
             first: uptime,
@@ -105,27 +106,27 @@ impl Explainer {
         let input = Input::open(log).with_context(|| format!("cannot read {name}"))?;
         self.events.input = self.totals.names.len();
         self.totals.names.push(name.to_owned());
-        let mut framer = Framer::default();
-        let outcome =
-            input.for_each_line(|line| framer.push(line, &mut self.matcher, &mut self.events));
-        framer.finish(&mut self.matcher, &mut self.events);
-        self.totals.lines += framer.filled;
-        self.totals.overlong_lines += framer.too_long;
+        let mut framer = Framer::new(&mut self.matcher, &mut self.events);
+        let outcome = input.for_each_line(|line| framer.push(line));
+        framer.finish();
+        let (filled, too_long) = (framer.filled, framer.too_long);
+        self.totals.lines += filled;
+        self.totals.overlong_lines += too_long;
         match outcome {
-            Err(error) if framer.filled == 0 => {
+            Err(error) if filled == 0 => {
                 return Err(error).with_context(|| format!("cannot read {name}"));
             }
             Err(error) => self.note_unread(format!(
                 "{name} breaks off after {} lines ({error}); the rest is not explained",
-                framer.filled
+                filled
             )),
-            Ok(()) if framer.filled > 0 => {}
-            Ok(()) if framer.too_long > 0 => bail!(
-                "cannot read {name}: every line is longer than {} KiB, so it is no kernel log",
+            Ok(()) if filled > 0 => {}
+            Ok(()) if too_long > 0 => bail!(
+                "cannot read {name}: every line is longer than {} KiB, so it is no log",
                 framing::MAX_LINE_BYTES / 1024
             ),
             Ok(()) => bail!(
-                "{name} is empty; give a kernel log, as in \"dmesg | qptrace explain\" (dmesg itself may need root)"
+                "{name} is empty; give a log, as in \"dmesg | qptrace explain\" (dmesg itself may need root)"
             ),
         }
         Ok(())

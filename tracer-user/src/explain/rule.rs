@@ -6,7 +6,10 @@ use super::diagnose::reading::Reading;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
     Platform,
+    /// Heat and power, of which an adapter warns before it fails.
+    Environment,
     Adapter,
+    Link,
     Transmit,
     Queue,
     Connection,
@@ -17,6 +20,16 @@ pub enum Layer {
     Aftermath,
     /// Worth a mention, and never the start of something worse.
     Minor,
+}
+
+impl Layer {
+    /// Whether it is about the whole adapter, and not one queue or what uses it.
+    pub fn is_adapters(self) -> bool {
+        matches!(
+            self,
+            Self::Platform | Self::Environment | Self::Adapter | Self::Link | Self::Transmit
+        )
+    }
 }
 
 pub struct Kind {
@@ -95,24 +108,27 @@ pub enum Needs {
     Nothing,
     Device,
     RdmaDevice,
+    /// A word of complaint, anywhere in the message.
+    Complaint,
 }
 
 /// One message format.
 ///
 /// `format` is a regular expression in which `{name:d}` takes a decimal fact, `{name:e}` a
 /// negative one, `{name:x}` a hexadecimal one, `{name:w}` a word, `{name:p}` a PCI address,
-/// `{name:t}` a few words and `{name=a|b}` whatever the expression after `=` matches.
+/// `{name:a}` a host or an address, `{name:t}` a few words and `{name=a|b}` whatever the expression after `=` matches.
 /// `%d`, `%x` and `%s` pass over a value.
 /// Runs of spaces in a message have become one space.
 #[derive(Clone, Copy)]
 pub struct Rule {
     pub action: Action,
-    /// Words, one of which every such message holds. They have no spaces, so wrapping spares them.
+    /// Words, one of which every such message holds. Wrapping spares single words, so the space that
+    /// `~` stands for is only for those that are too common alone.
     pub anchors: &'static str,
     pub format: &'static str,
     pub needs: Needs,
-    /// A fact that the format itself shows.
-    pub implies: Option<(&'static str, &'static str)>,
+    /// Facts that the format itself shows.
+    pub implies: [Option<(&'static str, &'static str)>; 2],
     /// How long the kernel waits before it prints this, where the message does not say.
     pub wait_s: f64,
 }
@@ -124,7 +140,7 @@ impl Rule {
             anchors,
             format,
             needs: Needs::Nothing,
-            implies: None,
+            implies: [None; 2],
             wait_s: 0.0,
         }
     }
@@ -139,8 +155,13 @@ impl Rule {
         self
     }
 
+    pub const fn if_it_complains(mut self) -> Self {
+        self.needs = Needs::Complaint;
+        self
+    }
+
     pub const fn with(mut self, name: &'static str, value: &'static str) -> Self {
-        self.implies = Some((name, value));
+        self.implies = [Some((name, value)), self.implies[0]];
         self
     }
 

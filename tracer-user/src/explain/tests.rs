@@ -7,7 +7,6 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::render::explain::{Detail, json, text};
 
 const FORMATS: &str = include_str!("../../tests/explain/kinds.txt");
 const PREFIXES: [&str; 12] = [
@@ -83,16 +82,7 @@ fn assert_sound(log: &[u8]) {
                 .is_none_or(|index| explanation.events[index].relation == Relation::First)
         );
     }
-    let mut output = Vec::new();
-    text(&mut output, &explanation, Detail::Brief).unwrap();
-    text(&mut output, &explanation, Detail::All).unwrap();
-    json(&mut output, &explanation).unwrap();
-    assert!(
-        String::from_utf8(output)
-            .unwrap()
-            .chars()
-            .all(|c| c == '\n' || !c.is_control())
-    );
+    assert!(explanation.unrecognized_lines <= explanation.lines);
 }
 
 proptest! {

@@ -25,12 +25,12 @@ const KEPT_RECORD_FIELDS: &str = "\
 const RECORD_DEVICES: &str = "device ipoib netdev others timeouts to";
 
 const KEPT_FACTS: &str = "\
-    abort_status ae_id assert_callra assert_exit_ptr assert_var0 block_device blocked_in buf0 \
+    abort_status ae_id assert_callra assert_exit_ptr assert_var0 block_device blocked_in bnxt_status buf0 call collective \
     caller ci cmdq_cookie command connection controller cqe_tail cqn csts device_id dpc_status \
     eq_cons eqn error error_mask error_status ext_synd failed_command failed_function \
     fault_address fault_index fault_reason faulting_function flags function fw_status fw_version \
-    hw_id hw_syndrome hw_syndrome_type icosqn iommu_domain irqn module nmi_reason offset opcode \
-    pci pe phb port_pci qn qp_state qpn raw_fw_ver rdma_function reject_reason rqn scsi_device \
+    hw_id hw_syndrome hw_syndrome_type icosqn iommu_domain irqn major_error minor_error module nmi_reason offset oicr opcode \
+    pci pe phb port_pci qn qp_state qpn raw_fw_ver rdma_function reject_reason remote_qpn rqn scsi_device \
     scsi_host source_id source_pci sq_cons sq_prod sqn srqn stalled_function status synd \
     syndrome tag task timed_out_command tx_queue vendor_err vendor_id vendor_syndrome \
     warn_function work work_module";

@@ -1,11 +1,13 @@
-//! The explanation of a kernel log, for a person and for a script.
+//! The explanation of a log, for a person and for a script.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
+use textwrap::{Options, WordSplitter};
+use unicode_width::UnicodeWidthStr;
 
 use super::terminal::printable;
-use crate::explain::{AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Relation};
+use crate::explain::{AdapterRole, Diagnosis, Event, Explanation, Impact, Relation};
 
 const WIDTH: usize = 100;
 /// How many events, and how many other episodes, the brief form lists.
@@ -75,7 +77,7 @@ pub(crate) fn text(
     if explanation.unrecognized_rdma_errors > 0 {
         writeln!(
             out,
-            "\nErrors from RDMA drivers that qptrace does not know ({})",
+            "\nLines about RDMA that qptrace does not know ({})",
             explanation.unrecognized_rdma_errors
         )?;
         let shown = if detail == Detail::All { usize::MAX } else { 3 };
@@ -158,7 +160,7 @@ fn episode(
             &(place(first) + &began.unwrap_or_default()),
         )?;
         writeln!(out, "  Adapter:    {}", role(diagnosis.adapter_role))?;
-        writeln!(out, "  Confidence: {}", confidence(diagnosis.confidence))?;
+        writeln!(out, "  Confidence: {}", diagnosis.confidence)?;
     }
     for note in &diagnosis.notes {
         paragraph(out, "  - ", note)?;
@@ -208,15 +210,6 @@ fn role(role: AdapterRole) -> &'static str {
         AdapterRole::Victim => "a victim, not the cause",
         AdapterRole::NotInvolved => "not involved",
         AdapterRole::Unknown => "cause or victim, the log does not show which",
-    }
-}
-
-fn confidence(confidence: Confidence) -> &'static str {
-    match confidence {
-        Confidence::Certain => "certain",
-        Confidence::Likely => "likely",
-        Confidence::Possible => "possible",
-        Confidence::Undecided => "unknown",
     }
 }
 
@@ -295,20 +288,11 @@ fn more(out: &mut impl Write, count: usize) -> io::Result<()> {
 
 /// Wraps `text` beside `label`. All text from the log passes through here.
 fn paragraph(out: &mut impl Write, label: &str, text: &str) -> io::Result<()> {
-    let indent = label.chars().count();
-    let mut row = label.to_owned();
-    let mut used = indent;
-    for word in printable(text).split(' ').filter(|word| !word.is_empty()) {
-        let length = word.chars().count();
-        if used > indent && used + 1 + length > WIDTH {
-            writeln!(out, "{row}")?;
-            (row, used) = (" ".repeat(indent), indent);
-        } else if used > indent {
-            row.push(' ');
-            used += 1;
-        }
-        row += word;
-        used += length;
-    }
-    writeln!(out, "{row}")
+    let indent = " ".repeat(label.width());
+    let options = Options::new(WIDTH)
+        .initial_indent(label)
+        .subsequent_indent(&indent)
+        .word_splitter(WordSplitter::NoHyphenation)
+        .break_words(false);
+    writeln!(out, "{}", textwrap::fill(&printable(text), options))
 }

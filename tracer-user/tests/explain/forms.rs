@@ -236,6 +236,87 @@ fn every_logger_s_prefix_is_understood() {
 }
 
 #[test]
+fn the_message_is_found_in_any_container_and_after_any_prefix() {
+    let numbered = dmesg()
+        .lines()
+        .enumerate()
+        .map(|(index, line)| format!("{:6}\t{line}\n", index + 1))
+        .collect();
+    let entries: Vec<_> = MESSAGES
+        .iter()
+        .map(|(time, text)| json!({"pri": 4, "time": time, "msg": text}))
+        .collect();
+    let ansible = json!({"stdout": dmesg(), "stdout_lines": dmesg().lines().collect::<Vec<_>>()});
+    let cell = |text: &str| format!("\"{}\"", text.replace('"', "\"\""));
+    let rows = log(|time, text| format!("2025-03-04 {},n1,{},warn", clock(time), cell(text)));
+    let forms = [
+        (
+            "German",
+            log(|time, text| format!("Okt 04 {} n1 kernel: {text}", clock(time))),
+        ),
+        (
+            "French",
+            log(|time, text| format!("déc. 04 {} n1 kernel: {text}", clock(time))),
+        ),
+        (
+            "Japanese",
+            log(|time, text| format!("10月 04 {} n1 kernel: {text}", clock(time))),
+        ),
+        ("cat -n", numbered),
+        (
+            "a collector's own",
+            log(|time, text| format!("site=a/rack 4 | Mar  4 {} n1 kernel: {text}", clock(time))),
+        ),
+        ("dmesg --json", format!("{:#}", json!({"dmesg": entries}))),
+        (
+            "dmesg --json, on one line",
+            json!({"dmesg": entries}).to_string(),
+        ),
+        (
+            "journal export",
+            log(|time, text| {
+                format!(
+                    "__MONOTONIC_TIMESTAMP={}\nPRIORITY=4\nMESSAGE={text}\n_HOSTNAME=n1\n",
+                    time * 1e6
+                )
+            }),
+        ),
+        ("CSV", format!("Timestamp,Host,Message,Level\n{rows}")),
+        ("CSV with no heading", rows),
+        ("Ansible", format!("n1 | CHANGED | rc=0 >>\n{}", dmesg())),
+        ("Ansible's JSON", format!("ok: [n1] => {ansible:#}")),
+        (
+            "Ansible's JSON, on one line",
+            format!("changed: [n1] => {ansible}"),
+        ),
+    ];
+    assert_same_as_clean(&forms.map(|(name, form)| (name, form.into_bytes())));
+}
+
+#[test]
+fn a_stack_is_read_after_a_prefix_that_holds_nothing_known() {
+    let case = kinds::cases()
+        .into_iter()
+        .find(|case| case.kind == "hung-task-ib-drain")
+        .unwrap();
+    let log: String = case
+        .lines
+        .iter()
+        .map(|line| format!("~ rack 4, slot 2 ~ {line}\n"))
+        .collect();
+    assert_eq!(kinds(&explain(log)), ["hung-task-ib-drain"]);
+}
+
+#[test]
+fn the_seconds_that_dmesg_h_drops_do_not_move_an_onset() {
+    let log = "[Mar 4 01:00] ib0: transmit timeout: latency 2000 msecs
+[Mar 4 01:01] ib0: transmit timeout: latency 100000 msecs
+[  +1.000000] scsi host3: SRP abort called";
+    assert_eq!(crate::first(&explain(log))["lead_s"], 2.0);
+    assert!(crate::text(log).contains("may be a minute off"));
+}
+
+#[test]
 fn quoting_wrapping_and_prose_change_nothing() {
     let cut = |line: &str| {
         line.as_bytes()
@@ -380,7 +461,10 @@ fn interleaved_hosts_are_kept_apart() {
     }));
     let alone = explain(dmesg());
     assert_eq!(kinds(&both), [kinds(&alone), kinds(&alone)].concat());
-    assert_eq!(both["diagnosis"]["summary"], alone["diagnosis"]["summary"]);
+    assert_eq!(
+        both["other_diagnoses"][0]["summary"],
+        alone["diagnosis"]["summary"]
+    );
     assert_eq!(
         [
             &both["diagnosis"]["host"],

@@ -12,7 +12,7 @@ fn what_is_no_log_is_refused_with_the_reason() {
     let noise: Vec<u8> = (0..4096_u32)
         .map(|n| (n.wrapping_mul(2_654_435_761) >> 13) as u8)
         .collect();
-    let cases: [(&[&str], &[u8], &str); 8] = [
+    let cases: [(&[&str], &[u8], &str); 9] = [
         (&[], b"", "standard input is empty"),
         (&[], b" \r\n\n", "standard input is empty"),
         (&[], &[0; 4096], "standard input is empty"),
@@ -24,6 +24,11 @@ fn what_is_no_log_is_refused_with_the_reason() {
             "compressed data is damaged",
         ),
         (&["/no/such/log"], b"", "cannot open /no/such/log"),
+        (
+            &[],
+            include_bytes!("../report/format-1.jsonl"),
+            "give it to \"qptrace report\"",
+        ),
         (&["/"], b"", "is a directory"),
     ];
     for (args, input, reason) in cases {
@@ -84,6 +89,37 @@ fn log_text_never_reaches_the_terminal_as_control_codes() {
             stdout.contains("panicked")
                 && stdout.chars().all(|c| c == '\n' || matches!(c, ' '..='~')),
             "{stdout:?}"
+        );
+    }
+}
+
+#[test]
+fn damaged_lines_of_every_format_are_shown_safely() {
+    let debris = [
+        "\u{1b}[",
+        "\u{202e}",
+        "é",
+        "\"",
+        "9223372036854775807",
+        "\u{9b}",
+        "\r",
+    ];
+    let lines = crate::kinds::cases()
+        .into_iter()
+        .flat_map(|case| case.lines);
+    let damaged = lines.enumerate().map(|(index, line)| {
+        let (start, end) = line.split_at(line.floor_char_boundary(index * 7 % 150));
+        format!("{start}{}{end}\n", debris[index % debris.len()])
+    });
+    let log: String = damaged.collect();
+    for args in [&[][..], &["--all"], &["--json"]] {
+        let output = run(args, log.as_bytes());
+        assert_eq!(output.status.code(), Some(1));
+        assert!(
+            String::from_utf8(output.stdout)
+                .unwrap()
+                .chars()
+                .all(|c| c == '\n' || !c.is_control())
         );
     }
 }

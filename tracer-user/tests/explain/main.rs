@@ -1,9 +1,12 @@
 //! `qptrace explain` as its users run it. Every log here is written from the kernel's formats.
 
 mod diagnosis;
+mod doubt;
+mod floods;
 mod forms;
 mod input;
 mod kinds;
+mod ranks;
 mod redaction;
 
 use std::io::Write;

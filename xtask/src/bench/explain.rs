@@ -36,6 +36,37 @@ const TROUBLE: [&str; 6] = [
     "kernel: blk_update_request: I/O error, dev nvme3n1, sector # op 0x1:(WRITE) flags 0x0 phys_seg 1 prio class 0",
 ];
 
+/// A training job's output under `srun --label`. `@` stands for a rank's host, and `&` for its peer.
+const JOB_ORDINARY: [&str; 5] = [
+    "[2025-03-04 01:00:00,120] INFO: step # | loss 2.# | lr 0.000# | tokens/s # | grad norm 0.#",
+    "gpu@:#:# [0] NCCL INFO Channel 03/0 : @[0] -> &[0] [send] via NET/IB/1/GDRDMA",
+    "gpu@:#:# [0] NCCL INFO AllReduce: opCount # sendbuff 0x7f21# recvbuff 0x7f22# count # datatype 7 op 0 root 0",
+    "[2025-03-04 01:00:00,480] WARNING: skipped # samples of shard #, which are longer than the context",
+    "saving checkpoint # to /data/run/iter_#/model.pt took 3.# s",
+];
+const JOB_TROUBLE: [&str; 3] = [
+    "gpu@:#:# [0] transport/net_ib.cc:2100 NCCL WARN NET/IB: Got completion from peer 192.0.2.&<#> with status=12 opcode=0 len=0 vendor err 129 (Recv) hca mlx5_1",
+    "gpu@:#:# [0] transport/net_ib.cc:2100 NCCL WARN NET/IB: Got completion from peer 192.0.2.&<#> with status=5 opcode=# len=# vendor err 249 (Recv) hca mlx5_1",
+    "[gpu@:#:0:#] ib_mlx5_log.c:170  Transport retry count exceeded on mlx5_0:1/IB (synd 0x15 vend 0x81 hw_synd 0/0)",
+];
+const JOB_HOSTS: u64 = 128;
+
+#[derive(Clone, Copy, Debug)]
+enum Log {
+    Syslog,
+    Job,
+}
+
+/// Each log, and one in how many of its lines is an error.
+const LOGS: [(Log, u64); 6] = [
+    (Log::Syslog, 1000),
+    (Log::Syslog, 10),
+    (Log::Syslog, 1),
+    (Log::Job, 1000),
+    (Log::Job, 10),
+    (Log::Job, 1),
+];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The size of each log, in MB
@@ -64,8 +95,8 @@ pub fn run(args: &Args) -> Result<()> {
         "{:<22}{:>10}{:>10}{:>8}{:>14}",
         "lines that are errors", "explain", "rg -c", "ratio", "peak memory"
     );
-    for one_in in [1000, 100, 10, 1] {
-        write_log(&log, args.megabytes * 1_000_000, one_in)?;
+    for (kind, one_in) in LOGS {
+        write_log(&log, kind, args.megabytes * 1_000_000, one_in)?;
         let (mut ours, mut theirs, mut peak_mb) = (f64::MAX, f64::MAX, 0.0_f64);
         for _ in 0..ROUNDS {
             // It exits with 1 when it has found the incident.
@@ -86,14 +117,14 @@ pub fn run(args: &Args) -> Result<()> {
         }
         println!(
             "{:<22}{ours:>8.2} s{theirs:>8.2} s{:>8.2}{peak_mb:>11.1} MB",
-            format!("1 in {one_in}"),
+            format!("{kind:?}, 1 in {one_in}"),
             ours / theirs
         );
     }
     Ok(fs::remove_dir_all(&dir)?)
 }
 
-fn write_log(path: &Path, bytes: u64, one_in: u64) -> Result<()> {
+fn write_log(path: &Path, kind: Log, bytes: u64, one_in: u64) -> Result<()> {
     let mut out = BufWriter::new(File::create(path)?);
     let (mut written, mut random) = (0, 1_u64);
     let mut next = || {
@@ -103,23 +134,36 @@ fn write_log(path: &Path, bytes: u64, one_in: u64) -> Result<()> {
         random >> 33
     };
     for number in 0_u64.. {
-        let choices: &[&str] = if next() % one_in == 0 {
-            &TROUBLE
-        } else {
-            &ORDINARY
+        let choices: &[&str] = match (kind, next() % one_in) {
+            (Log::Syslog, 0) => &TROUBLE,
+            (Log::Syslog, _) => &ORDINARY,
+            (Log::Job, 0) => &JOB_TROUBLE,
+            (Log::Job, _) => &JOB_ORDINARY,
         };
         let text = choices[next() as usize % choices.len()]
             .replace('#', &(10_000 + next() % 90_000).to_string());
-        let second = number / 100;
-        let (day, hour, minute) = (
-            1 + second / 86_400 % 28,
-            second / 3600 % 24,
-            second / 60 % 60,
-        );
-        let line = format!(
-            "Mar {day:2} {hour:02}:{minute:02}:{:02} node1 {text}\n",
-            second % 60
-        );
+        let line = match kind {
+            Log::Syslog => {
+                let second = number / 100;
+                let (day, hour, minute) = (
+                    1 + second / 86_400 % 28,
+                    second / 3600 % 24,
+                    second / 60 % 60,
+                );
+                format!(
+                    "Mar {day:2} {hour:02}:{minute:02}:{:02} node1 {text}\n",
+                    second % 60
+                )
+            }
+            Log::Job => {
+                let rank = next() % (8 * JOB_HOSTS);
+                let (host, peer) = (rank / 8, (rank / 8 + 1) % JOB_HOSTS);
+                let text = text
+                    .replace('@', &host.to_string())
+                    .replace('&', &peer.to_string());
+                format!("{rank:4}: {text}\n")
+            }
+        };
         out.write_all(line.as_bytes())?;
         written += line.len() as u64;
         if written >= bytes {

@@ -10,6 +10,7 @@ use crate::explain::rule::Layer;
 const CAUSAL_WINDOW_S: f64 = 120.0;
 /// CPUs and interrupts print a little out of order.
 const SLACK_S: f64 = 1.0;
+const SLACK_LINES: u64 = 4;
 /// One queue's error leads to the whole adapter's within this time, if it does at all.
 const ESCALATION_S: f64 = 30.0;
 const MAX_STEPS: usize = 5;
@@ -33,7 +34,7 @@ fn gravity(reading: &Reading) -> u8 {
     match reading.layer {
         Layer::Crash => 6,
         Layer::Adapter => 5,
-        Layer::Platform | Layer::Transmit => 4,
+        Layer::Platform | Layer::Environment | Layer::Link | Layer::Transmit => 4,
         Layer::Queue | Layer::CpuStall => 3,
         Layer::Connection | Layer::Consumer | Layer::Aftermath => 2,
         Layer::Minor => 1,
@@ -42,10 +43,7 @@ fn gravity(reading: &Reading) -> u8 {
 
 /// Whether the event is about the adapter and its queues, and not about what uses them.
 fn is_origin(reading: &Reading) -> bool {
-    matches!(
-        reading.layer,
-        Layer::Platform | Layer::Adapter | Layer::Transmit | Layer::Queue
-    )
+    reading.layer.is_adapters() || reading.layer == Layer::Queue
 }
 
 fn printed(reading: &Reading) -> f64 {
@@ -53,30 +51,36 @@ fn printed(reading: &Reading) -> f64 {
 }
 
 fn printed_before(earlier: &Reading, later: &Reading) -> bool {
+    // The read that fails is what makes the platform look, so the driver may speak first.
+    let slack_lines = if earlier.layer == Layer::Platform {
+        SLACK_LINES
+    } else {
+        0
+    };
     if earlier.event.first.moment.measured {
         printed(earlier) <= printed(later) + SLACK_S
     } else {
-        earlier.event.first.line < later.event.first.line
+        earlier.event.first.line < later.event.first.line + slack_lines
     }
 }
 
 /// Whether the episode concerns RDMA. What is unclear stays so, unless another failure explains it.
 fn concern_of(episode: &[Reading]) -> Concern {
-    let serious = |concern| {
-        episode
-            .iter()
-            .any(|reading| reading.concern == concern && reading.layer != Layer::Minor)
-    };
-    let explains = |reading: &Reading| {
+    let unclear = episode
+        .iter()
+        .position(|reading| reading.concern == Concern::Unknown && reading.layer != Layer::Minor);
+    // A consumer that fails later may be failing for the same unseen reason.
+    let explains = |(index, reading): (usize, &Reading)| {
         reading.concern == Concern::Other
             && !matches!(reading.layer, Layer::Aftermath | Layer::Minor)
+            && (Some(index) < unclear || !matches!(reading.layer, Layer::Consumer | Layer::Link))
     };
     if episode
         .iter()
         .any(|reading| reading.concern == Concern::Rdma)
     {
         Concern::Rdma
-    } else if serious(Concern::Unknown) && !episode.iter().any(explains) {
+    } else if unclear.is_some() && !episode.iter().enumerate().any(explains) {
         Concern::Unknown
     } else {
         Concern::Other
@@ -99,15 +103,16 @@ fn earliest(episode: &[Reading], concern: Concern) -> usize {
         return first;
     };
     let leads_to = |earlier: usize, later: usize| {
-        episode[later].event.onset - episode[earlier].event.last_at <= ESCALATION_S
+        let (earlier, later) = (episode[earlier].event, episode[later].event);
+        later.onset - earlier.last_at <= ESCALATION_S
     };
-    let failed_adapter = candidates()
-        .find(|index| matches!(episode[*index].layer, Layer::Adapter | Layer::Transmit));
+    let failed_adapter = candidates().find(|index| {
+        episode[*index].layer.is_adapters() && gravity(&episode[*index]) > gravity(&episode[origin])
+    });
     if let Some(adapter) = failed_adapter
-        && episode[origin].layer == Layer::Queue
+        && matches!(episode[origin].layer, Layer::Queue | Layer::Link)
     {
-        let led_to_it =
-            |index: &usize| episode[*index].layer == Layer::Queue && leads_to(*index, adapter);
+        let led_to_it = |index: &usize| is_origin(&episode[*index]) && leads_to(*index, adapter);
         match candidates()
             .take_while(|index| *index != adapter)
             .find(led_to_it)
@@ -151,7 +156,7 @@ fn outside_cause(episode: &[Reading], effect: &Reading) -> Option<usize> {
                 } else {
                     printed_before(cause, effect)
                 };
-                cause.concern == Concern::Other && starves && recent && earlier
+                cause.concern != Concern::Rdma && starves && recent && earlier
             }
             Layer::Crash => {
                 cause.concern == Concern::Other
@@ -167,7 +172,7 @@ fn outside_cause(episode: &[Reading], effect: &Reading) -> Option<usize> {
 fn relation(reading: &Reading, first: &Reading, concern: Concern) -> Relation {
     let later = reading.event.onset >= first.event.onset
         || first.event.first.moment.measured && printed_before(first, reading);
-    let is_outside = concern == Concern::Rdma && first.concern == Concern::Other;
+    let is_outside = concern == Concern::Rdma && first.concern != Concern::Rdma;
     match reading.layer {
         Layer::Minor => Relation::Nearby,
         Layer::Consumer
@@ -190,6 +195,8 @@ fn consumer_name(reading: &Reading) -> &'static str {
         ("srp", "SRP"),
         ("iscsi", "iSCSI"),
         ("nfs", "NFS"),
+        ("beegfs", "BeeGFS"),
+        ("job", "The job"),
     ];
     names
         .into_iter()
@@ -220,7 +227,12 @@ fn victims_note(
         _ => format!("{} are victims.", names.join(" and ")),
     };
     let ahead = first.event.onset - victims[0].event.onset;
-    let caveat = (ahead > SLACK_S).then(|| {
+    let doubt = first
+        .event
+        .first
+        .moment
+        .doubt(&victims[0].event.first.moment);
+    let caveat = (ahead > SLACK_S + doubt && first.layer.is_adapters()).then(|| {
         format!("{} complained {ahead:.0} s before the onset that the driver's lines show. It depends on the adapter and not the reverse, so the trouble may be that much older.", consumer_name(victims[0]))
     });
     Some((sentence, caveat))
@@ -265,7 +277,8 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
         };
     } else if outside.is_some() {
         summary = format!("{}. Then {summary}", cause.headline);
-        let timed = cause.event.first.moment.measured;
+        let (moment, other) = (&cause.event.first.moment, &effect.event.first.moment);
+        let timed = moment.measured && moment.doubt(other) == 0.0;
         (role, confidence) = (
             AdapterRole::Victim,
             if timed {
@@ -274,7 +287,7 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
                 Confidence::Possible
             },
         );
-        notes.push(format!("The trouble at line {} began first, outside RDMA code. A CPU that is stuck or has crashed serves no interrupts, so queues time out.", cause.event.first.line));
+        notes.push(format!("The trouble at line {} began first, with no sign of RDMA code. A CPU that is stuck or has crashed serves no interrupts, so queues time out.", cause.event.first.line));
     }
     summary.push('.');
     if let Some(worst) = worst {
@@ -313,6 +326,12 @@ pub fn diagnose(episode: &[Reading]) -> Verdict {
     if let Some((sentence, caveat)) = victims_note(episode, &relations, cause) {
         summary = format!("{summary} {sentence}");
         notes.extend(caveat);
+    }
+    if episode
+        .iter()
+        .any(|reading| reading.event.first.moment.doubt(&cause.event.first.moment) > 0.0)
+    {
+        notes.push("dmesg -H drops the seconds once a minute, so times between these events may be a minute off, and their order with them. Plain dmesg has them exactly.".to_owned());
     }
     if cause.event.first.quoted {
         confidence = confidence.min(Confidence::Possible);

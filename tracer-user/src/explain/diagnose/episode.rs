@@ -63,7 +63,7 @@ fn share_onset_with_watchdogs(events: &mut [FoldedEvent]) {
                     .facts
                     .contradicts(&events[watchdog].facts, &["netdev"])
                 && (event.first.moment.at - events[watchdog].first.moment.at).abs()
-                    <= WATCHDOG_ANSWER_S
+                    <= WATCHDOG_ANSWER_S + event.first.moment.doubt(&events[watchdog].first.moment)
         };
         if let Some(answer) = events.iter().position(answers) {
             let onset = events[watchdog].onset.min(events[answer].onset);

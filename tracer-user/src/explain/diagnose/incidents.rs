@@ -1,8 +1,7 @@
 //! Parts an episode in which the adapter's trouble and a consumer's are two incidents.
 
-use super::reading::Reading;
+use super::reading::{Concern, Reading};
 use crate::explain::events::fold::FoldedEvent;
-use crate::explain::rule::Layer;
 
 /// What the adapter's trouble broke has begun to fail this soon after it.
 const MARGIN_S: f64 = 5.0;
@@ -12,12 +11,9 @@ const SLOWEST_CONSUMER_S: f64 = 300.0;
 /// Returns what came before the adapter's trouble, with it, and after it. None of them is empty.
 pub fn part<'a>(episode: &[&'a FoldedEvent], readings: &[Reading]) -> Vec<Vec<&'a FoldedEvent>> {
     let trouble = || {
-        readings.iter().filter(|reading| {
-            matches!(
-                reading.layer,
-                Layer::Platform | Layer::Adapter | Layer::Transmit
-            )
-        })
+        readings
+            .iter()
+            .filter(|reading| reading.concern != Concern::Other && reading.layer.is_adapters())
     };
     if trouble().next().is_none() || episode.iter().any(|event| !event.first.moment.measured) {
         return vec![episode.to_vec()];

@@ -1,21 +1,24 @@
 //! Turns the events into the explanation.
 
 mod cause;
+mod common;
 mod episode;
 mod incidents;
 pub mod reading;
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
-use self::cause::diagnose;
+use self::cause::{Verdict, diagnose};
+use self::common::{Addresses, Witness};
 use self::reading::Reading;
 use crate::explain::events::EventLog;
 use crate::explain::events::boot::Boot;
 use crate::explain::events::fold::FoldedEvent;
 use crate::explain::events::fold::MAX_EVENTS;
 use crate::explain::explanation::{
-    Adapter, AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, Quotation, Relation,
-    Step,
+    Adapter, AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, InCommon, Quotation,
+    Relation, Shared, Step,
 };
 use crate::explain::framing::MAX_LINE_BYTES;
 
@@ -42,6 +45,20 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
     };
     let mut judged = Vec::new();
     let boots = &log.hosts.boots;
+    let has_names = boots.iter().any(|boot| boot.host.is_some());
+    // Each node's own log often lacks its name, which its file then has.
+    let name = |boot: &Boot| {
+        boot.host.clone().or_else(|| {
+            file(boot.input?).filter(|_| !has_names).map(|path| {
+                if path.contains('/') {
+                    path
+                } else {
+                    format!("./{path}")
+                }
+            })
+        })
+    };
+    let addresses = Addresses::new(boots, &log.table.events, name);
     let episodes = episode::split(&mut log.table.events);
     let incidents = episodes
         .iter()
@@ -53,6 +70,29 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
             readings[verdict.first].derive("rdma_is_victim", true);
         }
         let origin = &folded[verdict.first];
+        let host = name(&boots[origin.first.boot]);
+        let own = readings
+            .iter()
+            .zip(&verdict.relations)
+            .filter(|(_, relation)| **relation != Relation::Victim);
+        let walls = folded.iter().filter_map(|event| {
+            Some((
+                event.first.moment.wall?,
+                event.last_at - event.first.moment.at,
+            ))
+        });
+        let witness = Witness {
+            has_own_fault: readings[verdict.first].layer.is_adapters()
+                && verdict.diagnosis.rdma_related == Some(true)
+                || verdict.diagnosis.adapter_role == AdapterRole::Cause,
+            failures: own
+                .flat_map(|(reading, _)| addresses.failures(host.as_deref(), reading))
+                .collect(),
+            span: walls
+                .map(|(wall, length)| (wall, wall + length))
+                .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))),
+            host,
+        };
         let origin_onset = origin.first.moment.measured.then_some(origin.onset);
         let events = readings
             .into_iter()
@@ -61,13 +101,33 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
                 let file = file(reading.event.first.input);
                 event(reading, *relation, file, origin_onset)
             });
-        judged.push((events.collect::<Vec<_>>(), verdict));
+        judged.push((events.collect::<Vec<_>>(), verdict, witness));
     }
-    judged.sort_by_key(|(_, verdict)| Reverse(verdict.gravity));
+    judged.sort_by_key(|(_, verdict, witness)| {
+        let began = witness.span.map_or(i64::MAX, |span| (span.0 * 1e3) as i64);
+        (
+            Reverse(verdict.gravity),
+            witness.host.is_none(),
+            began.min(if has_names { i64::MAX } else { 0 }),
+        )
+    });
+    let hosts: HashSet<_> = boots.iter().map(name).collect();
+    let witnesses: Vec<_> = judged.iter().map(|(.., witness)| witness).collect();
+    let has_addresses = log
+        .table
+        .events
+        .iter()
+        .any(|event| event.facts.has("local_gid") && name(&boots[event.first.boot]).is_none());
+    let in_common = (hosts.iter().flatten().count() > 1 || has_addresses && !has_names)
+        .then(|| common::find(&witnesses))
+        .flatten();
+    if let Some(in_common) = &in_common {
+        weigh(in_common, &mut judged);
+    }
 
     let mut events = Vec::new();
     let mut diagnoses = Vec::new();
-    for (episode, verdict) in judged {
+    for (episode, verdict, _) in judged {
         let start = events.len();
         events.extend(episode);
         diagnoses.push(Diagnosis {
@@ -76,12 +136,33 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
             ..verdict.diagnosis
         });
     }
-    // A complaint that we cannot read is no proof of health.
+    let is_complete = !totals.unread && log.table.dropped == 0 && totals.overlong_lines == 0;
+    let shows_something = log.is_system_log
+        || log.recognized_lines > 0
+        || boots.iter().any(|boot| !boot.adapters.is_empty());
+    // To clear RDMA, all of a log that could have shown an incident must have been understood.
+    let doubt = [
+        (
+            log.unknown_count > 0,
+            "Some lines speak of RDMA and of trouble, in words that qptrace does not know.",
+        ),
+        (
+            !is_complete,
+            "A part of the input was not read, and the rest shows no RDMA incident.",
+        ),
+        (
+            !shows_something,
+            "No line is known as the kernel's or as a communication library's.",
+        ),
+    ];
+    let doubt = doubt
+        .into_iter()
+        .find_map(|(applies, reason)| applies.then_some(reason));
     if diagnoses
         .first()
-        .is_none_or(|gravest| gravest.rdma_related == Some(false) && log.unknown_count > 0)
+        .is_none_or(|gravest| gravest.rdma_related == Some(false) && doubt.is_some())
     {
-        diagnoses.insert(0, nothing_known(log.unknown_count));
+        diagnoses.insert(0, nothing_known(doubt));
     }
     let diagnosis = diagnoses.remove(0);
 
@@ -124,6 +205,7 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
     Explanation {
         rdma_related: diagnosis.rdma_related,
         diagnosis,
+        in_common,
         other_diagnoses: diagnoses,
         events,
         adapters,
@@ -132,9 +214,65 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
         unrecognized_rdma_errors: log.unknown_count,
         unrecognized_examples: examples.collect(),
         overlong_lines: totals.overlong_lines,
-        complete: !totals.unread,
+        complete: is_complete,
+        has_unread_input: totals.unread,
         warnings: totals.warnings,
     }
+}
+
+/// Leads with what the hosts share, and clears those whose requests only led there.
+fn weigh(in_common: &InCommon, judged: &mut [(Vec<Event>, Verdict, Witness)]) {
+    let is_shared = |witness: &Witness| {
+        witness
+            .host
+            .as_deref()
+            .is_some_and(|host| in_common.names(host))
+    };
+    let gravest = judged[0].1.gravity;
+    let own = judged.iter().position(|(.., witness)| is_shared(witness));
+    let own_summary = own.map(|own| judged[own].1.diagnosis.summary.clone());
+    let leads = own
+        .filter(|own| judged[*own].1.gravity == gravest)
+        .inspect(|own| judged[..=*own].rotate_right(1));
+    for (_, verdict, witness) in judged.iter_mut() {
+        let role = &mut verdict.diagnosis.adapter_role;
+        let is_cleared =
+            in_common.shared == Shared::Host && in_common.confidence == Confidence::Likely;
+        if is_cleared
+            && *role == AdapterRole::Unknown
+            && !is_shared(witness)
+            && !witness.has_own_fault
+            && !witness.failures.is_empty()
+        {
+            *role = AdapterRole::Victim;
+        }
+    }
+    let (_, Verdict { diagnosis, .. }, witness) = &mut judged[0];
+    let place = witness
+        .host
+        .as_ref()
+        .map(|host| format!("On {host}: "))
+        .unwrap_or_default();
+    diagnosis.summary = format!("{} {place}{}", in_common.summary, diagnosis.summary);
+    let ends = in_common.ends.join(" and ");
+    if let Some(summary) = own_summary.filter(|_| leads.is_none()) {
+        diagnosis.notes.insert(
+            0,
+            format!("The lines of {} itself: {summary}", in_common.ends[0]),
+        );
+    }
+    let text = match in_common.shared {
+        Shared::Host => format!("On {ends}, see whether the process died first, and what the kernel says: dmesg | qptrace explain"),
+        Shared::Link => format!("On {ends}, see what the kernel says: dmesg | qptrace explain"),
+        Shared::None => "Look at what these hosts share: a switch, the subnet manager, flow control, a recent change.".to_owned(),
+    };
+    diagnosis.next_steps.insert(
+        0,
+        Step {
+            impact: Impact::ReadOnly,
+            text,
+        },
+    );
 }
 
 fn read<'a>(episode: &'a [&'a FoldedEvent], boots: &'a [Boot]) -> Vec<Reading<'a>> {
@@ -159,7 +297,7 @@ fn event(
         .as_deref()
         .inspect(|host| facts.add("host", *host));
     Event {
-        kind: event.kind.name,
+        kind: reading.kind,
         line: first.line,
         last_line: event.last_line.max(first.line),
         count: event.count(),
@@ -187,22 +325,12 @@ fn event(
     }
 }
 
-fn nothing_known(unknown_errors: u64) -> Diagnosis {
-    let (summary, confidence, adapter_role, rdma_related) = if unknown_errors > 0 {
-        (
-            "An RDMA driver reports errors in words that qptrace does not know.",
-            Confidence::Undecided,
-            AdapterRole::Unknown,
-            None,
-        )
-    } else {
-        (
-            "The log holds no failure that qptrace knows.",
-            Confidence::Likely,
-            AdapterRole::NotInvolved,
-            Some(false),
-        )
+fn nothing_known(doubt: Option<&str>) -> Diagnosis {
+    let (confidence, adapter_role, rdma_related) = match doubt {
+        Some(_) => (Confidence::Undecided, AdapterRole::Unknown, None),
+        None => (Confidence::Likely, AdapterRole::NotInvolved, Some(false)),
     };
+    let summary = doubt.unwrap_or("The log holds no failure that qptrace knows.");
     let step = Step {
         impact: Impact::ReadOnly,
         text: "If something is stuck now, look at the queues themselves: qptrace scan".to_owned(),

@@ -28,10 +28,14 @@ pub struct Reading<'a> {
     episode: &'a [&'a FoldedEvent],
     pub facts: Facts,
     pub derived: serde_json::Map<String, serde_json::Value>,
+    /// What its values show it to be, whichever message carried them.
+    pub kind: &'static str,
     pub layer: Layer,
     pub concern: Concern,
     /// Another event of the episode shows the same failure nearer to its source.
     pub secondary: bool,
+    /// A request to another host failed.
+    pub waits_on_peer: bool,
     /// The peer refused something, so the adapter and the path worked.
     pub peer_answered: bool,
     /// The driver would have gone on complaining, had the trouble lasted.
@@ -51,9 +55,11 @@ impl<'a> Reading<'a> {
             episode,
             facts: event.facts.clone(),
             derived: serde_json::Map::new(),
+            kind: event.kind.name,
             layer: event.kind.layer,
             concern: Concern::Rdma,
             secondary: false,
+            waits_on_peer: false,
             peer_answered: false,
             has_passed: false,
             role: AdapterRole::Unknown,
@@ -131,6 +137,12 @@ impl<'a> Reading<'a> {
         (self.role, self.confidence) = (role, confidence);
     }
 
+    /// Marks it as routine, or as another device's small trouble.
+    pub fn dismiss(&mut self) {
+        (self.concern, self.layer) = (Concern::Other, Layer::Minor);
+        self.blame(AdapterRole::NotInvolved, Confidence::Likely);
+    }
+
     /// Suggests a step that changes nothing.
     pub fn look(&mut self, template: &str) {
         self.steps.extend(self.fill(template).map(|text| Step {
@@ -189,6 +201,20 @@ impl<'a> Reading<'a> {
             "device" => ["netdev", "ibdev", "pci"]
                 .into_iter()
                 .find_map(|name| self.value(name)),
+            "consumer" => {
+                let name = ["controller", "netdev", "ulp"]
+                    .into_iter()
+                    .find_map(|name| self.value(name));
+                Some(match (name, self.value("ibdev")) {
+                    (Some(name), Some(device)) => format!("{name} on {device}"),
+                    (name, _) => name
+                        .or(self.value("device"))
+                        .unwrap_or("a consumer".to_owned()),
+                })
+            }
+            "far_end" => ["{peer*}", "{remote_gid*}", "LID {remote_lid*}"]
+                .into_iter()
+                .find_map(|template| self.substitute(template)),
             "adapter" => match (self.value("driver"), self.value("pci")) {
                 (Some(driver), Some(address)) => Some(format!("{driver} {address}")),
                 (driver, address) => self.value("ibdev").or(address).or(driver),

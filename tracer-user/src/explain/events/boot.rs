@@ -1,5 +1,7 @@
 //! What one boot of one host has shown about its devices.
 
+use std::collections::HashSet;
+
 use crate::explain::device;
 use crate::explain::facts::{Facts, pci_slot};
 use crate::explain::mask::Mask;
@@ -20,12 +22,16 @@ pub struct Boot {
     pub host: Option<String>,
     /// How many earlier boots of this host have events.
     pub number: u32,
+    /// The input in which it was first seen.
+    pub input: Option<usize>,
     /// The boot with events that this one follows.
     pub previous: Option<usize>,
     pub is_kdump: bool,
     pub ended_at_line: Option<u64>,
     pub ended_in_kdump: bool,
     pub adapters: Vec<Facts>,
+    /// Only reading needs these, so they are never shown.
+    pub ports_up: HashSet<String>,
     controllers: Vec<Facts>,
     /// What belongs to no one device, such as the transports in use.
     pub general: Facts,
@@ -36,11 +42,13 @@ impl Boot {
         Self {
             host,
             number,
+            input: None,
             previous: None,
             is_kdump: false,
             ended_at_line: None,
             ended_in_kdump: false,
             adapters: Vec::new(),
+            ports_up: HashSet::new(),
             controllers: Vec::new(),
             general: Facts::default(),
         }
@@ -65,6 +73,9 @@ impl Boot {
             }
             return;
         };
+        if let Some(cable) = facts.get("cable") {
+            self.general.add("cable", cable.clone());
+        }
         let index = devices
             .iter()
             .position(|known| known.get(key) == facts.get(key))

@@ -6,7 +6,7 @@ use crate::explain::framing::{DAY, Stamp};
 const REORDERING_S: f64 = 10.0;
 /// A fall of this much is a reboot, however long the node had been up.
 const REBOOT_FALL_S: f64 = 600.0;
-/// A date with no year that falls by this much has passed New Year.
+/// A date that falls by this much has passed New Year.
 const NEW_YEAR_FALL_S: f64 = 300.0 * DAY;
 
 #[derive(Clone, Copy, Default)]
@@ -17,6 +17,7 @@ pub struct Clock {
     uptime_offset: Option<f64>,
     wall_offset: Option<f64>,
     last_uptime: Option<f64>,
+    minutes: u32,
 }
 
 /// When a message was printed.
@@ -26,6 +27,20 @@ pub struct Moment {
     /// False if the line shows no time, and `at` is that of the line before.
     pub measured: bool,
     pub uptime: Option<f64>,
+    pub wall: Option<f64>,
+    /// How many times `dmesg -H` has given a minute without its seconds.
+    minutes: u32,
+}
+
+impl Moment {
+    /// By how much the time between the two may be wrong.
+    pub fn doubt(&self, other: &Self) -> f64 {
+        if self.minutes == other.minutes {
+            0.0
+        } else {
+            60.0
+        }
+    }
 }
 
 impl Clock {
@@ -38,6 +53,7 @@ impl Clock {
 
     pub fn read(&mut self, stamp: &Stamp) -> Moment {
         let mut measured = true;
+        self.minutes = self.minutes.wrapping_add(stamp.minute.is_some().into());
         if let Some(uptime) = stamp.uptime {
             self.now = match (self.uptime_offset, self.wall_offset, stamp.wall) {
                 (None, Some(offset), Some(wall)) => wall + offset,
@@ -66,6 +82,8 @@ impl Clock {
             at: self.now,
             measured,
             uptime: stamp.uptime,
+            wall: stamp.wall,
+            minutes: self.minutes,
         }
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use super::clock::Moment;
+use crate::explain::device;
 use crate::explain::facts::Facts;
 use crate::explain::framing::Message;
 use crate::explain::rule::{Action, Kind};
 
 /// After this much quiet, the same message is a new event. Lustre's rate limit reaches 600 s.
 pub const QUIET_S: f64 = 900.0;
-/// Past this many events, each kind still has room for a few more.
+/// Past this many events, each kind has room for a few more, and as many again on RDMA devices.
 pub const MAX_EVENTS: usize = 4000;
 const SPARE_EVENTS_PER_KIND: usize = 25;
 const MAX_RECENT: usize = 64;
@@ -17,15 +18,16 @@ const MAX_TEXT_BYTES: usize = 240;
 
 /// Events that differ in one of these are different events.
 #[rustfmt::skip]
-const IDENTITY: [&str; 13] = [
+pub const IDENTITY: [&str; 17] = [
     "netdev", "pci", "ibdev", "controller", "scsi_host", "ulp", "net", "wc_status", "class", "faulting_function", "warn_function",
-    "blocked_in", "stalled_function",
+    "blocked_in", "stalled_function", "syndrome", "wc_status_text", "provider_error", "local_gid",
 ];
 /// Facts that say how long the trouble had lasted, and their units in seconds.
-const DURATIONS: [(&str, f64); 8] = [
+const DURATIONS: [(&str, f64); 9] = [
     ("latency_ms", 1e-3),
     ("timed_out_ms", 1e-3),
     ("waited_ms", 1e-3),
+    ("ran_ms", 1e-3),
     ("usecs_since_last_trans", 1e-6),
     ("blocked_s", 1.0),
     ("stuck_s", 1.0),
@@ -79,12 +81,32 @@ impl FoldedEvent {
             .max(1)
     }
 
+    fn count_as(&mut self, action: Action, times: u64) {
+        match action {
+            Action::Event(_) => self.occurrences = self.occurrences.saturating_add(times),
+            Action::Echo(_) => self.echoes = self.echoes.saturating_add(times),
+            _ => {}
+        }
+    }
+
     fn extend_to(&mut self, seen: &Occurrence) {
         self.last_at = self.last_at.max(seen.moment.at);
         if seen.input == self.first.input {
             self.last_line = seen.line;
         }
     }
+}
+
+fn is_ongoing(event: &FoldedEvent, at: f64) -> bool {
+    (at - event.last_at).abs() <= QUIET_S
+}
+
+/// Where a message went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Folded {
+    Nowhere,
+    Dropped,
+    Into { index: usize, is_only_fit: bool },
 }
 
 /// One host's events that may still grow, the latest last.
@@ -95,11 +117,11 @@ pub struct EventTable {
     pub events: Vec<FoldedEvent>,
     /// Messages that found no room.
     pub dropped: u64,
-    spare_used: HashMap<&'static str, usize>,
+    spare_used: HashMap<(&'static str, bool), usize>,
 }
 
 impl EventTable {
-    /// Adds a message to its event. Returns false if it has none.
+    /// Adds a message to its event.
     pub fn fold(
         &mut self,
         recent: &mut Recent,
@@ -107,12 +129,12 @@ impl EventTable {
         facts: &Facts,
         seen: &Occurrence,
         message: Option<&Message>,
-    ) -> bool {
+    ) -> Folded {
         let Some(kind) = action
             .kind()
             .or_else(|| self.latest_kind_on_device(recent, facts))
         else {
-            return false;
+            return Folded::Nowhere;
         };
         let is_aside = matches!(action, Action::Aside(_) | Action::AsideToLatest);
         let fits = |event: &FoldedEvent| {
@@ -121,16 +143,19 @@ impl EventTable {
                 && !event.facts.contradicts(facts, &IDENTITY)
         };
         let latest = recent.iter().rposition(|index| fits(&self.events[*index]));
-        let ongoing = latest.filter(|position| {
-            (seen.moment.at - self.events[recent[*position]].last_at).abs() <= QUIET_S
-        });
+        let rival = recent[..latest.unwrap_or(0)]
+            .iter()
+            .map(|index| &self.events[*index])
+            .any(|event| fits(event) && is_ongoing(event, seen.moment.at));
+        let ongoing =
+            latest.filter(|position| is_ongoing(&self.events[recent[*position]], seen.moment.at));
         let index = match ongoing {
             Some(position) => recent.remove(position),
-            None if is_aside => return false,
-            None if self.has_room(kind) => self.open(kind, seen, message),
+            None if is_aside => return Folded::Nowhere,
+            None if self.has_room(kind, facts) => self.open(kind, seen, message),
             None => {
                 self.dropped += 1;
-                return true;
+                return Folded::Dropped;
             }
         };
         if recent.len() == MAX_RECENT {
@@ -139,17 +164,20 @@ impl EventTable {
         recent.push(index);
         let event = &mut self.events[index];
         match action {
-            Action::Event(_) => event.occurrences = event.occurrences.saturating_add(seen.times),
-            Action::Echo(_) => event.echoes = event.echoes.saturating_add(seen.times),
             Action::Suppressed(_) => {
                 event.suppressed = event.suppressed.saturating_add(repeats(facts))
             }
-            _ => {}
+            _ => event.count_as(action, seen.times),
         }
+        let is_settled = DURATIONS.iter().any(|(name, _)| event.facts.is_full(name));
         event.facts.merge(facts);
         event.extend_to(seen);
         // With no times there is no telling how far back a wait reaches, so the order stays as printed.
-        if seen.moment.measured && !is_aside {
+        if seen.moment.measured
+            && !is_aside
+            && !is_settled
+            && seen.moment.doubt(&event.first.moment) == 0.0
+        {
             let wait = DURATIONS
                 .iter()
                 .find_map(|(name, unit)| Some(facts.number(name)? as f64 * unit))
@@ -158,6 +186,29 @@ impl EventTable {
                 .onset
                 .min(seen.moment.at - wait.clamp(0.0, seen.moment.uptime.unwrap_or(f64::MAX)));
         }
+        Folded::Into {
+            index,
+            is_only_fit: !rival,
+        }
+    }
+
+    /// Adds a message that is like one already folded into this event. Its facts are there.
+    pub fn count_again(
+        &mut self,
+        recent: &mut Recent,
+        index: usize,
+        action: Action,
+        seen: &Occurrence,
+    ) -> bool {
+        let event = &mut self.events[index];
+        let position = recent.iter().rposition(|recent| *recent == index);
+        let Some(position) = position.filter(|_| is_ongoing(event, seen.moment.at)) else {
+            return false;
+        };
+        recent.remove(position);
+        recent.push(index);
+        event.count_as(action, 1);
+        event.extend_to(seen);
         true
     }
 
@@ -171,9 +222,12 @@ impl EventTable {
             .map(|event| event.kind)
     }
 
-    fn has_room(&mut self, kind: &'static Kind) -> bool {
+    fn has_room(&mut self, kind: &'static Kind, facts: &Facts) -> bool {
         self.events.len() < MAX_EVENTS || {
-            let used = self.spare_used.entry(kind.name).or_default();
+            let used = self
+                .spare_used
+                .entry((kind.name, device::names_rdma_device(facts)))
+                .or_default();
             *used += 1;
             *used <= SPARE_EVENTS_PER_KIND
         }

@@ -10,7 +10,7 @@ use crate::explain::framing::Message;
 
 /// Hosts past this many share one entry.
 const MAX_HOSTS: usize = 4096;
-const OTHER_HOSTS: &str = "(other hosts)";
+pub const OTHER_HOSTS: &str = "(other hosts)";
 /// The kdump kernel prints its command line this soon after its banner.
 const BANNER_LINES: u64 = 64;
 
@@ -24,6 +24,8 @@ pub struct Host {
     pub boot_id: Option<u128>,
     pub clock: Clock,
     pub recent: Recent,
+    /// Rises with each new event and each boot, after which a message may go elsewhere than before.
+    pub generation: usize,
     /// The last line of the previous message, if that went into an event.
     pub last_event_line: Option<u64>,
     pub trace: Option<OpenTrace>,
@@ -56,10 +58,14 @@ impl Hosts {
 
     pub fn find(&self, message: &Message) -> Option<usize> {
         // A line with no prefix at all belongs to the lines around it.
-        let bare = message.host.is_none() && !message.framed;
+        let bare = message.host.is_none() && !message.framed && message.rank.is_none();
         self.current
             .filter(|index| bare || self.boots[self.all[*index].boot].host == message.host)
             .or_else(|| self.by_name.get(&message.host).copied())
+    }
+
+    pub fn return_to(&mut self, index: usize) {
+        self.current = Some(index);
     }
 
     pub fn find_or_add(&mut self, message: &Message) -> usize {
@@ -97,6 +103,7 @@ impl Hosts {
         };
         self.all[index] = Host {
             boot: slot,
+            generation: self.all[index].generation + 1,
             ..Host::default()
         };
     }

@@ -1,5 +1,7 @@
 //! Follows an oops, a warning or a stall report to its end, and tells whose code it is in.
 
+use std::ops::Range;
+
 use crate::explain::facts::Facts;
 use crate::explain::families::kernel;
 use crate::explain::format::Format;
@@ -14,7 +16,8 @@ const RDMA_MODULE_STEMS: [&str; 12] = [
     "ib_", "iw_", "rdma", "mlx4_", "mlx5_", "rtrs", "hns_roce", "cxgb4", "bnxt_re", "irdma",
     "i40iw", "erdma",
 ];
-const RDMA_MODULES: [&str; 7] = [
+const RDMA_MODULES: [&str; 8] = [
+    "mana",
     "hfi1",
     "siw",
     "qedr",
@@ -30,10 +33,10 @@ const RDMA_CONSUMERS: [&str; 14] = [
 ];
 /// For built-in drivers and decoded traces, whose frames name no module.
 #[rustfmt::skip]
-const RDMA_FUNCTION_STEMS: [&str; 27] = [
+const RDMA_FUNCTION_STEMS: [&str; 32] = [
     "ib_", "rdma_", "mlx4_", "mlx5", "mthca_", "ipoib_", "rxe_", "siw_", "hfi1_", "rvt_", "c4iw_", "bnxt_re_", "bnxt_qplib_",
     "irdma_", "nvme_rdma_", "nvmet_rdma_", "rpcrdma_", "svc_rdma_", "kiblnd_", "srpt_", "iser_", "isert_", "ucma_", "rds_ib_",
-    "cma_ib_", "uverbs_", "smcr_",
+    "cma_ib_", "uverbs_", "smcr_", "IBVSocket_", "smb_direct_", "smbd_", "hns_roce_", "efa_",
 ];
 /// Frames that say how a task sleeps or how the report was printed, and not why.
 #[rustfmt::skip]
@@ -68,8 +71,9 @@ impl Frame {
 
     fn is_rdma(&self) -> bool {
         match self.module.as_deref() {
-            // SMC also runs over TCP and ISM; only its RDMA half counts.
+            // These also run over TCP; only their RDMA halves count.
             Some("smc") => self.starts_with_any(&["smcr_", "smc_ib_", "smc_wr_", "smc_llc_"]),
+            Some("beegfs" | "ksmbd" | "cifs") => self.starts_with_any(&RDMA_FUNCTION_STEMS),
             Some(module) => {
                 RDMA_MODULE_STEMS
                     .iter()
@@ -98,6 +102,8 @@ impl Frame {
 /// The formats of the lines inside a report, on x86, arm64, POWER and s390.
 pub struct Formats {
     frame: Format,
+    /// With its size, a frame is known whatever stands before it.
+    sized_frame: Format,
     pointer: Format,
     details: Format,
     filler: Format,
@@ -106,8 +112,14 @@ pub struct Formats {
 impl Formats {
     /// The function and the module, if this is a frame or an instruction pointer.
     pub fn frame_facts(&mut self, text: &str) -> Option<Facts> {
-        let (_, facts) = self.pointer.find(text).or_else(|| self.frame.find(text))?;
+        let (_, facts) = self.pointer.find(text).or_else(|| self.find_frame(text))?;
         Some(facts)
+    }
+
+    fn find_frame(&mut self, text: &str) -> Option<(Range<usize>, Facts)> {
+        self.frame
+            .find(text)
+            .or_else(|| self.sized_frame.find(text))
     }
 
     pub fn new() -> Self {
@@ -115,11 +127,14 @@ impl Formats {
             frame: Format::new(
                 r"^(</?[A-Z]+> )*(\(?\[<?[0-9a-f]+>?\] )*{unreliable=\? }?[.:]?({module=\w+}:)?{function=[A-Za-z_][\w.]{0,99}}(\+0x%x(/0x%x)?|( \(\S+\.[chS]:[\d?]+[^\[]*)| \S+\.[chS]:\d+)( \S+\.[chS]:\d+)?( ?\[{module=\w{1,60}}[\] ])?",
             ),
+            sized_frame: Format::new(
+                r"{unreliable=\? }?(:{module=\w+}:|\.|\b){function=[A-Za-z_][\w.]{0,99}}\+0x%x/0x%x( \S+\.[chS]:\d+)?( ?\[{module=\w{1,60}}[\] ])?",
+            ),
             pointer: Format::new(
-                r"^(RIP|EIP|IP|NIP|pc|PC is at|EIP is at|Krnl PSW) ?:? (\S*[:\]] ?|%x |\()*\.?{function=[A-Za-z_][\w.]{0,99}}(\+0x%x(/0x%x)?| \(?\S+\.[chS]:\S+)( \[{module=\w{1,60}}[\] ])?",
+                r"\b(RIP|EIP|IP|NIP|pc|PC is at|EIP is at|Krnl PSW) ?:? (\S*[:\]] ?|%x |\()*\.?{function=[A-Za-z_][\w.]{0,99}}(\+0x%x(/0x%x)?| \(?\S+\.[chS]:\S+)( \[{module=\w{1,60}}[\] ])?",
             ),
             details: Format::new(
-                r"^CPU: {cpu:d} (UID: %d )?PID: {pid:d} Comm: {task=\S{1,40}}|^Workqueue: %s {work:w}( \[{work_module:w}\])?|^CR2: {fault_address:x}$|^(rcu: )?{stalled_cpu:d}(-\S{3,4})?: \(|\(t={stall_jiffies:d} jiffies|detected by %d, t={stall_jiffies:d} jiffies",
+                r"\bCPU: {cpu:d} (UID: %d )?PID: {pid:d} Comm: {task=\S{1,40}}|\bWorkqueue: %s {work:w}( \[{work_module:w}\])?|\bCR2: {fault_address:x}$|^(rcu: )?{stalled_cpu:d}(-\S{3,4})?: \(|\(t={stall_jiffies:d} jiffies|detected by %d, t={stall_jiffies:d} jiffies",
             ),
             filler: Format::new(
                 r"^(Code|Modules linked in|Hardware name|Tainted|[A-Z][A-Z0-9]{1,4}|x\d+ ?|GPR\d+|task|#PF):|^PGD |^</?[A-Z]+>",
@@ -142,6 +157,8 @@ pub struct Trace {
     /// The instruction pointer, when the report gives one.
     pointer: Option<Frame>,
     frames: Vec<Frame>,
+    /// The latest frame was marked as a guess.
+    skipped_frame: bool,
     in_call_trace: bool,
     in_interrupt: bool,
     foreign_lines: u32,
@@ -157,6 +174,7 @@ impl Trace {
             facts,
             pointer,
             frames: Vec::new(),
+            skipped_frame: false,
             in_call_trace: false,
             in_interrupt: false,
             foreign_lines: 0,
@@ -181,16 +199,10 @@ impl Trace {
     }
 
     pub fn take(&mut self, text: &str, formats: &mut Formats) -> Step {
-        if text.starts_with("---[ end")
-            || text.starts_with("</TASK>")
-            || text.contains("[ cut here ]")
-        {
+        if text.contains("---[ end") || text.contains("</TASK>") || text.contains("[ cut here ]") {
             return Step::Ended;
         }
-        if text
-            .get(..10)
-            .is_some_and(|start| start.eq_ignore_ascii_case("call trace"))
-        {
+        if text.contains("Call Trace") || text.contains("Call trace") {
             if std::mem::replace(&mut self.in_call_trace, true) {
                 return Step::Ended;
             }
@@ -212,13 +224,19 @@ impl Trace {
     }
 
     fn take_content(&mut self, text: &str, formats: &mut Formats) -> bool {
-        self.in_interrupt |= text.starts_with("<IRQ>");
+        self.in_interrupt |= text.contains("<IRQ>");
         if let Some((_, facts)) = formats.pointer.find(text) {
             self.pointer = self.pointer.take().or_else(|| frame_of(&facts));
-        } else if let Some((_, facts)) = formats.frame.find(text) {
+        } else if let Some((_, facts)) = formats.find_frame(text) {
             if !facts.has("unreliable") && self.frames.len() < MAX_FRAMES {
                 self.frames.extend(frame_of(&facts));
             }
+            self.skipped_frame = facts.has("unreliable");
+        } else if let Some(module) = wrapped_module(text)
+            && !self.skipped_frame
+            && let Some(frame) = self.frames.last_mut().or(self.pointer.as_mut())
+        {
+            frame.module.get_or_insert(module.to_owned());
         } else if let Some((_, facts)) = formats.details.find(text) {
             facts
                 .iter()
@@ -315,6 +333,16 @@ impl Trace {
         }
         Some((kind, facts))
     }
+}
+
+/// The `[module]` that wrapping has parted from its frame.
+fn wrapped_module(text: &str) -> Option<&str> {
+    let (module, rest) = text.strip_prefix('[')?.split_once(']')?;
+    let is_name = module.len() <= 60
+        && module
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b == b'_');
+    (is_name && ["", " (unreliable)"].contains(&rest)).then_some(module)
 }
 
 fn frame_of(facts: &Facts) -> Option<Frame> {

@@ -13,6 +13,7 @@ use crate::trace::codes::mlx5_health;
 
 static HEALTH: Kind = Kind::new("mlx5-health", Layer::Adapter, health);
 static MLX5_TIMEOUT: Kind = Kind::new("mlx5-cmd-timeout", Layer::Adapter, mlx5_timeout);
+static MLX5_FAILED: Kind = Kind::new("mlx5-cmd-failed", Layer::Queue, mlx5_failed);
 static MLX4_TIMEOUT: Kind = Kind::new("mlx4-cmd-timeout", Layer::Adapter, mlx4_timeout);
 static MLX4_FAILED: Kind = Kind::new("mlx4-cmd-failed", Layer::Adapter, mlx4_failed);
 static CATASTROPHE: Kind = Kind::new("mlx4-catastrophic-error", Layer::Adapter, catastrophe);
@@ -38,6 +39,9 @@ pub static RULES: &[Rule] = &[
     detail(&UNREACHABLE, "65535.65535 fw_ver", r"(fw_ver|firmware version:) (65535\.65535\.65535|0xffffffff)").with("reads", "all ones"),
     detail(&UNREACHABLE, "buf[", r"buf\[00\]: {buf0=ffffffff}").on_rdma_device().with("reads", "all ones"),
     detail(&UNREACHABLE, "mlx5_", r"Waiting for FW \S+ timeout abort in %ds \(0xffffffff\)").with("reads", "all ones"),
+    event(&UNREACHABLE, "Fatal", r"(poll|print)_health:%d:\(pid %d\): Fatal error 1 detected").with("reads", "all ones"),
+    detail(&UNREACHABLE, "0xff", r"\b(synd 0xff:|hw_id 0xffffffff)").with("reads", "all ones"),
+    aside(&UNREACHABLE, "0xff", r"\b((assert_\S+|raw fw_ver) 0xffffffff|ext_syn[dc] 0xffff)\b"),
     context("firmware", r"firmware version: {fw_version=\d+\.\d+\.\d+}").on_rdma_device(),
 
     event(&HEALTH, "compromised", r"device's health compromised( - {reason=reached miss count})?"),
@@ -59,6 +63,8 @@ pub static RULES: &[Rule] = &[
     event(&MLX5_TIMEOUT, "mlx5_", r"{command:w}\({opcode:x}\) (canceled on out of queue timeout|timed? ?out while waiting for)").after_waiting(COMMAND_TIMEOUT_S),
     aside(&MLX5_TIMEOUT, "mlx5_", r"failed to allocate command entry"),
     detail(&MLX5_TIMEOUT, "arrived", r"Command completion arrived after timeout \(entry idx = {late_slot:d}\)"),
+
+    event(&MLX5_FAILED, "op_mod", r"{command=\w+|unknown command opcode}\({opcode:x}\) op_mod\(%x\) failed, status {fw_status_text=[\w \x28\x29]{1,40}?}\({fw_status=0x%x}\), syndrome \({syndrome:x}\)(, err\({errno:d}\))?"),
 
     event(&MLX4_TIMEOUT, "mlx4_ mthca", r"command {timed_out_command:x} (\(op=%x\) )?timed out").on_device().after_waiting(COMMAND_TIMEOUT_S),
     event(&MLX4_TIMEOUT, "mlx4_", r"mlx4_cmd_post:cmd_pending failed|Communication channel is not idle"),
@@ -105,7 +111,9 @@ pub fn firmware_steps(r: &mut Reading) {
 /// For a report of firmware trouble that only shows that the adapter cannot be read.
 fn cut_off(r: &mut Reading) {
     if r.near(&UNREACHABLE).is_some() {
-        r.layer = Layer::Aftermath;
+        (r.layer, r.secondary) = (Layer::Aftermath, true);
+    } else {
+        r.kind = UNREACHABLE.name;
     }
     r.blame(Unknown, Likely);
     r.note("The adapter does not answer on PCIe. Values of all ones are failed reads, not firmware syndromes.");
@@ -116,13 +124,9 @@ fn health(r: &mut Reading) {
     let adapters: HashSet<_> = r.facts.texts("pci").map(pci_slot).collect();
     r.derive("adapters", adapters.len().max(1));
     r.decode("sensor_text", "sensor", codes::mlx5_sensor);
-    let all_ones =
-        r.facts.number("synd") == Some(0xff) || r.facts.number("hw_id") == Some(0xffff_ffff);
-    if all_ones
-        || matches!(r.facts.number("sensor"), Some(1 | 2))
-        || r.near(&UNREACHABLE).is_some() && !r.facts.has("synd")
-    {
-        r.derive("all_ones", all_ones || r.facts.number("sensor") == Some(1));
+    let gone = r.near(&UNREACHABLE);
+    if (gone.is_some() || r.facts.number("sensor") == Some(2)) && !r.facts.has("synd") {
+        r.derive("all_ones", gone.is_some_and(|gone| gone.facts.has("reads")));
         r.say("{adapter|mlx5}: the health check cannot reach the adapter[: {sensor_text}]");
         return cut_off(r);
     }
@@ -140,6 +144,7 @@ fn health(r: &mut Reading) {
         .text("synd_text")
         .is_some_and(|text| text.contains("temperature"))
     {
+        r.derive("look_at", "cooling");
         r.look("Check the airflow over the adapter.");
     }
     r.look(
@@ -158,6 +163,39 @@ fn mlx5_timeout(r: &mut Reading) {
         "The firmware did not answer in time, which is 60 s unless it sets another limit. It is hung or overloaded."
     });
     firmware_steps(r);
+}
+
+fn mlx5_failed(r: &mut Reading) {
+    const RDMA_OBJECTS: [&str; 10] = [
+        "QP", "MKEY", "CQ", "SRQ", "DCT", "_PD", "UAR", "XRC", "ROCE", "MAD_IFC",
+    ];
+    r.say(
+        "{adapter|mlx5}: the firmware refused {command*}: {fw_status_text} (syndrome {syndrome})",
+    );
+    let is_for = |objects: &[&str]| {
+        r.facts
+            .texts("command")
+            .any(|command| objects.iter().any(|object| command.contains(object)))
+    };
+    let (is_rdma, is_routine) = (
+        is_for(&RDMA_OBJECTS),
+        is_for(&["ACCESS_REG", "QUERY_", "FLOW_"]),
+    );
+    // An internal error, a bad state of the system, and firmware that is not ready.
+    if matches!(r.facts.number("fw_status"), Some(0x1 | 0x4 | 0x7)) && !is_routine {
+        r.layer = Layer::Adapter;
+        r.blame(Cause, Likely);
+        return firmware_steps(r);
+    } else if is_routine && !is_rdma {
+        r.note("The firmware answered, so it runs. It refuses to read or set what it lacks or restricts, as when a monitor asks.");
+        return r.dismiss();
+    } else if !is_rdma && r.near(&PROBE).is_none() {
+        r.concern = Concern::Unknown;
+    }
+    r.note("The firmware answered, and refused. Only the vendor can read the syndrome; a limit or a bad parameter is the usual reason.");
+    r.look(
+        "Compare the driver's and firmware's versions with the vendor's list of supported pairs.",
+    );
 }
 
 fn mlx4_timeout(r: &mut Reading) {
@@ -238,7 +276,7 @@ fn probe(r: &mut Reading) {
     if let Some(adapter) = r.boot.adapter(&r.facts) {
         r.facts.adopt("failed_step", adapter);
     }
-    r.say("{driver}'s probe[ of {pci*}] failed[ with {error}][ at \"{failed_step}\"][: the firmware stayed {fw_state}]");
+    r.say("{driver|the driver}'s probe[ of {pci*}][ of {ibdev}] failed[ with {error}][ at \"{failed_step}\"][: the firmware stayed {fw_state}]");
     if !device::names_rdma_device(&r.facts) {
         return another_device(r);
     }
@@ -258,8 +296,8 @@ fn probe(r: &mut Reading) {
 }
 
 fn another_device(r: &mut Reading) {
-    (r.concern, r.layer) = (Concern::Other, Layer::Minor);
-    r.blame(NotInvolved, Certain);
+    r.dismiss();
+    r.confidence = Certain;
 }
 
 fn unreachable(r: &mut Reading) {

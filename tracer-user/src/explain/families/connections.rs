@@ -5,7 +5,7 @@ use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 
-static CONNECT: Kind = Kind::new("rdma-connect-failed", Layer::Connection, connect);
+pub static CONNECT: Kind = Kind::new("rdma-connect-failed", Layer::Connection, connect);
 static CM: Kind = Kind::new("ib-cm-error", Layer::Connection, cm);
 
 const STALE_CONNECTION: i64 = 10;
@@ -27,6 +27,10 @@ pub static RULES: &[Rule] = &[
     event(&CONNECT, "iser", r"{ulp=isert?}: .{0,40}(Connection rejected: {reject_text:t}|(addr|route|connect) (error|failed)|failure (connecting|resolving))"),
     event(&CONNECT, "rpcrdma", r"{ulp=rpcrdma}: connection to {peer=\S+} (rejected: {reject_text:t}|closed \(-(111|113|101|110)\))"),
     event(&CONNECT, "RDS/", r"{ulp=RDS}/(IB|RDMA): .{0,80}(rejected|[Cc]onnect failed)"),
+    event(&CONNECT, "rtrs_", r"{ulp=rtrs}_client\b.{0,120}(CM (event: |error \(CM event: ){cm_event=(address|route|connect) error|unreachable}, (status|err): {errno:d}|init_conns\(\) failed: err={errno:d})"),
+    event(&CONNECT, "smb_direct:", r"{ulp=ksmbd}: smb_direct: (error at rdma_accept|Can't (accept RDMA client|negotiate|create RDMA QP)): {errno:d}"),
+    event(&CONNECT, "rdma_", r"{step=rdma_(resolve_addr|resolve_route|connect)}\(\) failed (with )?{errno:d}"),
+    event(&CONNECT, "beegfs", r"{ulp=beegfs}.{0,100}Connect failed: (\S+@)?{peer=\d+\.[\d.]+}\S* \(protocol: RDMA"),
     event(&CONNECT, "multicast", r"{netdev:w}: (sendonly )?{step=multicast join} failed for {group=\S+}, status {errno:d}"),
 
     event(&CM, "ib_cm:", r"ib_cm: Couldn't retrieve pkey for incoming request( \(port {port:d}, pkey index {pkey_index:d}\)\.? {errno:d})?"),
@@ -37,20 +41,20 @@ pub static RULES: &[Rule] = &[
 
 fn connect(r: &mut Reading) {
     r.decode("reject_text", "reject_status", codes::cm_reject);
-    let who = ["controller", "netdev", "ulp"]
-        .iter()
-        .find_map(|name| r.facts.text(name))
-        .unwrap_or("a consumer")
-        .to_owned();
+    r.waits_on_peer = !r.facts.has("group");
     let what = if r.facts.is("step", "multicast join") {
         "joining a multicast group"
     } else {
         "an RDMA connection"
     };
     r.say(&format!(
-        "{who}: {what}[ to {{peer*}}] failed[ with {{error}}][, rejected: {{reject_text}}]"
+        "{{consumer}}: {what}[ to {{far_end}}] failed[ with {{error}}][: {{error_text}}][: {{cm_event}}][, rejected: {{reject_text}}]"
     ));
-    if r.facts.has("reject_status") || r.facts.has("reject_text") || r.facts.has("reject_reason") {
+    if r.facts.has("reject_status")
+        || r.facts.has("reject_text")
+        || r.facts.has("reject_reason")
+        || r.facts.is("cm_event", "REJECTED")
+    {
         // A stale connection is one that this node lost without a word, as in a reset.
         r.peer_answered = r.facts.number("reject_status") != Some(STALE_CONNECTION);
         r.blame(Victim, Likely);

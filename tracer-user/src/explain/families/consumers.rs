@@ -1,4 +1,4 @@
-//! Storage above RDMA, other than Lustre and NVMe: SRP, iSCSI, NFS and the block layer.
+//! Storage above RDMA, other than Lustre and NVMe: SRP, iSCSI, NFS, BeeGFS, RTRS, SMC and the block layer.
 
 use crate::explain::diagnose::reading::{Concern, Reading};
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
@@ -7,6 +7,9 @@ use crate::explain::rule::{Action, Kind, Layer, Rule, aside, context, detail, ec
 static SRP: Kind = Kind::new("srp-error-recovery", Layer::Consumer, srp);
 static ISCSI: Kind = Kind::new("iscsi-conn-error", Layer::Consumer, iscsi);
 static NFS: Kind = Kind::new("nfs-not-responding", Layer::Consumer, nfs);
+static BEEGFS: Kind = Kind::new("beegfs-comm-error", Layer::Consumer, beegfs);
+static RTRS: Kind = Kind::new("rtrs-path-error", Layer::Consumer, rtrs);
+static SMC: Kind = Kind::new("smc-link-down", Layer::Consumer, smc);
 static BLOCK: Kind = Kind::new("block-io-error", Layer::Aftermath, block);
 
 #[rustfmt::skip]
@@ -27,6 +30,14 @@ pub static RULES: &[Rule] = &[
     aside(&NFS, "nfs:", r"nfs: server %s {outcome=OK}"),
     context("rpcrdma", r"{nfs_transport=rpcrdma}: (removing device {ibdev:w} for|connection to) {peer=[\w.:-]{1,60}}( on {ibdev:w})?"),
     context("xs_tcp_", r"^(RPC: )?xs_{nfs_over=tcp}_\w+: "),
+
+    event(&BEEGFS, "beegfs", r"beegfs.{0,120}?Communication error( in \w+ stage)?[.:] Node: (beegfs-\w+ )?{peer=[\w.-]*\w}"),
+    echo(&BEEGFS, "beegfs", r"beegfs.{0,120}?(Failed to send message to|Receive failed from:?|Unable to connect to( server)?:|Connect failed on all available routes:) (beegfs-\w+ )?{peer=[\w.-]*\w}"),
+    detail(&BEEGFS, "beegfs", r"beegfs.{0,120}?(SocketError|Send error)\. ErrCode: {errno:d}"),
+    context("(protocol:", r"Connected: .{0,120}\(protocol: {beegfs_transport=RDMA|TCP}"),
+    event(&RTRS, "rtrs_", r"{ulp=rtrs}_\w+\b.{0,120}?({problem=HB missed max reached|HB err handler|HB send failed}|{problem=(IO \w+|Write|Read) request failed}: error={errno:d})"),
+    event(&SMC, "SMC-R", r"smc: SMC-R lg .{0,40}{problem=LLC protocol violation}"),
+    event(&SMC, "SMC-R", r"smc: SMC-R lg .{0,40}{problem=link removed}: .{0,60}ibdev {ibdev:w}, ibport {port:d}"),
     context("ibdev", r"smc: .{0,80}ibdev {ibdev:w}"),
 
     event(&BLOCK, "sector", r"{block_error=(I/O|(recoverable|critical) \w+( \w+)?|timeout)} error, dev {block_device:w}, sector {sector:d}"),
@@ -63,6 +74,7 @@ fn iscsi(r: &mut Reading) {
 
 fn nfs(r: &mut Reading) {
     r.say("NFS server {peer*} did not respond[, and later was {outcome}]");
+    r.waits_on_peer = true;
     if r.boot.general.has("nfs_transport")
         || r.episode().any(|other| other.facts.is("ulp", "rpcrdma"))
     {
@@ -77,6 +89,43 @@ fn nfs(r: &mut Reading) {
         r.look("Look for proto=rdma: grep nfs /proc/mounts");
     }
     r.look("Read the server's log at that time.");
+}
+
+fn beegfs(r: &mut Reading) {
+    r.say("BeeGFS could not talk to {peer*|a server}[: {error}]");
+    r.waits_on_peer = true;
+    let transports = &r.boot.general;
+    if transports.is("beegfs_transport", "RDMA")
+        || r.episode().any(|other| other.facts.is("ulp", "beegfs"))
+    {
+        r.note(
+            "BeeGFS uses RDMA here. The server, the path and this node's adapter are all possible.",
+        );
+    } else if transports.has("beegfs_transport") {
+        r.concern = Concern::Other;
+        r.blame(NotInvolved, Likely);
+        r.note("The only BeeGFS connections in the log run over TCP.");
+    } else {
+        r.concern = Concern::Unknown;
+        r.note("No line shows whether BeeGFS runs over TCP or over RDMA.");
+        r.look("See which it is: beegfs-net");
+    }
+    r.look("Read the server's log at that time.");
+}
+
+fn rtrs(r: &mut Reading) {
+    r.say("an RTRS path failed: {problem*}[, {error}]");
+    r.note("The server, the path and this node's adapter are all possible.");
+    r.look("Read the server's log at that time.");
+}
+
+fn smc(r: &mut Reading) {
+    r.say("an SMC-R link[ on {ibdev}] ended: {problem*}");
+    if !r.facts.is("problem", "LLC protocol violation") {
+        r.concern = Concern::Unknown;
+        r.note("A link is removed when it fails, and also when its peer closes it.");
+    }
+    r.look("Read the peer's log at that time.");
 }
 
 fn block(r: &mut Reading) {

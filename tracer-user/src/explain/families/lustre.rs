@@ -46,10 +46,11 @@ pub static RULES: &[Rule] = &[
     event(&RPC, "LustreError", r"{function=\w+}\(\)\) @@@ {problem=(network error|timeout) on bulk \w+}"),
     event(&RPC, "LustreError", concat!(r"({function=\w+}\(\)\) )?(MGC", nid!(), r": )?({problem=failed processing log}.{0,20}?|{problem=Confi?guration from log} %s failed.{0,20}?|The configuration from log %s failed \(|(llite: )?{problem=Unable to mount}.{0,60}?){errno:e}")),
     event(&RPC, "LNet", concat!(r"{function=lnet_\w+|ksocknal_\w+}\(\)\) .{0,80}?\b", nid!(), r"\)?.{0,40}?({problem=recovery} failed with {errno:d}|timed out)")),
-    context("LNet", r"Added LNI \d[\d.]*@{lnet_network=[a-z2]*[a-z]}"),
+    context("LNet", r"Added LNI {address=\d[\d.]*}@{lnet_network=[a-z2]*[a-z]}"),
 ];
 
 fn peer_steps(r: &mut Reading) {
+    r.waits_on_peer = true;
     if r.facts.all("peer").count() > 2 {
         r.note("Several peers failed together. That points at this node or its link, or at what those peers share.");
     } else {

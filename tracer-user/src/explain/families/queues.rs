@@ -5,11 +5,11 @@ use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::rule::{Kind, Layer, Rule, aside, detail, echo, event};
 
-static POST_SEND: Kind = Kind::new("post-send-failed", Layer::Queue, post_send);
-static POST_RECV: Kind = Kind::new("post-recv-failed", Layer::Queue, post_recv);
-static CQ_OVERRUN: Kind = Kind::new("cq-overrun", Layer::Queue, cq_overrun);
-static QP_ASYNC: Kind = Kind::new("qp-async-error", Layer::Queue, qp_async);
-static QP_MODIFY: Kind = Kind::new("qp-modify-failed", Layer::Queue, qp_modify);
+pub static POST_SEND: Kind = Kind::new("post-send-failed", Layer::Queue, post_send);
+pub static POST_RECV: Kind = Kind::new("post-recv-failed", Layer::Queue, post_recv);
+pub static CQ_OVERRUN: Kind = Kind::new("cq-overrun", Layer::Queue, cq_overrun);
+pub static QP_ASYNC: Kind = Kind::new("qp-async-error", Layer::Queue, qp_async);
+pub static QP_MODIFY: Kind = Kind::new("qp-modify-failed", Layer::Queue, qp_modify);
 
 #[rustfmt::skip]
 pub static RULES: &[Rule] = &[
@@ -23,10 +23,16 @@ pub static RULES: &[Rule] = &[
     event(&POST_SEND, "nvmet_rdma", r"{ulp=nvmet_rdma}: sending cmd response failed"),
     event(&POST_RECV, "nvmet_rdma", r"{ulp=nvmet_rdma}: post_recv cmd failed"),
     event(&POST_SEND, "post_send", r"{netdev:w}: (IPoIB/CM: ?)?post_send(_rss)? failed(, error {errno:d})?").on_rdma_device(),
+    // As people quote it, without its interface.
+    event(&POST_SEND, "post_send", r#"(^|")post_send failed\W*$|"post_send failed""#).with("ulp", "ib_ipoib"),
+    event(&POST_SEND, "smb_direct:", r"{ulp=ksmbd}: smb_direct: failed to post send( wr for RDMA R/W)?: {errno:d}"),
+    event(&POST_RECV, "smb_direct:", r"{ulp=ksmbd}: smb_direct: Can't post recv: {errno:d}"),
+    event(&POST_SEND, "beegfs:", r"{ulp=beegfs}: .{0,100}ib_post_send(\(\))? failed\. ErrCode: {errno:d}"),
+    event(&POST_RECV, "beegfs:", r"{ulp=beegfs}: .{0,100}ib_post_recv failed\. ErrCode: {errno:d}"),
     event(&POST_RECV, "buf", r"{netdev:w}: (ipoib_\w*post_receive\w*|post (srq|recv)|receive) failed for buf %d( \({errno:d}\))?"),
     event(&POST_SEND, "ib_srp", r"{ulp=ib_srp}: Send failed"),
     event(&POST_RECV, "ib_srp", r"{ulp=ib_srp}: Recv failed with error code {errno:d}"),
-    event(&POST_SEND, "ib_post_send", r"({ulp=isert?|ib_srpt|RDS/IB|rpcrdma|svcrdma|ib_mad}\b.{0,40})?ib_post_send(\(\))?( for \w+| to \S+)? (failed|returned)(,? ret[:=]? ?|: | with (ret: )?| ){errno:e}"),
+    event(&POST_SEND, "ib_post_send", r"({ulp=isert?|ib_srpt|RDS/IB|rpcrdma|svcrdma|ib_mad}\b.{0,40})?ib_post_send(\(\))?( for \w+| to \S+)? (failed|returned)(,? ret[:=]? ?| rc=|: | with (ret: )?| ){errno:e}"),
     event(&POST_RECV, "ib_post_recv", r"({ulp=isert?|ib_srpt|rpcrdma|svcrdma|ib_mad}\b.{0,40})?ib_post_recv(\(\))?( login)? (failed|returned)(,? ret[:=]? ?|: | with (ret: )?| ){errno:e}"),
     event(&POST_SEND, "rpcrdma", r"{ulp=rpcrdma}: (RDMA Send|FRMR (registration|invalidate)) ib_post_send (failed|returned) {errno:d}"),
     event(&POST_SEND, "svcrdma", r"{ulp=svcrdma}: failed to post (Send|Read|Write) (WR|chunk) \({errno:d}\)"),
@@ -72,16 +78,12 @@ fn post_recv(r: &mut Reading) {
 }
 
 fn refused(r: &mut Reading, side: &str) {
-    let who = ["controller", "netdev", "ulp"]
-        .iter()
-        .find_map(|name| r.facts.text(name))
-        .unwrap_or("a consumer")
-        .to_owned();
-    let errno = r.facts.number("errno");
+    // The kernel's are negative, and libibverbs' positive.
+    let errno = r.facts.number("errno").map(|errno| -errno.saturating_abs());
     if errno == Some(ENOMEM) || r.facts.is("queue", "full") {
         r.derive("queue_full", true);
         r.say(&format!(
-            "the {side} queue of {who}[ on {{ibdev}}] was full[: posting failed with {{error}}]"
+            "the {side} queue of {{consumer}} was full[: posting failed with {{error}}]"
         ));
         r.blame(Victim, Possible);
         r.note("Here {errno} means that the queue had no free slot. It does not mean that memory ran out.");
@@ -94,7 +96,7 @@ fn refused(r: &mut Reading, side: &str) {
         }
     } else {
         r.say(&format!(
-            "{who}: posting a {side}[ on {{ibdev}}] failed[ with {{error}}]"
+            "{{consumer}}: posting a {side} failed[ with {{error}}]"
         ));
         r.note(match errno {
             Some(-5) => "The drivers return -5 once the adapter is in its error state. Look for what put it there.",
@@ -121,8 +123,12 @@ fn qp_async(r: &mut Reading) {
 }
 
 fn qp_modify(r: &mut Reading) {
-    r.say("{device|an adapter}: a queue pair could not change state[ to {qp_state*}][ in {command*}][: {error}]");
-    if matches!(r.facts.number("errno"), Some(-110 | -16 | -5)) {
+    r.say("{device|an adapter}: a queue pair could not change state[ to {qp_state*}][ in {command*}][: {error}][: {error_text}]");
+    r.waits_on_peer = r.facts.has("remote_gid");
+    if r.facts.is("error_text", "Connection timed out") {
+        r.note("On RoCE, the kernel looks up the peer's MAC address at this step, and this is how an unanswered look-up ends.");
+        r.look("Check that both ends use a GID of the same network, and that the peer answers at that address[: ping {remote_gid}]");
+    } else if matches!(r.facts.number("errno"), Some(-110 | -16 | -5)) {
         r.blame(Cause, Likely);
         r.note("A change of state is a firmware command, and {error} means that the firmware did not carry it out.");
         super::adapter::firmware_steps(r);

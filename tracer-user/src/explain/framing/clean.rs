@@ -12,12 +12,12 @@ static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
     .expect("the pattern is valid")
 });
 
-/// Whether a search for ASCII words can run on the line as it is.
+/// Whether no colour code or invisible character (U+00AD, U+20xx) can stand inside a word.
 pub fn is_plain(line: &[u8]) -> bool {
     // No early exit, so that this vectorizes.
-    !line
-        .iter()
-        .fold(false, |odd, byte| odd | matches!(byte, 0 | 0x1b | 0x80..))
+    !line.iter().fold(false, |odd, byte| {
+        odd | matches!(byte, 0 | 0x1b | 0x80 | 0xad)
+    })
 }
 
 /// Returns the line's words with one space between them.
@@ -29,23 +29,17 @@ pub fn clean(line: &[u8]) -> String {
     {
         return squeeze(text);
     }
-    let mut text = String::with_capacity(line.len());
-    for chunk in line.utf8_chunks() {
-        text.push_str(chunk.valid());
-        // A lone 0xa0 is Latin-1's no-break space. Other stray bytes are line noise.
-        if chunk.invalid() == [0xa0] {
-            text.push(' ');
-        }
-    }
-    let mut text = ESCAPE.replace_all(&text, "").into_owned();
+    let mut text = ESCAPE
+        .replace_all(&String::from_utf8_lossy(line), "")
+        .into_owned();
     for escaped_space in ["#011", "#012", "#015", r"\x09", r"\x0a", "^M"] {
         if text.contains(escaped_space) {
             text = text.replace(escaped_space, " ");
         }
     }
     let visible = text.chars().filter_map(|c| match c {
-        _ if c.is_whitespace() => Some(' '),
-        '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{ad}' | '\u{fffd}' => None,
+        _ if c.is_whitespace() || c == char::REPLACEMENT_CHARACTER => Some(' '),
+        '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{ad}' => None,
         '\u{2018}' | '\u{2019}' => Some('\''),
         '\u{201c}' | '\u{201d}' => Some('"'),
         '\u{2010}'..='\u{2013}' | '\u{2212}' => Some('-'),

@@ -1,16 +1,21 @@
-//! Turns the lines of a log, in whatever form, into kernel messages.
+//! Turns the lines of a log, in whatever form, into messages.
 //!
 //! Most lines of a large log hold none of the rules' anchor words. They cost one search and are
 //! never parsed.
 
 mod clean;
+mod entry;
+mod floods;
 mod input;
-mod journal;
+mod jobs;
 mod prefix;
+mod sections;
 mod stamp;
 mod wrap;
 
 use std::collections::VecDeque;
+
+use regex::{Regex, RegexBuilder};
 
 pub use clean::clean;
 pub use input::{Input, MAX_LINE_BYTES, Raw};
@@ -18,14 +23,39 @@ pub use stamp::{DAY, Stamp};
 
 use super::events::EventLog;
 use super::matcher::Matcher;
+use entry::{Entries, Entry, Taken};
+use floods::Floods;
 use prefix::Prefixes;
+use sections::Sections;
 use wrap::MAX_WRAPPED_LINES;
 
-/// What `clush -b` and `dshbak` put above and below a host's name.
-pub const HOST_RULE: &str = "---------------";
-/// The first lines are always parsed, to learn whether this is `dmesg -H`.
+/// The first lines are always parsed, to learn what kind of log this is.
 const OPENING_LINES: u64 = 8;
 const TERMINAL_WIDTHS: [usize; 2] = [80, 132];
+
+/// What makes a line matter to framing: a host's heading, or a message in the form of an array.
+pub fn anchors() -> impl Iterator<Item = &'static str> {
+    sections::ANCHORS.into_iter().chain(["\"MESSAGE\":["])
+}
+
+fn pattern(text: &str) -> Regex {
+    // ASCII classes keep the automata small.
+    let ascii = text.replace(r"\w", "[[:word:]]").replace(r"\d", "[0-9]");
+    RegexBuilder::new(&ascii)
+        .build()
+        .expect("the pattern is valid")
+}
+
+/// Who printed a message, as far as its prefix shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    #[default]
+    Unknown,
+    Job,
+    /// The system's log says that it was not the kernel.
+    Program,
+    Kernel,
+}
 
 /// One message, or one line of a wrapped message.
 #[derive(Clone, Debug, Default)]
@@ -34,17 +64,19 @@ pub struct Message {
     /// How many lines it was put together from.
     pub lines: u64,
     pub host: Option<String>,
+    pub rank: Option<u32>,
     pub stamp: Stamp,
     pub boot_id: Option<u128>,
     /// It has a logger's prefix, so it is neither prose nor the rest of another line.
     pub framed: bool,
-    /// A program logged it, not the kernel.
-    pub from_program: bool,
+    pub source: Source,
     pub text: String,
 }
 
 struct Line {
     message: Message,
+    /// As it was read, if it may be one of a flood.
+    raw: Option<Vec<u8>>,
     /// The length that a mail program would have judged it by.
     width: usize,
     /// It ends at what seems to be a terminal's last column, perhaps inside a word.
@@ -52,13 +84,19 @@ struct Line {
     anchored: bool,
 }
 
-#[derive(Default)]
-pub struct Framer {
+pub struct Framer<'a> {
+    matcher: &'a mut Matcher,
+    log: &'a mut EventLog,
     /// Lines met so far, and how many of them were not blank or were too long.
     number: u64,
     pub filled: u64,
     pub too_long: u64,
     prefixes: Prefixes,
+    entries: Entries,
+    sections: Sections,
+    floods: Floods,
+    /// The line before was one of a flood, so this one may well be too.
+    is_in_flood: bool,
     /// Parsed lines that wait to see whether the next line continues them.
     waiting: VecDeque<Line>,
     /// The last unparsed lines by number, which may turn out to begin a wrapped message.
@@ -68,82 +106,149 @@ pub struct Framer {
     relative_times: bool,
     /// The longest line parsed. A second one as long shows the width of a terminal.
     widest: usize,
-    indented_json: Vec<u8>,
-    /// The line of the last rule of dashes, the name below it, and the host whose section this is.
-    rule_line: Option<u64>,
-    heading: Option<String>,
-    section_host: Option<String>,
 }
 
-impl Framer {
-    pub fn push(&mut self, raw: Raw, matcher: &mut Matcher, log: &mut EventLog) {
-        self.number += 1;
-        let Raw::Line(raw) = raw else {
+impl<'a> Framer<'a> {
+    pub fn new(matcher: &'a mut Matcher, log: &'a mut EventLog) -> Self {
+        Self {
+            matcher,
+            log,
+            number: 0,
+            filled: 0,
+            too_long: 0,
+            prefixes: Prefixes::default(),
+            entries: Entries::default(),
+            sections: Sections::default(),
+            floods: Floods::default(),
+            is_in_flood: false,
+            waiting: VecDeque::new(),
+            passed: Default::default(),
+            last_parsed: 0,
+            relative_times: false,
+            widest: 0,
+        }
+    }
+
+    pub fn push(&mut self, raw: Raw) {
+        let Raw::Line { text: raw, is_new } = raw else {
+            self.number += 1;
             self.too_long += 1;
             return;
         };
-        if raw.trim_ascii_start().is_empty() {
+        self.number += u64::from(is_new);
+        if raw
+            .iter()
+            .all(|byte| *byte == 0 || byte.is_ascii_whitespace())
+        {
+            if is_new {
+                self.close_entry();
+            }
             return;
         }
-        if !self.indented_json.is_empty() || raw.trim_ascii_end() == b"{" {
-            return self.push_indented_json(raw, matcher, log);
-        }
-        self.push_line(raw, matcher, log);
-    }
-
-    fn push_indented_json(&mut self, raw: &[u8], matcher: &mut Matcher, log: &mut EventLog) {
-        let is_field = raw
-            .trim_ascii_start()
-            .first()
-            .is_some_and(|byte| b"\"]0123456789".contains(byte));
-        let is_brace = matches!(raw.trim_ascii_end(), b"{" | b"}");
-        if !is_field && !is_brace || self.indented_json.len() > MAX_LINE_BYTES {
-            self.indented_json.clear();
-            return self.push_line(raw, matcher, log);
-        }
-        self.indented_json.extend_from_slice(raw);
-        if raw.starts_with(b"}") {
-            let entry = std::mem::take(&mut self.indented_json);
-            self.push_line(&entry, matcher, log);
-        }
-    }
-
-    fn push_line(&mut self, raw: &[u8], matcher: &mut Matcher, log: &mut EventLog) {
         self.filled += 1;
-        let anchored = matcher.has_anchor(raw)
-            || !clean::is_plain(raw) && matcher.has_anchor(clean(raw).as_bytes());
-        if !anchored && !self.wants_every_line(log) {
+        let tried_flood = self.is_in_flood;
+        if tried_flood && self.count_as_flood(raw) {
+            return;
+        }
+        let may_matter = self.matcher.may_matter(raw);
+        if may_matter && !tried_flood && self.count_as_flood(raw) {
+            return;
+        }
+        let anchored = may_matter && self.matcher.matters(raw)
+            || !clean::is_plain(raw) && self.matcher.matters(clean(raw).as_bytes());
+        if !anchored && !self.wants_every_line() && !self.entries.wants(raw) {
             let (number, text) = &mut self.passed[self.number as usize % MAX_WRAPPED_LINES];
             *number = self.number;
             text.clear();
             text.extend_from_slice(raw);
-            return;
+        } else {
+            self.parse_in_full(raw, anchored);
+        }
+    }
+
+    fn wants_every_line(&self) -> bool {
+        self.relative_times
+            || self.filled <= OPENING_LINES
+            || self.log.expects_more(self.number)
+            || self.sections.is_in_heading(self.number)
+            || self.waiting.iter().any(|line| line.anchored)
+    }
+
+    fn count_as_flood(&mut self, raw: &[u8]) -> bool {
+        let is_free = !self.relative_times && !self.log.expects_more(self.number);
+        let recalled = is_free.then(|| self.floods.recall(raw)).flatten();
+        self.is_in_flood = recalled.is_some_and(|(effect, stamp)| {
+            self.release_all();
+            !self.log.expects_more(self.number) && self.log.repeat(effect, self.number, &stamp)
+        });
+        if self.is_in_flood {
+            self.last_parsed = self.number;
+        }
+        self.is_in_flood
+    }
+
+    fn parse_in_full(&mut self, raw: &[u8], anchored: bool) {
+        let text = String::from_utf8_lossy(raw);
+        if self.sections.read_ansible(&text) {
+            self.floods.forget();
+        }
+        if let Taken::Fields(entries) = self.entries.take(&text, self.filled <= OPENING_LINES) {
+            self.filled -= 1;
+            self.last_parsed = self.number;
+            return entries
+                .into_iter()
+                .for_each(|entry| self.queue_entry(entry));
         }
         let line = self.parse(raw, self.number, anchored);
         if !line.message.framed {
             self.recall_passed_lines();
         }
         self.last_parsed = self.number;
-        self.note_section(&line.message);
-        self.waiting.push_back(line);
-        while wrap::is_complete(&self.waiting) {
-            self.release(matcher, log);
+        if self.sections.read_clush(&line.message) {
+            self.release_all();
+            self.floods.forget();
+        }
+        self.queue(line);
+    }
+
+    fn close_entry(&mut self) {
+        let entry = self.entries.close();
+        self.queue_entry(entry);
+    }
+
+    fn queue_entry(&mut self, entry: Entry) {
+        for text in entry.text.lines().filter(|text| !text.trim().is_empty()) {
+            self.filled += 1;
+            let frame = Message {
+                framed: entry.frame.source != Source::Unknown,
+                ..entry.frame.clone()
+            };
+            let mut message = self.prefixes.split(clean(text.as_bytes()), frame);
+            message.framed = true;
+            let message = self.place(message, self.number);
+            self.queue(Line {
+                message,
+                raw: None,
+                width: 0,
+                cut: false,
+                anchored: false,
+            });
         }
     }
 
-    fn wants_every_line(&self, log: &EventLog) -> bool {
-        self.relative_times
-            || self.number <= OPENING_LINES
-            || log.expects_more(self.number)
-            || self.waiting.iter().any(|line| line.anchored)
+    fn queue(&mut self, line: Line) {
+        self.waiting.push_back(line);
+        while wrap::is_complete(&self.waiting) {
+            self.release();
+        }
     }
 
     fn recall_passed_lines(&mut self) {
-        for number in self
+        let first = self
             .number
             .saturating_sub(MAX_WRAPPED_LINES as u64)
-            .max(self.last_parsed + 1)..self.number
-        {
+            .max(self.last_parsed + 1);
+        for number in first..self.number {
             let (passed, raw) =
                 std::mem::take(&mut self.passed[number as usize % MAX_WRAPPED_LINES]);
             if passed == number {
@@ -153,55 +258,61 @@ impl Framer {
         }
     }
 
-    fn parse(&mut self, raw: &[u8], number: u64, anchored: bool) -> Line {
-        let mut message = journal::parse(raw).unwrap_or_else(|| self.prefixes.split(clean(raw)));
+    fn place(&mut self, mut message: Message, number: u64) -> Message {
         (message.line, message.lines) = (number, 1);
+        self.prefixes.learn(&message);
+        if self.sections.host.is_some() {
+            message.host.clone_from(&self.sections.host);
+        }
+        self.relative_times |= message.stamp.is_relative();
+        self.log.is_system_log |= message.source >= Source::Program;
+        message
+    }
+
+    fn parse(&mut self, raw: &[u8], number: u64, anchored: bool) -> Line {
+        let message = self.prefixes.split(clean(raw), Message::default());
+        let mut message = self.place(message, number);
         // /dev/kmsg puts a record's properties on lines of their own.
         if raw.starts_with(b" SUBSYSTEM=") || raw.starts_with(b" DEVICE=") {
             message.text.clear();
         }
-        if self.section_host.is_some() {
-            message.host.clone_from(&self.section_host);
-        }
-        self.relative_times |= message.stamp.delta.or(message.stamp.minute).is_some();
-        let width = raw.strip_suffix(b"\r").unwrap_or(raw).len();
+        let width = raw.len();
         let at_edge =
             TERMINAL_WIDTHS.contains(&width) || width == self.widest && width > TERMINAL_WIDTHS[0];
         self.widest = self.widest.max(width);
         Line {
             message,
+            raw: (anchored && !self.relative_times).then(|| raw.to_vec()),
             width,
             cut: at_edge && raw[width - 1] != b' ',
             anchored,
         }
     }
 
-    fn note_section(&mut self, message: &Message) {
-        let below_rule = self.rule_line.map(|rule| message.line - rule);
-        if message.text.starts_with(HOST_RULE) && message.text.len() <= HOST_RULE.len() + 1 {
-            match self.heading.take() {
-                Some(host) if below_rule == Some(2) => {
-                    (self.section_host, self.rule_line) = (Some(host), None)
-                }
-                _ => self.rule_line = Some(message.line),
-            }
-        } else if below_rule == Some(1) && !message.framed {
-            // clush adds the number of hosts: "node[1-4] (4)".
-            let (name, rest) = stamp::word(&message.text);
-            self.heading = (name.len() < 256 && (rest.is_empty() || rest.starts_with('(')))
-                .then(|| name.to_owned());
+    fn release(&mut self) {
+        let raw = self.waiting.front_mut().and_then(|line| line.raw.take());
+        let Some(message) = wrap::take_message(&mut self.waiting, self.matcher) else {
+            return;
+        };
+        let effect = self.log.record(&message, self.matcher);
+        if let Some((effect, raw)) = effect.zip(raw).filter(|_| message.lines == 1) {
+            self.floods
+                .learn((&raw, &message.stamp), (effect, self.log), |raw| {
+                    let message = self.prefixes.split(clean(raw), Message::default());
+                    let found = self.matcher.find_from(message.source, &message.text);
+                    (message, found)
+                });
         }
     }
 
-    fn release(&mut self, matcher: &mut Matcher, log: &mut EventLog) {
-        if let Some(message) = wrap::take_message(&mut self.waiting, matcher) {
-            log.record(&message, matcher);
-        }
-    }
-
-    pub fn finish(&mut self, matcher: &mut Matcher, log: &mut EventLog) {
+    fn release_all(&mut self) {
         while !self.waiting.is_empty() {
-            self.release(matcher, log);
+            self.release();
         }
+    }
+
+    pub fn finish(&mut self) {
+        self.close_entry();
+        self.release_all();
     }
 }

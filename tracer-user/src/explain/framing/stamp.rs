@@ -1,20 +1,29 @@
 //! The ways that tools write a time before a message.
 
-const MONTHS: [&str; 12] = [
-    "Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec",
-];
-const WEEKDAYS: [&str; 7] = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"];
+use jiff::civil::{Date, DateTime, date};
+use jiff::fmt::strtime::BrokenDownTime;
+use jiff::tz::TimeZone;
+
 pub const DAY: f64 = 86_400.0;
-/// Stands in where a date has no year. It is a leap year, so every date exists.
-const ANY_YEAR: u32 = 2000;
+/// Syslog gives no year, so every date is put in this one. It is a leap year, so every date exists.
+const NEW_YEAR: Date = date(2000, 1, 1);
 /// No node has been up for 30 years, so a larger number is a Unix time.
 const UNIX_TIMES_FROM: f64 = 1e9;
+
+/// How each month's name begins in the languages of Europe. Others write a number.
+#[rustfmt::skip]
+const MONTHS: [&str; 12] = [
+    "jan ene gen sty led янв oca tammi", "feb fév fev lut úno фев şub helmi", "mar mär mrt bře мар maalis",
+    "apr avr abr kwi dub апр nis huhti", "may mai mag mei maj kvě ма touko", "jun juin giu cze čen июн haz kesä",
+    "jul juil lug lip čec июл tem heinä", "aug aoû ago sie srp авг ağu elo", "sep set wrz zář сен eyl syys",
+    "oct okt ott out paź říj окт eki loka", "nov lis ноя kas", "dec dez déc dic des gru pro дек ara joulu",
+];
 
 /// When a line was printed, in seconds, by whichever clocks it shows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stamp {
     pub uptime: Option<f64>,
-    /// Good for differences only: the zone is ignored, and the year may be missing.
+    /// Since New Year, in the line's own zone.
     pub wall: Option<f64>,
     /// The wall time as it was written.
     pub wall_text: Option<String>,
@@ -31,6 +40,10 @@ impl Stamp {
         }
     }
 
+    pub fn is_relative(&self) -> bool {
+        self.delta.or(self.minute).is_some()
+    }
+
     /// Takes a `[...]` time, or printk's caller id, from the start of `text`.
     pub fn take_bracket<'a>(&mut self, text: &'a str) -> Option<&'a str> {
         let text = text.strip_prefix('[')?;
@@ -41,49 +54,55 @@ impl Stamp {
             self.set_seconds(seconds, inside);
         } else if let Some(delta) = inside.strip_prefix('+').and_then(decimal) {
             self.delta = Some(delta);
-        } else if let Some(minute) = reltime_minute(inside) {
-            self.minute = Some(minute);
         } else if inside.strip_prefix(['T', 'C']).and_then(integer).is_none()
             && self.take_date(inside).is_none()
         {
-            self.wall = Some(foreign_date(inside)?);
+            self.minute = Some(minute(inside)?);
             self.wall_text = Some(inside.to_owned());
         }
         Some(&text[end + 1..])
     }
 
-    /// Takes a syslog, ctime, ISO 8601 or Unix time from the start of `text`.
+    /// Takes a date and time from the start of `text`: ISO 8601, Unix, or in words of any language.
     pub fn take_date<'a>(&mut self, text: &'a str) -> Option<&'a str> {
-        let dated = match word(text) {
-            (weekday, rest) if WEEKDAYS.contains(&weekday) => rest,
-            _ => text,
-        };
-        let (seconds, rest) = syslog_date(dated).or_else(|| iso_date(dated)).or_else(|| {
-            let (first, rest) = word(text);
-            decimal(first)
-                .filter(|seconds| *seconds >= UNIX_TIMES_FROM)
-                .map(|seconds| (seconds, rest))
-        })?;
-        self.wall = Some(seconds);
+        let (first, after) = word(text);
+        if let Some(seconds) = decimal(first).filter(|seconds| *seconds >= UNIX_TIMES_FROM) {
+            self.set_seconds(seconds, first);
+            return Some(after);
+        }
+        let colon = text.bytes().take(48).position(|byte| byte == b':')?;
+        let (day, time) = text.split_at_checked(colon.checked_sub(2)?)?;
+        let (time, rest) = time_of_day(time)?;
+        self.wall = Some(midnight(day)? + time);
+        let rest = after_zone_and_year(rest);
         self.wall_text = Some(text[..text.len() - rest.len()].trim_end().to_owned());
         Some(rest)
     }
 
-    fn set_seconds(&mut self, seconds: f64, text: &str) {
+    /// Reads the first date that stands anywhere in `text`.
+    pub fn find_date(&mut self, text: &str) {
+        let starts = text
+            .match_indices([' ', ',', ';', '"', '[', '=', '|'])
+            .map(|(at, _)| at + 1);
+        [0].into_iter()
+            .chain(starts)
+            .find_map(|at| self.take_date(&text[at..]));
+    }
+
+    pub fn set_seconds(&mut self, seconds: f64, text: &str) {
         if seconds < UNIX_TIMES_FROM {
             self.uptime = Some(seconds);
-        } else {
-            (self.wall, self.wall_text) = (Some(seconds), Some(text.to_owned()));
+        } else if let Ok(time) = jiff::Timestamp::from_microsecond((seconds * 1e6).round() as i64) {
+            let time = TimeZone::UTC.to_datetime(time);
+            self.wall = day_start(time.month(), time.day()).map(|day| day + seconds % DAY);
+            self.wall_text = (!text.is_empty()).then(|| text.to_owned());
         }
     }
 }
 
 /// Splits off the first word.
 pub fn word(text: &str) -> (&str, &str) {
-    match text.bytes().position(|byte| byte == b' ') {
-        Some(at) => (&text[..at], &text[at + 1..]),
-        None => (text, ""),
-    }
+    text.split_once(' ').unwrap_or((text, ""))
 }
 
 pub fn integer(text: &str) -> Option<u64> {
@@ -91,130 +110,110 @@ pub fn integer(text: &str) -> Option<u64> {
         .then(|| text.parse().ok())?
 }
 
-fn small(text: &str, limit: u32) -> Option<u32> {
-    integer(text)
-        .and_then(|number| u32::try_from(number).ok())
-        .filter(|number| *number <= limit)
-}
-
-fn decimal(text: &str) -> Option<f64> {
-    let point = text.bytes().position(|byte| matches!(byte, b'.' | b','))?;
-    let fraction = &text[point + 1..];
+pub fn decimal(text: &str) -> Option<f64> {
+    let (whole, fraction) = text.split_once(['.', ','])?;
     let scale = 10_u64.checked_pow(u32::try_from(fraction.len()).ok()?)?;
-    Some(integer(&text[..point])? as f64 + integer(fraction)? as f64 / scale as f64)
+    Some(integer(whole)? as f64 + integer(fraction)? as f64 / scale as f64)
 }
 
-/// `HH:MM:SS`, with an optional fraction, and the text after it.
+fn since_new_year(time: DateTime) -> f64 {
+    time.duration_since(NEW_YEAR.into()).as_secs_f64()
+}
+
+fn day_start(month: i8, day: i8) -> Option<f64> {
+    Some(since_new_year(
+        Date::new(NEW_YEAR.year(), month, day).ok()?.into(),
+    ))
+}
+
+/// Parses the start of `text` as a time on New Year's Day.
+fn clock_time<'a>(format: &str, text: &'a str) -> Option<(f64, &'a str)> {
+    let (time, length) = BrokenDownTime::parse_prefix(format, text).ok()?;
+    let time = NEW_YEAR.to_datetime(time.to_time().ok()?);
+    Some((since_new_year(time), text.get(length..)?))
+}
+
 fn time_of_day(text: &str) -> Option<(f64, &str)> {
-    let [_, _, b':', _, _, b':', ..] = text.as_bytes() else {
-        return None;
+    let (seconds, rest) = clock_time("%H:%M:%S", text)?;
+    let digits = rest.bytes().skip(1).take_while(u8::is_ascii_digit).count();
+    let fraction = rest
+        .get(..=digits)
+        .and_then(|fraction| decimal(&format!("0{fraction}")));
+    Some(fraction.map_or((seconds, rest), |fraction| {
+        (seconds + fraction, &rest[digits + 1..])
+    }))
+}
+
+fn month(name: &str) -> Option<i8> {
+    let name = name.to_lowercase();
+    let is_named = |stems: &str| stems.split(' ').any(|stem| name.starts_with(stem));
+    let number = name
+        .strip_suffix(['月', '월'])
+        .and_then(|number| number.parse().ok());
+    number.or_else(|| Some((1..).zip(MONTHS).find(|(_, stems)| is_named(stems))?.0))
+}
+
+/// `2024-05-31T`, `31.05.2024 `, `Fri May 31 `, `31. Mai ` and the like.
+fn midnight(text: &str) -> Option<f64> {
+    let words: Vec<_> = text.strip_suffix([' ', 'T', '_'])?.split(' ').collect();
+    let numeric = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y"];
+    if let [.., last] = words[..]
+        && words.len() <= 2
+        && last.len() >= 8
+    {
+        let is_weekday = words.len() == 1 || words[0].len() == 3;
+        let day = numeric
+            .iter()
+            .find_map(|format| Date::strptime(format, last.trim_end_matches(',')).ok());
+        return day
+            .filter(|_| is_weekday)
+            .and_then(|day| day_start(day.month(), day.day()));
+    }
+    let is_short = |word: &&str| word.chars().count() <= 7 && !word.contains(['[', '>', '|', '"']);
+    let day = |word: &&str| {
+        word.trim_end_matches(['.', ',', '日', '일'])
+            .parse::<i8>()
+            .ok()
     };
-    let minutes = small(text.get(..2)?, 24)? * 60 + small(text.get(3..5)?, 59)?;
-    let text = text.get(6..)?;
-    let length = text
+    // A number before the weekday or the month is a line's, not the day's.
+    let days: Vec<_> = words.iter().filter_map(day).collect();
+    ((2..=4).contains(&words.len()) && words.iter().all(is_short) && days.len() == 1)
+        .then_some(())?;
+    // Spanish Tuesday and March are both "mar", and the weekday comes first.
+    let named = words.iter().rev().find_map(|word| month(word));
+    day_start(named.or((words.len() <= 3).then_some(1))?, days[0])
+}
+
+fn after_zone_and_year(text: &str) -> &str {
+    let zone = text
         .bytes()
-        .take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b','))
+        .take_while(|byte| b"Z+-:0123456789".contains(byte))
         .count();
-    let seconds = small(&text[..length], 61)
-        .map(f64::from)
-        .or_else(|| decimal(&text[..length]))?;
-    Some((f64::from(minutes * 60) + seconds, &text[length..]))
-}
-
-fn month(name: &str) -> Option<u32> {
-    (1..)
-        .zip(MONTHS)
-        .find(|(_, month)| month.eq_ignore_ascii_case(name))
-        .map(|(number, _)| number)
-}
-
-fn midnight(year: u32, month: u32, day: u32) -> f64 {
-    // Counted from March, a year ends with its leap day.
-    let (year, month) = if month > 2 {
-        (i64::from(year), month - 3)
-    } else {
-        (i64::from(year) - 1, month + 9)
-    };
-    let days =
-        year * 365 + year / 4 - year / 100 + year / 400 + i64::from((153 * month + 2) / 5 + day);
-    (days - 719_469) as f64 * DAY
-}
-
-/// `Jun 22 14:13:45`, with an optional year after it.
-fn syslog_date(text: &str) -> Option<(f64, &str)> {
-    let (name, rest) = word(text);
-    let month = month(name)?;
-    let (day, rest) = word(rest);
-    let (time, rest) = time_of_day(rest)?;
-    let rest = rest.trim_start();
-    let (year, rest) = match word(rest) {
-        (year, after) if year.len() == 4 && integer(year).is_some() => (small(year, 9999)?, after),
-        _ => (ANY_YEAR, rest),
-    };
-    Some((midnight(year, month, small(day, 31)?) + time, rest))
-}
-
-/// `2024-05-31T00:54:28.1+02:00` and `2024-05-31 00:54:28 UTC`.
-fn iso_date(text: &str) -> Option<(f64, &str)> {
-    let [
-        _,
-        _,
-        _,
-        _,
-        b'-' | b'/',
-        _,
-        _,
-        b'-' | b'/',
-        _,
-        _,
-        b'T' | b' ',
-        ..,
-    ] = text.as_bytes()
-    else {
-        return None;
-    };
-    let date = midnight(
-        small(text.get(..4)?, 9999)?,
-        small(text.get(5..7)?, 12)?,
-        small(text.get(8..10)?, 31)?,
-    );
-    let (time, rest) = time_of_day(text.get(11..)?)?;
-    let (_zone, rest) = word(rest);
-    let rest = match word(rest) {
-        (zone, after)
-            if (3..=4).contains(&zone.len()) && zone.bytes().all(|b| b.is_ascii_uppercase()) =>
-        {
-            after
+    let mut rest = text[zone..].trim_start();
+    for _ in 0..2 {
+        let length = rest.bytes().take_while(u8::is_ascii_alphanumeric).count();
+        let (first, after) = rest.split_at(length);
+        let is_year = length == 4 && first.starts_with(['1', '2']) && integer(first).is_some();
+        let is_zone = (3..=4).contains(&length)
+            && first.bytes().all(|b| b.is_ascii_uppercase())
+            && (first.ends_with('T') || first == "UTC");
+        if (is_year || is_zone) && (after.is_empty() || after.starts_with([' ', '['])) {
+            rest = after.trim_start();
         }
-        _ => rest,
-    };
-    Some((date + time, rest))
+    }
+    rest
 }
 
 /// `Dec14 19:24` and `Dec 4 19:24`.
-fn reltime_minute(text: &str) -> Option<f64> {
-    let (date, time) = text.rsplit_once(' ')?;
-    let (hour, minute) = time.split_once(':')?;
-    let name = date.trim_end_matches(|c: char| c.is_ascii_digit());
-    let day = small(&date[name.len()..], 31)?;
-    let seconds = small(hour, 23)? * 3600 + small(minute, 59)? * 60;
-    Some(midnight(ANY_YEAR, month(name.trim()).unwrap_or(1), day) + f64::from(seconds))
-}
-
-/// `dmesg -T` in another language. The day and the time are enough to order lines.
-fn foreign_date(text: &str) -> Option<f64> {
-    let time = text.split(' ').find_map(time_of_day)?.0;
-    let day = text
-        .split(' ')
-        .find_map(|word| small(word, 31))
-        .unwrap_or(1);
-    Some(
-        midnight(
-            ANY_YEAR,
-            text.split(' ').skip(1).find_map(month).unwrap_or(1),
-            day,
-        ) + time,
-    )
+fn minute(text: &str) -> Option<f64> {
+    let (day, time) = text.rsplit_once(' ')?;
+    let name = day.trim_end_matches(|c: char| c.is_ascii_digit());
+    let (time, rest) = clock_time("%H:%M", time)?;
+    let day = day_start(
+        month(name.trim()).unwrap_or(1),
+        day[name.len()..].parse().ok()?,
+    )?;
+    rest.is_empty().then_some(day + time)
 }
 
 #[cfg(test)]
@@ -222,12 +221,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_spelling_of_a_date_gives_its_unix_time() {
+    fn every_spelling_of_a_date_gives_the_same_time() {
         for text in [
             "2024-03-01T00:00:07Z",
+            "2024-03-01 00:00:07,000",
             "Fri Mar 1 00:00:07 2024",
             "Fri 2024-03-01 00:00:07 UTC",
             "1709251207.000000",
+            "Mär 01 00:00:07",
+            "ven. mars 1 00:00:07 2024",
+            "3月 01 00:00:07",
+            "01.03.2024 00:00:07",
         ] {
             let mut stamp = Stamp::default();
             assert_eq!(
@@ -235,7 +239,7 @@ mod tests {
                 Some("rest"),
                 "{text}"
             );
-            assert_eq!(stamp.wall, Some(1_709_251_207.0), "{text}");
+            assert_eq!(stamp.wall, Some(60.0 * DAY + 7.0), "{text}");
         }
     }
 

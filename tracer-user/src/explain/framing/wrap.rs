@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::stamp::word;
-use super::{Line, Message};
+use super::{Line, Message, Source};
 use crate::explain::cqe;
 use crate::explain::matcher::Matcher;
 
@@ -15,6 +15,7 @@ const NARROWEST_PAGE: usize = 50;
 fn may_continue(before: &Line, line: &Line) -> bool {
     let (before, line) = (&before.message, &line.message);
     !line.framed
+        && line.rank.is_none()
         && !line.text.is_empty()
         && line.line == before.line + 1
         && (line.host.is_none() || line.host == before.host)
@@ -41,6 +42,7 @@ pub fn take_message(lines: &mut VecDeque<Line>, matcher: &mut Matcher) -> Option
         mut width,
         mut cut,
         anchored,
+        ..
     } = lines.pop_front()?;
     let matters =
         anchored || message.framed || lines.iter().take(possible).any(|line| line.anchored);
@@ -83,7 +85,7 @@ pub fn take_message(lines: &mut VecDeque<Line>, matcher: &mut Matcher) -> Option
             break;
         }
         // Below a line with a time, a line with none is its rest. Elsewhere only a rule can tell.
-        if helps || message.framed && (all_full || seam == 0) {
+        if helps || message.framed && message.source != Source::Job && (all_full || seam == 0) {
             message.text.clone_from(&joined);
             accepted = index + 1;
             best = found;
