@@ -8,7 +8,7 @@ fn failed_probe(kernel: Kernel) -> Run {
         kernel,
         "
         start_watch
-        plug_card cx3=1
+        plug_card family=mlx4 hold_semaphore=1
         modprobe mlx4_core
         await_finding pci-probe-failed 15 || true
         stop_watch

@@ -3,8 +3,6 @@
 #include <linux/interrupt.h>
 #include "vhca.h"
 
-#define INDEX_MASK 0xffffff
-
 static LIST_HEAD(unpolled_cqs);
 static bool interrupts_owed;
 
@@ -17,72 +15,59 @@ static void interrupt(struct eq *eq)
 		irq_inject_interrupt(irq);
 }
 
-static void write_eqe(struct eq *eq, u8 type, u8 sub_type, const union ev_data *data)
+static void tell(struct eq *eq, const struct event *event)
 {
-	u32 slot = eq->produced & (BIT(eq->log_size) - 1);
-	struct mlx5_eqe *eqe = ring_at(&eq->ring, slot * ENTRY_SIZE);
-
-	eqe->type = type;
-	eqe->sub_type = sub_type;
-	eqe->data = *data;
-	smp_wmb();
-	eqe->owner = (eq->produced++ >> eq->log_size) & 1;
-	if (drop_irq && type == MLX5_EVENT_TYPE_COMP)
+	family->write_eqe(eq, event);
+	eq->produced++;
+	if (drop_irq && event->type == EVENT_COMPLETION)
 		eq->owes_interrupt = interrupts_owed = true;
 	else
 		interrupt(eq);
 }
 
 /* Tells the EQ that asked for events of this type, if there is one yet. */
-void raise_event(u8 type, u8 sub_type, const union ev_data *data)
+void raise_event(const struct event *event)
 {
 	unsigned long eqn;
 	struct eq *eq;
 
-	xa_for_each(&eqs, eqn, eq) {
-		if (eq->event_types & BIT_ULL(type)) {
-			write_eqe(eq, type, sub_type, data);
-			return;
-		}
-	}
+	xa_for_each(&eqs, eqn, eq)
+		if (eq->event_types & BIT_ULL(event->type))
+			return tell(eq, event);
 }
 
-void raise_qp_event(const struct qp *qp, u8 type)
+void complete_request(const struct outcome *done)
 {
-	union ev_data data = { .qp_srq.qp_srq_n = cpu_to_be32(qp->qpn) };
-
-	raise_event(type, 0, &data);
-}
-
-void write_cqe(int cqn, const void *contents, u8 opcode)
-{
-	struct cq *cq = xa_load(&cqs, cqn);
-	struct mlx5_cqe64 *cqe;
+	const struct qp *qp = done->qp;
+	struct cq *cq = xa_load(&cqs, done->is_send ? qp->send_cqn : qp->recv_cqn);
 
 	if (!cq)
 		return;
-	cqe = ring_at(&cq->ring, (cq->produced & (BIT(cq->log_size) - 1)) * ENTRY_SIZE);
-	memcpy(cqe, contents, ENTRY_SIZE - 1);
-	smp_wmb();
-	cqe->op_own = opcode << 4 | ((cq->produced++ >> cq->log_size) & 1);
+	family->write_cqe(cq, done);
+	cq->produced++;
 	if (list_empty(&cq->unpolled))
 		list_add_tail(&cq->unpolled, &unpolled_cqs);
 }
 
-/* An arm names the event that it waits for, and the entry that the host has reached. */
+void read_connectx_arm(const struct cq *cq, u32 *event, u32 *reached)
+{
+	*reached = be32_to_cpu(READ_ONCE(*cq->arm_record));
+	*event = *reached >> 28;
+}
+
 static bool notify_if_armed(struct cq *cq)
 {
-	union ev_data data = { .comp.cqn = cpu_to_be32(cq->cqn) };
-	u32 arm = be32_to_cpu(READ_ONCE(cq->doorbell[1]));
+	u32 event, reached;
 	struct eq *eq;
 
-	if ((arm >> 28 & 3) != (cq->events & 3) || !((cq->produced - arm) & INDEX_MASK))
+	family->read_arm(cq, &event, &reached);
+	if ((event - cq->events) % 4 || !((cq->produced - reached) & INDEX_MASK))
 		return false;
 	eq = xa_load(&eqs, cq->eqn);
 	if (!eq || drop_events)
 		return false;
 	cq->events++;
-	write_eqe(eq, MLX5_EVENT_TYPE_COMP, 0, &data);
+	tell(eq, &(struct event){ .type = EVENT_COMPLETION, .number = cq->cqn });
 	return true;
 }
 
@@ -107,7 +92,7 @@ bool notify_cqs(void)
 		pay_owed_interrupts();
 	list_for_each_entry_safe(cq, next, &unpolled_cqs, unpolled) {
 		raised |= notify_if_armed(cq);
-		if (!((cq->produced - be32_to_cpu(READ_ONCE(cq->doorbell[0]))) & INDEX_MASK))
+		if (!((cq->produced - be32_to_cpu(READ_ONCE(*cq->polled_record))) & INDEX_MASK))
 			list_del_init(&cq->unpolled);
 	}
 	return raised;

@@ -4,15 +4,18 @@
 #include <rdma/ib_sa.h>
 #include "vhca.h"
 
-#define SEGMENT_SIZE 16
+#define GRH_SIZE 40
+#define INLINE_DATA BIT(31)
 #define SA_RECORD_OFFSET 56
 
 unsigned long sent_bytes;
+u32 waited_ticks;
+u32 gsi_qpn = 1; /* the card's own number for the QP that the fabric calls 1 */
 static u8 message[MAX_MESSAGE];
 
 static void dma_copy(u32 key, u64 address, u8 *buffer, u32 length, bool to_host)
 {
-	const struct mr *mr = xa_load(&mrs, key >> 8);
+	const struct mr *mr = find_mr(key);
 
 	while (length) {
 		u64 physical = address;
@@ -42,17 +45,15 @@ static u32 walk_segments(u8 *segment, u8 *end, u32 limit, bool to_host)
 	u32 done = 0;
 
 	while (segment < end && done < limit) {
-		const struct mlx5_wqe_data_seg *data = (void *)segment;
-		u32 length = be32_to_cpu(data->byte_count);
+		u32 length = BE32(segment, 0);
 
-		if (length & MLX5_INLINE_SEG) {
+		if (length & INLINE_DATA) {
 			length &= 0x3ff;
 			memcpy(message + done, segment + 4, length);
 			segment += ALIGN(length + 4, SEGMENT_SIZE);
 		} else {
 			length = min(length, limit - done);
-			dma_copy(be32_to_cpu(data->lkey), be64_to_cpu(data->addr), message + done,
-				 length, to_host);
+			dma_copy(BE32(segment, 4), BE64(segment, 8), message + done, length, to_host);
 			segment += SEGMENT_SIZE;
 		}
 		done += length;
@@ -68,47 +69,49 @@ bool has_receive(const struct qp *qp)
 
 	if (srq)
 		return srq->consumed != (u16)be32_to_cpu(READ_ONCE(*srq->doorbell));
-	return qp->has_rq &&
-	       qp->rq_consumed != (u16)be32_to_cpu(READ_ONCE(qp->doorbell[MLX5_RCV_DBR]));
+	return qp->has_rq && qp->rq_consumed != (u16)be32_to_cpu(READ_ONCE(*qp->receive_record));
+}
+
+u16 next_in_connectx_srq(const struct srq *srq, const void *wqe)
+{
+	return BE16(wqe, 2);
 }
 
 /* Scatters the message into the QP's next receive, and returns that receive's index. */
 static u16 consume_receive(struct qp *qp, u32 length)
 {
-	struct mlx5_wqe_srq_next_seg *link;
 	struct srq *srq;
 	u16 index;
 	u8 *wqe;
 
 	if (qp->has_rq) {
-		wqe = ring_at(&qp->ring, (qp->rq_consumed & (BIT(qp->log_rq) - 1)) * qp->rq_stride);
-		walk_segments(wqe, wqe + qp->rq_stride, length, true);
+		index = qp->rq_consumed % BIT(qp->log_rq);
+		wqe = ring_at(&qp->ring, qp->rq_offset + index * qp->rq_stride);
+		walk_segments(wqe + family->receive_header, wqe + qp->rq_stride, length, true);
 		return qp->rq_consumed++;
 	}
 	/* An SRQ is a linked list. */
 	srq = xa_load(&srqs, qp->srqn);
 	index = srq->next;
-	link = ring_at(&srq->ring, index * srq->stride);
-	walk_segments((u8 *)(link + 1), (u8 *)link + srq->stride, length, true);
-	srq->next = be16_to_cpu(link->next_wqe_index);
+	wqe = ring_at(&srq->ring, index * srq->stride);
+	walk_segments(wqe + SEGMENT_SIZE, wqe + srq->stride, length, true);
+	srq->next = family->next_in_srq(srq, wqe);
 	srq->consumed++;
 	return index;
 }
 
-static bool deliver(struct qp *to, int from_qpn, u32 length, u8 opcode, __be32 immediate)
+static bool deliver(struct qp *to, const struct qp *from, u32 length, u8 opcode, __be32 immediate)
 {
-	struct mlx5_cqe64 cqe = {};
-
-	if (!to || to->state < MLX5_QP_STATE_RTR || to->state == MLX5_QP_STATE_ERR || !has_receive(to))
+	if (to->state < QP_RTR || to->state == QP_ERROR || !has_receive(to))
 		return false;
-	cqe.wqe_counter = cpu_to_be16(consume_receive(to, length));
-	cqe.byte_cnt = cpu_to_be32(length);
-	cqe.slid = cpu_to_be16(1);
-	cqe.flags_rqpn = cpu_to_be32(from_qpn);
-	cqe.immediate = to->type == MLX5_QP_ST_QP1 ? cpu_to_be32(IB_DEFAULT_PKEY_FULL) : immediate;
-	cqe.sop_drop_qpn = cpu_to_be32(to->qpn);
-	cqe.srqn = cpu_to_be32(to->has_srq ? to->srqn : 0);
-	write_cqe(to->recv_cqn, &cqe, opcode);
+	complete_request(&(struct outcome){
+		.qp = to,
+		.opcode = opcode,
+		.index = consume_receive(to, length),
+		.length = length,
+		.from_qpn = from->qpn == gsi_qpn ? 1 : from->qpn,
+		.immediate = immediate,
+	});
 	return true;
 }
 
@@ -138,87 +141,78 @@ static void answer_subnet_query(struct ib_mad_hdr *mad)
 }
 
 /* A datagram that nobody can receive is dropped, and so is every multicast. */
-static void send_datagram(struct qp *qp, u8 *wqe, u8 *end)
+static void deliver_datagram(const struct qp *from, u32 to_qpn, const u8 *payload, u32 length)
 {
-	const struct mlx5_av *av = (void *)(wqe + SEGMENT_SIZE);
 	struct ib_mad_hdr *mad = (void *)(message + GRH_SIZE);
-	u32 length = walk_segments((u8 *)(av + 1), end, MAX_MESSAGE - GRH_SIZE, false);
-	struct qp *to = xa_load(&qps, be32_to_cpu(av->dqp_dct) & 0xffffff);
+	struct qp *to = xa_load(&qps, to_qpn == 1 ? gsi_qpn : to_qpn);
 
-	if (!to || to->type == MLX5_QP_ST_RC)
+	if (!to || to->transport == CONNECTED)
 		return;
-	memmove(message + GRH_SIZE, message, length);
+	memmove(message + GRH_SIZE, payload, length);
 	memset(message, 0, GRH_SIZE);
-	if (to->type == MLX5_QP_ST_QP1 && mad->mgmt_class == IB_MGMT_CLASS_SUBN_ADM)
+	if (to_qpn == 1 && mad->mgmt_class == IB_MGMT_CLASS_SUBN_ADM)
 		answer_subnet_query(mad);
-	deliver(to, qp->qpn, length + GRH_SIZE, MLX5_CQE_RESP_SEND, 0);
+	deliver(to, from, length + GRH_SIZE, OP_SEND, 0);
 }
 
-static bool send_connected(struct qp *qp, u8 opcode, u8 *wqe, u8 *end)
+/* The packet is whole: route headers, transport headers, the payload and a checksum. */
+static void send_raw(const struct qp *qp, u8 *segments, u8 *end)
 {
-	const struct mlx5_wqe_ctrl_seg *control = (void *)wqe;
+	const int local_route = 8, transport = 12 + 8, checksum = 4, is_global = 3;
+	u32 length = walk_segments(segments, end, MAX_MESSAGE - GRH_SIZE, false);
+	u32 routes = local_route + (message[1] % 4 == is_global ? GRH_SIZE : 0);
+
+	if (length >= routes + transport + checksum)
+		deliver_datagram(qp, BE32(message, routes + 4) & INDEX_MASK, message + routes + transport,
+				 length - routes - transport - checksum);
+}
+
+static bool send_connected(const struct qp *qp, struct request *request, u8 *segments, u8 *end)
+{
 	struct qp *to = xa_load(&qps, qp->peer_qpn);
 
 	/* The peer's number may have gone to a stranger. */
 	if (!to || to->peer_qpn != qp->qpn)
 		return false;
-	return deliver(to, qp->qpn, walk_segments(wqe + SEGMENT_SIZE, end, MAX_MESSAGE, false),
-		       opcode == MLX5_OPCODE_SEND_INVAL ? MLX5_CQE_RESP_SEND_INV :
-		       opcode == MLX5_OPCODE_SEND_IMM	? MLX5_CQE_RESP_SEND_IMM :
-							  MLX5_CQE_RESP_SEND,
-		       control->imm);
+	return deliver(to, qp, walk_segments(segments, end, MAX_MESSAGE, false), request->opcode,
+		       *(__be32 *)(request->wqe + 12));
 }
 
-static void read_or_write(u8 opcode, u8 *wqe, u8 *end)
+static void read_or_write(u8 opcode, u8 *remote, u8 *end)
 {
-	const struct mlx5_wqe_raddr_seg *remote = (void *)(wqe + SEGMENT_SIZE);
-	u8 *segments = (u8 *)(remote + 1);
-	u32 length = walk_segments(segments, end, MAX_MESSAGE, false);
+	u32 length = walk_segments(remote + SEGMENT_SIZE, end, MAX_MESSAGE, false);
 
-	dma_copy(be32_to_cpu(remote->rkey), be64_to_cpu(remote->raddr), message, length,
-		 opcode == MLX5_OPCODE_RDMA_WRITE);
-	if (opcode == MLX5_OPCODE_RDMA_READ)
-		walk_segments(segments, end, length, true);
-}
-
-static void register_mr(u8 *wqe)
-{
-	const struct mlx5_wqe_ctrl_seg *control = (void *)wqe;
-	const struct mlx5_wqe_umr_ctrl_seg *umr = (void *)(control + 1);
-	const struct mlx5_mkey_seg *mkey = (void *)(umr + 1);
-	const struct mlx5_wqe_data_seg *list = (void *)(mkey + 1);
-	struct mr *mr = xa_load(&mrs, be32_to_cpu(control->imm) >> 8);
-	size_t bytes = be16_to_cpu(umr->xlt_octowords) * 16;
-
-	if (!mr || !bytes || mkey->status & MLX5_MKEY_STATUS_FREE)
-		return;
-	kfree(mr->pages);
-	mr->pages = kmemdup(umr->flags & MLX5_UMR_INLINE ? (const void *)list :
-							   phys_to_virt(be64_to_cpu(list->addr)),
-			    bytes, GFP_KERNEL);
-	mr->start = be64_to_cpu(mkey->start_addr);
-	mr->page_shift = mkey->log2_page_size;
+	dma_copy(BE32(remote, 8), BE64(remote, 0), message, length, opcode == OP_WRITE);
+	if (opcode == OP_READ)
+		walk_segments(remote + SEGMENT_SIZE, end, length, true);
 }
 
 /* Returns false if the wire or the receiver is not ready. A netdev's packets go nowhere. */
-bool execute(struct qp *qp, u8 opcode, u8 *wqe, u8 *end)
+bool execute(struct qp *qp, struct request *request)
 {
-	if (opcode == MLX5_OPCODE_UMR)
-		register_mr(wqe);
-	if (opcode == MLX5_OPCODE_UMR || opcode == MLX5_OPCODE_NOP)
+	u8 *body = request->wqe + SEGMENT_SIZE, *end = request->wqe + request->size;
+
+	if (request->opcode == OP_NOP || (family->execute_locally && family->execute_locally(request)))
 		return true;
 	if (no_credits)
 		return false;
-	if (qp->is_netdev)
-		return true;
-	/* A port that is down drops datagrams, but nobody acknowledges a connected send. */
-	if (!port_up && qp->type == MLX5_QP_ST_RC)
-		return false;
-	if (qp->type != MLX5_QP_ST_RC)
-		send_datagram(qp, wqe, end);
-	else if (opcode == MLX5_OPCODE_RDMA_WRITE || opcode == MLX5_OPCODE_RDMA_READ)
-		read_or_write(opcode, wqe, end);
-	else
-		return send_connected(qp, opcode, wqe, end);
+	switch (qp->transport) {
+	case NETDEV:
+		break;
+	case RAW:
+		send_raw(qp, body, end);
+		break;
+	case DATAGRAM:
+		deliver_datagram(qp, request->to_qpn, message,
+				 walk_segments(body + DATAGRAM_HEADER_SIZE, end, MAX_MESSAGE - GRH_SIZE, false));
+		break;
+	case CONNECTED:
+		/* A port that is down drops datagrams, but nobody acknowledges a connected send. */
+		if (!port_up)
+			return false;
+		if (request->opcode != OP_WRITE && request->opcode != OP_READ)
+			return send_connected(qp, request, body, end);
+		read_or_write(request->opcode, body, end);
+	}
 	return true;
 }

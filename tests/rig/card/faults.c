@@ -8,10 +8,9 @@
 #define MAX_STALLED 64
 
 static int stall_qpn[MAX_STALLED], stalled_qpns, stall_sqn, stall_lid, fail_qpn;
-static u8 fail_syndrome = MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
+static u8 fail_syndrome = OUT_OF_RETRIES;
 bool drop_irq, drop_events, hold_flush, dead, no_credits, port_up = true;
 u8 health_syndrome;
-u32 waited_ticks;
 
 module_param_array(stall_qpn, int, &stalled_qpns, 0644);
 MODULE_PARM_DESC(stall_qpn, "execute no send of these QPs; -1: of any QP");
@@ -32,7 +31,7 @@ MODULE_PARM_DESC(hold_flush, "flush no QP that is in error, so that drains never
 module_param(dead, bool, 0644);
 MODULE_PARM_DESC(dead, "do nothing at all, not even count heartbeats");
 module_param_named(syndrome, health_syndrome, byte, 0644);
-MODULE_PARM_DESC(syndrome, "report this health syndrome, and go on working");
+MODULE_PARM_DESC(syndrome, "report this firmware error, and go on working");
 module_param(no_credits, bool, 0644);
 MODULE_PARM_DESC(no_credits, "send nothing over the wire, and count the wait");
 
@@ -40,7 +39,7 @@ bool is_stalled(const struct qp *qp)
 {
 	int i;
 
-	if (qp->is_netdev)
+	if (qp->transport == NETDEV)
 		return stall_sqn == ALL || stall_sqn == qp->qpn;
 	for (i = 0; i < stalled_qpns; i++)
 		if (stall_qpn[i] == ALL || stall_qpn[i] == qp->qpn)
@@ -67,8 +66,8 @@ static int break_qp(const char *value, const struct kernel_param *param)
 	mutex_lock(&card_lock);
 	qp = xa_load(&qps, qpn);
 	if (qp) {
-		set_qp_state(qp, MLX5_QP_STATE_ERR);
-		raise_qp_event(qp, MLX5_EVENT_TYPE_WQ_CATAS_ERROR);
+		set_qp_state(qp, QP_ERROR);
+		raise_event(&(struct event){ .type = EVENT_QP_FATAL, .number = qpn });
 	}
 	mutex_unlock(&card_lock);
 	return qp ? 0 : -ENOENT;
@@ -78,7 +77,7 @@ MODULE_PARM_DESC(break_qpn, "move this QP to error, with an asynchronous fatal e
 
 static int set_port(const char *value, const struct kernel_param *param)
 {
-	union ev_data data = { .port.port = 1 << 4 };
+	const u8 went_down = 1, came_up = 4;
 	bool up;
 
 	if (kstrtobool(value, &up))
@@ -86,9 +85,7 @@ static int set_port(const char *value, const struct kernel_param *param)
 	mutex_lock(&card_lock);
 	if (up != port_up) {
 		port_up = up;
-		raise_event(MLX5_EVENT_TYPE_PORT_CHANGE,
-			    up ? MLX5_PORT_CHANGE_SUBTYPE_ACTIVE : MLX5_PORT_CHANGE_SUBTYPE_DOWN,
-			    &data);
+		raise_event(&(struct event){ .type = EVENT_PORT, .sub_type = up ? came_up : went_down });
 	}
 	mutex_unlock(&card_lock);
 	return 0;
@@ -98,10 +95,12 @@ MODULE_PARM_DESC(port_up, "the port's state; a change raises an event");
 
 static int leave_bus(const char *value, const struct kernel_param *param)
 {
-	if (!init_segment)
+	if (!registers)
 		return -ENODEV;
+	mutex_lock(&card_lock);
 	dead = true;
-	memset(&init_segment->health, 0xff, sizeof(init_segment->health));
+	family->leave_bus();
+	mutex_unlock(&card_lock);
 	return 0;
 }
 module_param_call(leave_bus, leave_bus, NULL, NULL, 0200);

@@ -2,7 +2,6 @@
 /* Finds the queues that have work, and takes each request to its completion. */
 #include "vhca.h"
 
-#define MAX_WQE_SIZE 1024
 /* How many idle queues one pass looks at, so that a pass costs the same with 10,000 QPs. */
 #define SWEEP_BATCH 128
 
@@ -24,81 +23,53 @@ static void mark_busy(struct qp *qp)
 
 void set_qp_state(struct qp *qp, int state)
 {
-	if (state == MLX5_QP_STATE_ERR && qp->state != state && qp->has_srq)
-		raise_qp_event(qp, MLX5_EVENT_TYPE_SRQ_LAST_WQE);
-	if (state == MLX5_QP_STATE_RST)
+	if (state == QP_ERROR && qp->state != state && qp->has_srq)
+		raise_event(&(struct event){ .type = EVENT_LAST_WQE, .number = qp->qpn });
+	if (state == QP_RESET)
 		qp->sq_consumed = qp->rq_consumed = 0;
 	qp->state = state;
 }
 
-static void write_error(int cqn, u32 qpn, u16 index, u8 opcode, u8 syndrome)
-{
-	struct mlx5_err_cqe cqe = {
-		.syndrome = syndrome,
-		.s_wqe_opcode_qpn = cpu_to_be32(qpn),
-		.wqe_counter = cpu_to_be16(index),
-	};
-
-	write_cqe(cqn, &cqe, opcode);
-}
-
-/* Copies out the next send WQE, which may wrap, and returns its size in bytes. */
-static int fetch_wqe(const struct qp *qp, u8 *wqe)
-{
-	const struct mlx5_wqe_ctrl_seg *control = (void *)wqe;
-	int block = 0, size;
-
-	do {
-		u32 slot = (qp->sq_consumed + block) & (BIT(qp->log_sq) - 1);
-
-		memcpy(wqe + block * ENTRY_SIZE, ring_at(&qp->ring, qp->sq_offset + slot * ENTRY_SIZE),
-		       ENTRY_SIZE);
-		size = (be32_to_cpu(control->qpn_ds) & 0x3f) * 16;
-	} while (++block * ENTRY_SIZE < size);
-	return max(size, 16);
-}
-
-/* Returns false if the receiver is not ready, so that the request must be tried again. */
+/* Returns false if the wire or the receiver is not ready, so that the request must wait. */
 static bool run_send(struct qp *qp)
 {
-	static u8 wqe[MAX_WQE_SIZE];
-	const struct mlx5_wqe_ctrl_seg *control = (void *)wqe;
-	int size = fetch_wqe(qp, wqe);
-	u8 opcode = be32_to_cpu(control->opmod_idx_opcode);
-	u8 syndrome = qp->state == MLX5_QP_STATE_ERR ? MLX5_CQE_SYNDROME_WR_FLUSH_ERR :
-						       take_failure(qp);
+	static struct request request;
+	struct outcome done = { .qp = qp, .is_send = true, .index = qp->sq_consumed };
 
-	if (syndrome) {
-		write_error(qp->send_cqn, qp->qpn, qp->sq_consumed, MLX5_CQE_REQ_ERR, syndrome);
-		set_qp_state(qp, MLX5_QP_STATE_ERR);
-	} else if (!execute(qp, opcode, wqe, wqe + size)) {
+	family->fetch_send(qp, &request);
+	done.opcode = request.opcode;
+	done.syndrome = qp->state == QP_ERROR ? FLUSHED : take_failure(qp);
+	if (done.syndrome) {
+		complete_request(&done);
+		set_qp_state(qp, QP_ERROR);
+	} else if (!execute(qp, &request)) {
 		return false;
-	} else if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE) {
-		struct mlx5_cqe64 cqe = {
-			.sop_drop_qpn = cpu_to_be32(opcode << 24 | qp->qpn),
-			.wqe_counter = cpu_to_be16(qp->sq_consumed),
-		};
-
-		write_cqe(qp->send_cqn, &cqe, MLX5_CQE_REQ);
+	} else if (request.is_signaled) {
+		complete_request(&done);
 		send_cqes++;
 	}
-	qp->sq_consumed += DIV_ROUND_UP(size, ENTRY_SIZE);
+	qp->sq_consumed += request.slots;
 	executed_wqes++;
 	return true;
 }
 
+bool send_record_is_ahead(const struct qp *qp)
+{
+	return qp->sq_consumed != (u16)be32_to_cpu(READ_ONCE(*qp->send_record));
+}
+
 static bool can_send(const struct qp *qp)
 {
-	if (!qp->has_sq || qp->sq_consumed == (u16)be32_to_cpu(READ_ONCE(qp->doorbell[MLX5_SND_DBR])))
+	if (!qp->has_sq || !family->has_send(qp))
 		return false;
-	if (qp->state == MLX5_QP_STATE_ERR)
+	if (qp->state == QP_ERROR)
 		return !hold_flush;
-	return qp->state == MLX5_QP_STATE_RTS && !is_stalled(qp);
+	return qp->state == QP_RTS && !is_stalled(qp);
 }
 
 static bool must_flush_receive(const struct qp *qp)
 {
-	return qp->state == MLX5_QP_STATE_ERR && !hold_flush && qp->has_rq && has_receive(qp);
+	return qp->state == QP_ERROR && !hold_flush && qp->has_rq && has_receive(qp);
 }
 
 static bool run_queue(struct qp *qp)
@@ -108,8 +79,8 @@ static bool run_queue(struct qp *qp)
 	while (can_send(qp) && run_send(qp))
 		worked = true;
 	for (; must_flush_receive(qp); worked = true)
-		write_error(qp->recv_cqn, qp->qpn, qp->rq_consumed++, MLX5_CQE_RESP_ERR,
-			    MLX5_CQE_SYNDROME_WR_FLUSH_ERR);
+		complete_request(&(struct outcome){
+			.qp = qp, .syndrome = FLUSHED, .index = qp->rq_consumed++ });
 	return worked;
 }
 

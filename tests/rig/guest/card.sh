@@ -22,6 +22,10 @@ start_mlx5() {
   plug_card "$@" && modprobe -a mlx5_ib ib_ipoib && link_up ib0
 }
 
+# The same for a ConnectX-3 and for an InfiniHost III.
+start_mlx4() { plug_card family=mlx4 "$@" && modprobe -a mlx4_ib ib_ipoib && link_up ib0; }
+start_mthca() { plug_card family=mthca "$@" && modprobe -a ib_mthca ib_ipoib && link_up ib0; }
+
 has_link() { holds "/sys/class/net/$1/carrier" 1 && holds "/sys/class/net/$1/operstate" 'up|unknown'; }
 
 # IPoIB joins its other multicast groups just after its link is up, and nothing shows when it is
@@ -70,7 +74,7 @@ settle() { await 10 load_is_idle; }
 mend_card() {
   local fault
   for fault in stall_qpn stall_sqn stall_lid fail_qpn drop_irq drop_events hold_flush dead \
-    syndrome no_credits; do
+    syndrome no_credits hold_semaphore; do
     card $fault 0
   done
   card port_up 1

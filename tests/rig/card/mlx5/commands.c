@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The firmware's command queue. */
-#include "vhca.h"
+#include "mlx5.h"
 
 #define LOG_SLOTS 5
 #define LOG_SLOT_SIZE 6
@@ -87,20 +87,20 @@ static void modify_or_query_qp(u16 opcode, struct qp *qp)
 {
 	switch (opcode) {
 	case MLX5_CMD_OP_RST2INIT_QP:
-		return set_qp_state(qp, MLX5_QP_STATE_INIT);
+		return set_qp_state(qp, QP_INIT);
 	case MLX5_CMD_OP_INIT2RTR_QP:
 		qp->peer_qpn = MLX5_GET(init2rtr_qp_in, in, qpc.remote_qpn);
 		qp->peer_lid = MLX5_GET(init2rtr_qp_in, in, qpc.primary_address_path.rlid);
-		return set_qp_state(qp, MLX5_QP_STATE_RTR);
+		return set_qp_state(qp, QP_RTR);
 	case MLX5_CMD_OP_RTR2RTS_QP:
-		return set_qp_state(qp, MLX5_QP_STATE_RTS);
+		return set_qp_state(qp, QP_RTS);
 	case MLX5_CMD_OP_2ERR_QP:
-		return set_qp_state(qp, MLX5_QP_STATE_ERR);
+		return set_qp_state(qp, QP_ERROR);
 	case MLX5_CMD_OP_2RST_QP:
-		return set_qp_state(qp, MLX5_QP_STATE_RST);
+		return set_qp_state(qp, QP_RESET);
 	case MLX5_CMD_OP_MODIFY_SQ:
 		return set_qp_state(qp, MLX5_GET(modify_sq_in, in, ctx.state) == MLX5_SQC_STATE_RDY ?
-						MLX5_QP_STATE_RTS : MLX5_QP_STATE_RST);
+						QP_RTS : QP_RESET);
 	case MLX5_CMD_OP_QUERY_QP:
 		MLX5_SET(query_qp_out, out, qpc.state, qp->state);
 		MLX5_SET(query_qp_out, out, qpc.remote_qpn, qp->peer_qpn);
@@ -136,7 +136,7 @@ static void copy_mailboxes(u8 *buffer, __be64 next, int length, bool to_host)
 /* Returns the command's opcode. */
 static u16 run_slot(struct mlx5_cmd_layout *slot, int index)
 {
-	union ev_data done = { .cmd.vector = cpu_to_be32(BIT(index)) };
+	struct event done = { .type = EVENT_COMMAND, .number = BIT(index) };
 	int in_length = be32_to_cpu(slot->inlen), out_length = be32_to_cpu(slot->outlen);
 	u16 opcode = be16_to_cpup((void *)slot->in);
 	/* The driver polls for the command that creates its first EQ. */
@@ -158,7 +158,7 @@ static u16 run_slot(struct mlx5_cmd_layout *slot, int index)
 	smp_wmb();
 	slot->status_own = 0;
 	if (wants_event)
-		raise_event(MLX5_EVENT_TYPE_CMD, 0, &done);
+		raise_event(&done);
 	return opcode;
 }
 

@@ -1,6 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What the card says about itself: capabilities, port and counters. */
-#include "vhca.h"
+#include "mlx5.h"
+
+static bool devx, enhanced, ethernet;
+module_param(devx, bool, 0444);
+MODULE_PARM_DESC(devx, "mlx5: let processes send their own commands");
+module_param(enhanced, bool, 0444);
+MODULE_PARM_DESC(enhanced, "mlx5: offer enhanced IPoIB");
+module_param(ethernet, bool, 0444);
+MODULE_PARM_DESC(ethernet, "mlx5: have an Ethernet port, without RoCE");
 
 #define CAP(field, value) MLX5_SET(cmd_hca_cap, cap, field, value)
 #define ETH_CAP(field, value) MLX5_SET(per_protocol_networking_offload_caps, cap, field, value)

@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * The objects that the driver creates. The card gives each the lowest free
+ * number of its kind, so numbers are reused at once. The kinds start far apart,
+ * so that a reader who takes a CQ's number for a QP's is caught.
+ */
+#include "mlx5.h"
+
+static DEFINE_IDA(stateless);
+
+static unsigned int first_qpn;
+module_param(first_qpn, uint, 0644);
+MODULE_PARM_DESC(first_qpn, "the lowest number for new QPs; 0: the usual one");
+
+static int add(struct xarray *table, void *object, u32 first)
+{
+	u32 number;
+	int err = xa_alloc(table, &number, object, XA_LIMIT(first, 0xffffff), GFP_CARD);
+
+	return err ?: number;
+}
+
+/* The offset counts in 64ths of a page. */
+static void map_ring(struct ring *ring, void *pages, size_t bytes, int log_page, int offset)
+{
+	int page_shift = MLX5_ADAPTER_PAGE_SHIFT + log_page;
+
+	ring_init(ring, pages, page_shift, (size_t)offset << (page_shift - 6), bytes);
+}
+
+int create_eq(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_eq_in, in, eq_context_entry);
+	struct eq *eq = NEW(struct eq);
+
+	eq->log_size = MLX5_GET(eqc, context, log_eq_size);
+	eq->vector = MLX5_GET(eqc, context, intr);
+	eq->event_types = be64_to_cpup((void *)MLX5_ADDR_OF(create_eq_in, in, event_bitmask));
+	map_ring(&eq->ring, MLX5_ADDR_OF(create_eq_in, in, pas), ENTRY_SIZE << eq->log_size,
+		 MLX5_GET(eqc, context, log_page_size), 0);
+	return add(&eqs, eq, 1);
+}
+
+int create_cq(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_cq_in, in, cq_context);
+	struct cq *cq = new_cq();
+
+	cq->log_size = MLX5_GET(cqc, context, log_cq_size);
+	cq->eqn = ((u8 *)context)[23]; /* c_eqn, whose name differs between kernels */
+	cq->polled_record = phys_to_virt(MLX5_GET64(cqc, context, dbr_addr));
+	cq->arm_record = cq->polled_record + 1;
+	/* A first arm writes zero, which polling could not tell from no arm at all. */
+	*cq->arm_record = cpu_to_be32(2 << 28);
+	map_ring(&cq->ring, MLX5_ADDR_OF(create_cq_in, in, pas), ENTRY_SIZE << cq->log_size,
+		 MLX5_GET(cqc, context, log_page_size), MLX5_GET(cqc, context, page_offset));
+	cq->cqn = add(&cqs, cq, 0x400);
+	return cq->cqn;
+}
+
+static struct qp *numbered_qp(bool is_gsi)
+{
+	struct qp *qp = new_qp();
+
+	qp->sq_stride = ENTRY_SIZE;
+	qp->qpn = add(&qps, qp, is_gsi ? gsi_qpn : max(first_qpn, 0x40U));
+	return qp;
+}
+
+static void set_records(struct qp *qp, u64 address)
+{
+	__be32 *records = phys_to_virt(address);
+
+	qp->receive_record = &records[MLX5_RCV_DBR];
+	qp->send_record = &records[MLX5_SND_DBR];
+}
+
+int create_qp(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_qp_in, in, qpc);
+	int type = MLX5_GET(qpc, context, st), rq_type = MLX5_GET(qpc, context, rq_type);
+	u64 doorbell = MLX5_GET64(qpc, context, dbr_addr);
+	struct qp *qp = numbered_qp(type == MLX5_QP_ST_QP1);
+
+	qp->transport = type == MLX5_QP_ST_RC ? CONNECTED : DATAGRAM;
+	/* Enhanced IPoIB's underlay QP only lends its number: it has no rings. */
+	if (!doorbell)
+		return qp->qpn;
+	set_records(qp, doorbell);
+	qp->send_cqn = MLX5_GET(qpc, context, cqn_snd);
+	qp->recv_cqn = MLX5_GET(qpc, context, cqn_rcv);
+	qp->has_sq = !MLX5_GET(qpc, context, no_sq);
+	qp->has_rq = rq_type == MLX5_NON_ZERO_RQ;
+	qp->has_srq = rq_type == MLX5_SRQ_RQ;
+	qp->srqn = MLX5_GET(qpc, context, srqn_rmpn_xrqn);
+	qp->log_sq = MLX5_GET(qpc, context, log_sq_size);
+	qp->log_rq = MLX5_GET(qpc, context, log_rq_size);
+	qp->rq_stride = 16 << MLX5_GET(qpc, context, log_rq_stride);
+	qp->sq_offset = qp->has_rq ? qp->rq_stride << qp->log_rq : 0;
+	map_ring(&qp->ring, MLX5_ADDR_OF(create_qp_in, in, pas),
+		 qp->sq_offset + (qp->has_sq ? ENTRY_SIZE << qp->log_sq : 0),
+		 MLX5_GET(qpc, context, log_page_size), MLX5_GET(qpc, context, page_offset));
+	return qp->qpn;
+}
+
+int create_netdev_sq(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_sq_in, in, ctx), *wq = MLX5_ADDR_OF(sqc, context, wq);
+	struct qp *qp = numbered_qp(false);
+
+	qp->transport = NETDEV;
+	qp->has_sq = true;
+	qp->send_cqn = MLX5_GET(sqc, context, cqn);
+	qp->log_sq = MLX5_GET(wq, wq, log_wq_sz);
+	set_records(qp, MLX5_GET64(wq, wq, dbr_addr));
+	map_ring(&qp->ring, MLX5_ADDR_OF(wq, wq, pas), ENTRY_SIZE << qp->log_sq,
+		 MLX5_GET(wq, wq, log_wq_pg_sz), 0);
+	return qp->qpn;
+}
+
+int create_srq(void *in)
+{
+	void *wq = MLX5_ADDR_OF(create_rmp_in, in, ctx.wq);
+	struct srq *srq = NEW(struct srq);
+
+	srq->stride = 1 << MLX5_GET(wq, wq, log_wq_stride);
+	srq->doorbell = phys_to_virt(MLX5_GET64(wq, wq, dbr_addr));
+	map_ring(&srq->ring, MLX5_ADDR_OF(wq, wq, pas), srq->stride << MLX5_GET(wq, wq, log_wq_sz),
+		 MLX5_GET(wq, wq, log_wq_pg_sz), MLX5_GET(wq, wq, page_offset));
+	return add(&srqs, srq, 0x800);
+}
+
+int create_mr(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_mkey_in, in, memory_key_mkey_entry);
+	size_t bytes = 16 * MLX5_GET(create_mkey_in, in, translations_octword_actual_size);
+	struct mr *mr = NEW(struct mr);
+
+	if (bytes)
+		mr->pages = kmemdup(MLX5_ADDR_OF(create_mkey_in, in, klm_pas_mtt), bytes, GFP_KERNEL);
+	mr->start = MLX5_GET64(mkc, context, start_addr);
+	mr->page_shift = MLX5_GET(mkc, context, log_page_size);
+	return add(&mrs, mr, (LOCAL_LKEY >> 8) + 1);
+}
+
+/* For the kinds of which the card keeps nothing but the number. */
+int create_stateless(void)
+{
+	return ida_alloc_min(&stateless, 0x1000, GFP_CARD);
+}
+
+void destroy_stateless(u32 number)
+{
+	ida_free(&stateless, number);
+}
+
+void destroy_all_stateless(void)
+{
+	ida_destroy(&stateless);
+}
