@@ -14,6 +14,10 @@ fn failed_probe(kernel: Kernel) -> Run {
         stop_watch
         start_rxe
         scan --fail-on node
+        card hold_semaphore 0
+        echo 0000:00:03.0 >/sys/bus/pci/drivers_probe
+        modprobe mlx4_ib
+        record released qptrace scan --json --fail-on node
     ",
     )
 }
@@ -83,6 +87,13 @@ scenarios! {
             "evidence": {"driver": "mlx4_core", "pci_address": "0000:00:03.0", "errno": -11, "from_log": true},
         });
         assert_eq!(scan.status, 1);
+    }
+
+    fn a_card_that_binds_at_the_next_try_is_no_longer_blamed(kernel) {
+        let scan = failed_probe(kernel).report("released");
+        assert!(!scan.queues(json!({"device": "mlx4_0"})).is_empty(), "{:#}", scan.summary);
+        assert!(scan.findings(json!({"outcome": "ongoing"})).is_empty(), "{:#}", scan.summary);
+        assert_eq!(scan.status, 0);
     }
 
     fn watch_finds_a_stuck_drain_and_its_end(kernel) {

@@ -4,6 +4,7 @@ mod harness;
 
 mod blame;
 mod blindness;
+mod cards;
 mod check;
 mod control_path;
 mod counts;
@@ -11,6 +12,7 @@ mod crash;
 mod devices;
 mod discovery;
 mod drivers;
+mod generic;
 mod harm;
 mod healthy;
 mod ipoib;

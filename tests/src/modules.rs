@@ -1,12 +1,14 @@
-//! Builds the rig's kernel modules: the card and the load.
+//! Builds the rig's kernel modules: the card, the load, and siw.
 
-use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
+use std::{fs, slice};
 
 use anyhow::{Context, Result};
 
-use crate::Unpacked;
+use crate::debian::Archive;
 use crate::host::{self, Checked};
+use crate::{Kernel, Unpacked};
 
 impl Unpacked {
     /// The directory that holds `vhca.ko` and `qpload.ko`. It is named for a hash of their
@@ -38,5 +40,38 @@ impl Unpacked {
             .context("cannot build the rig's modules")?;
         fs::write(stamp, "")?;
         Ok(dir)
+    }
+}
+
+impl Kernel {
+    /// `siw.ko`, which Debian does not ship, built unchanged from Debian's source of this kernel.
+    pub fn siw_module(self) -> Result<PathBuf> {
+        let kernel = self.fetch()?;
+        let _lock = host::lock(&format!("siw-{self}"))?;
+        let (dir, package) = (kernel.root.join("siw"), format!("linux-source-{self}"));
+        let module = dir.join("siw.ko");
+        if module.exists() {
+            return Ok(module);
+        }
+
+        eprintln!("Building siw from {package}");
+        host::empty_dir(&dir)?;
+        let download = dir.join("download");
+        Archive::open(&download.join("apt"), self.suites())
+            .and_then(|archive| archive.unpack(slice::from_ref(&package), &download))
+            .with_context(|| format!("cannot fetch {package}"))?;
+        Command::new("tar")
+            .args(["-x", "--strip-components=5", "-f"])
+            .arg(download.join(format!("usr/src/{package}.tar.xz")))
+            .arg(format!("{package}/drivers/infiniband/sw/siw"))
+            .current_dir(&dir)
+            .read()?;
+        fs::remove_dir_all(download)?;
+        kernel
+            .make(&dir)
+            .args(["CONFIG_RDMA_SIW=m", "modules"])
+            .read()
+            .context("cannot build siw")?;
+        Ok(module)
     }
 }

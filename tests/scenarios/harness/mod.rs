@@ -17,7 +17,7 @@ pub mod prelude {
     pub use serde_json::{Value, json};
     pub use vm_tests::Kernel;
 
-    pub use super::pool::{ENHANCED, ETHERNET, FRESH_BOOT, MLX5, SOFT_ROCE};
+    pub use super::pool::{ENHANCED, ETHERNET, FRESH_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup};
     pub use super::report::Report;
     pub use super::run::Run;
     pub use super::series::{Case, Series};

@@ -39,6 +39,9 @@ pub const MLX5: Setup = Setup::with("start_mlx5");
 pub const ENHANCED: Setup = Setup::with("start_mlx5 enhanced=1");
 /// The card as eth0.
 pub const ETHERNET: Setup = Setup::with("start_ethernet");
+/// The same card as a ConnectX-3, and as an InfiniHost III.
+pub const MLX4: Setup = Setup::with("start_mlx4");
+pub const MTHCA: Setup = Setup::with("start_mthca");
 /// rxe0, and no card.
 pub const SOFT_ROCE: Setup = Setup::with("start_rxe");
 /// A boot of the script's own, with no RDMA module loaded.

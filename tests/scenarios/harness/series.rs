@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use vm_tests::Kernel;
 
-use super::pool::MLX5;
+use super::pool::{MLX5, Setup};
 use super::run::Run;
 
 /// Each case's QPs get a block of numbers to themselves, which tells their results apart.
@@ -29,23 +29,41 @@ fn first_qpn(index: usize) -> u64 {
 impl Series {
     /// The run of every case.
     pub fn run_all(&self, kernel: Kernel) -> Run {
+        self.run_all_on(MLX5, kernel)
+    }
+
+    pub fn run_all_on(&self, setup: Setup, kernel: Kernel) -> Run {
         let mut text = format!("start_watch {}\n", self.watch_args);
         for (index, Case { shape, script }) in self.cases.iter().enumerate() {
             let first = first_qpn(index);
             let _ = writeln!(text, "body() {{\nstart_load {shape}\n{script}\n}}");
             let _ = writeln!(text, "run_case {index} {first} body");
         }
-        MLX5.run(kernel, &(text + "stop_watch"))
+        setup.run(kernel, &(text + "stop_watch"))
     }
 
     /// One case's files. Its "watch" report holds only that case's queues and findings.
     pub fn run(&self, kernel: Kernel, case: &Case) -> Run {
+        let (mut run, index) = self.files(MLX5, kernel, case);
+        run.case_qpns = Some(first_qpn(index)..first_qpn(index + 1));
+        run
+    }
+
+    /// The same for mlx4 and mthca, whose drivers number QPs in turn, whatever the card would like.
+    pub fn run_on(&self, setup: Setup, kernel: Kernel, case: &Case) -> Run {
+        let (mut run, _) = self.files(setup, kernel, case);
+        let last = run.load_counts().len() - 1;
+        let [first, last] = [0, last].map(|index| run.load_qpn(index).as_u64().expect("a number"));
+        run.case_qpns = Some(first..last + 1);
+        run
+    }
+
+    fn files(&self, setup: Setup, kernel: Kernel, case: &Case) -> (Run, usize) {
         let index = self.cases.iter().position(|listed| listed == case);
         let index = index.expect("the series lists the case");
-        let mut run = self.run_all(kernel);
+        let mut run = self.run_all_on(setup, kernel);
         run.dir.push(index.to_string());
-        run.case_qpns = Some(first_qpn(index)..first_qpn(index + 1));
         assert_eq!(run.status("case"), 0, "how the case's script ended");
-        run
+        (run, index)
     }
 }

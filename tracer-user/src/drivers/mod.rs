@@ -1,6 +1,7 @@
 //! One folder for each driver, the list of them, and the readers for those that are loaded.
 
 mod cxgb4;
+pub mod generic;
 mod ipoib;
 mod layouts;
 mod mellanox;
@@ -22,7 +23,7 @@ use crate::rdma::{self, DriverSpec, ib_core, netdev};
 use crate::target::layout::FieldSet;
 use crate::target::{Wanted, process};
 
-/// Any other driver's QPs are listed as unobserved. Discovery goes through them in this order.
+/// Any other driver has the [`generic`] level. Discovery goes through them in this order.
 pub const DRIVERS: &[DriverSpec] = &[
     mlx5::SPEC,
     mlx4::SPEC,

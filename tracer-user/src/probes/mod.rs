@@ -1,6 +1,7 @@
 //! The probes: which are attached, what they counted, and the events that they sent.
 
 mod attach;
+mod generic;
 mod hook;
 mod hook_counters;
 mod pace;
@@ -10,6 +11,7 @@ mod slots;
 use std::sync::Arc;
 
 use self::attach::Attacher;
+use self::generic::HookedDevices;
 use self::hook::Hook;
 use self::hook_counters::HookCounterTable;
 use crate::drivers::{self, Readers};
@@ -47,6 +49,7 @@ pub struct Probes {
     pub exact_errors: bool,
     attacher: Arc<Attacher>,
     hooks: Vec<Hook>,
+    devices: HookedDevices,
     pub slots: SlotTable,
     hook_counters: HookCounterTable,
     events: RingBuf<MapData>,
@@ -92,6 +95,7 @@ impl Probes {
             events: Map::RingBuf(object.map("EVENTS")?).try_into()?,
             tx_rings: Map::HashMap(object.map("TX_RINGS")?).try_into()?,
             attacher: Arc::new(Attacher::new(object, &readers.layouts.vmlinux, slots)),
+            devices: HookedDevices::default(),
             logger: None,
         };
         probes.follow(readers, &[]);
@@ -110,6 +114,7 @@ impl Probes {
             let is_early = matches!(hook.spec.role, Role::Transmit | Role::TxPoll | Role::TxOpen)
                 && module.is_some_and(|module| readers.netdev_driver(module).is_none());
             if hook.attached.is_none()
+                && hook.spec.address.is_none()
                 && !is_early
                 && module.is_none_or(|module| readers.is_loaded(module))
             {

@@ -33,7 +33,7 @@ pub fn plan(
     hook: &HookSpec,
     exact_errors: bool,
 ) -> Result<Plan, (HookStatus, String)> {
-    let address = readers.symbols.address(hook.module, hook.function);
+    let address = (hook.address).or_else(|| readers.symbols.address(hook.module, hook.function));
     if address.is_none() && !matches!(hook.role, Role::TxTimeout) {
         let home = hook.module.unwrap_or("the kernel");
         let reason = format!("this build of {home} has no such function");
@@ -106,7 +106,10 @@ fn config(readers: &Readers, hook: &HookSpec, exact_errors: bool) -> Result<Conf
     let driver = || readers.driver(hook.module);
     match hook.role {
         Role::Post | Role::Poll => {
-            (config.qp, config.ring) = (qp_offsets()?, driver()?.ring_offsets());
+            config.qp = qp_offsets()?;
+            if hook.address.is_none() {
+                config.ring = driver()?.ring_offsets();
+            }
             if matches!(hook.role, Role::Poll) && config.qp.wc_size == ABSENT {
                 return Err("the size of ib_wc is not known; run \"qptrace layout --help\"".into());
             }

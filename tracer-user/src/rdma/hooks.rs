@@ -1,5 +1,6 @@
 //! What there is to hook, and the hooks that belong to no driver.
 
+use crate::target::KernelAddress;
 use crate::trace::codes::IbEvent;
 
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +11,8 @@ pub struct HookSpec {
     pub role: Role,
     /// Some builds of the module lack it, and that is no cause for a warning.
     pub optional: bool,
+    /// Given only for a function that a device's table of operations led to.
+    pub address: Option<KernelAddress>,
 }
 
 /// Translates the hardware's code for an asynchronous event.
@@ -54,6 +57,7 @@ impl HookSpec {
             function,
             role,
             optional: false,
+            address: None,
         }
     }
 

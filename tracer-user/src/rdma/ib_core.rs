@@ -131,6 +131,9 @@ pub struct Device {
     tables: KernelAddress,
 }
 
+/// The first words of a device's table of operations, which hold its data path.
+pub type Operations = [KernelAddress; 16];
+
 /// What tells a QP from another that took its memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QpIdentity {
@@ -214,6 +217,12 @@ impl IbCore {
         };
         let entries = self.xarrays.entries(memory, self.devices)?;
         entries.into_iter().map(device).collect()
+    }
+
+    pub fn operations(&self, memory: &dyn KernelMemory, device: &Device) -> ReadResult<Operations> {
+        let first = self.fields.driver_id.offset;
+        let words = std::array::from_fn(|index| Field::new(first + 8 * index as u32, 8));
+        Ok(memory.fields(device.address, words)?.map(KernelAddress))
     }
 
     /// The `rdma_restrack_entry` of each resource in one of a device's tables, with its index.

@@ -39,6 +39,16 @@ impl Countable {
         }
     }
 
+    /// A driver with no reader has only its probes.
+    pub fn generic(device: &Device, probes: Option<&Probes>) -> Option<Self> {
+        probes?.hooked(device.address).map(|_| Self {
+            posts: true,
+            polls: true,
+            exact_errors: true,
+            ..Self::default()
+        })
+    }
+
     pub fn packets(has_probe: bool) -> Self {
         Self {
             packets: has_probe,
@@ -148,9 +158,11 @@ impl Counter {
         (slot.end == DESTROYED).then_some(BootTime(slot.end_ns))
     }
 
+    /// For its history, which a driver with no reader does not have.
     pub fn latest_slot(&self, slots: Option<&SlotTable>) -> Option<Slot> {
         let live = slots.zip(self.slot).map(|(slots, index)| slots.read(index));
-        live.or(self.absorbed.as_ref().map(|absorbed| absorbed.1))
+        let slot = live.or(self.absorbed.as_ref().map(|absorbed| absorbed.1));
+        slot.filter(|slot| slot.posts.head_offset != ABSENT)
     }
 
     /// Tells whether anything may have changed since the last time.

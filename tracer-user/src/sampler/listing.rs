@@ -9,9 +9,10 @@ use super::ring::SampledRing;
 use super::table::QueueTable;
 use super::untracked::UntrackedQps;
 use crate::drivers::blind_spot;
+use crate::drivers::generic::Backlog;
 use crate::probes::Probes;
 use crate::rdma::hooks::Role;
-use crate::rdma::ib_core::{Device, IbCore};
+use crate::rdma::ib_core::{Device, IbCore, Polling};
 use crate::target::ReadResult;
 use crate::trace::{BlindSpot, Record};
 
@@ -77,9 +78,18 @@ fn list_qps(
             }
             let driver = readers.driver(device.module);
             let countable = match &driver {
-                Ok(driver) if !qp.user => Countable::qp(device, *driver, probes),
-                _ => Countable::default(),
+                _ if qp.user => Countable::default(),
+                Ok(driver) => Countable::qp(device, *driver, probes),
+                Err(_) => Countable::generic(device, probes).unwrap_or_default(),
             };
+            let hooked = probes.and_then(|probes| probes.hooked(device.address));
+            let backlog = hooked.filter(|_| !qp.user).map(|hooked| {
+                let polling = core.polling(memory, qp.send_cq, &qp);
+                Backlog::new(
+                    hooked.is_new,
+                    polling.is_ok_and(|own| own == Polling::Direct),
+                )
+            });
             let cqs = &mut table.cqs;
             let ring =
                 driver.and_then(|driver| SampledRing::of_qp(memory, core, driver, &mut qp, cqs));
@@ -91,7 +101,9 @@ fn list_qps(
                 ring,
                 countable,
             };
-            Ok(Some(table.create(t, index, new)))
+            let mut queue = table.create(t, index, new);
+            queue.backlog = backlog;
+            Ok(Some(queue))
         });
     }
     Ok(())

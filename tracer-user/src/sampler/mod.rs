@@ -169,6 +169,10 @@ impl Sampler {
             table.rename_device(pass.t, &from, &to, records);
             self.untracked = UntrackedQps::default();
         }
+        if let (Some(probes), Ok(devices)) = (&mut probes, &pass.devices) {
+            let selected = (devices.iter()).filter(|own| table.selection.has_device(&own.name));
+            probes.follow_devices(pass.target, pass.readers, selected);
+        }
         let events = probes.as_deref_mut().map(Probes::take_events);
         let events = events.unwrap_or_default();
         let mut slots = probes
@@ -193,9 +197,15 @@ impl Sampler {
         }
         events::record(table, pass, &events, records);
 
-        let (slots, mut new_tx_rings) = (probes.as_deref().map(|probes| &probes.slots), Vec::new());
+        let mut new_tx_rings = Vec::new();
         for queue in table.queues.values_mut() {
-            queue.record(pass, &self.settings, &mut table.cqs, slots, records);
+            queue.record(
+                pass,
+                &self.settings,
+                &mut table.cqs,
+                probes.as_deref(),
+                records,
+            );
             new_tx_rings.extend(queue.unannounced_tx_ring());
         }
         for mut queue in table.departed.drain(..).flat_map(|(_, queues)| queues) {

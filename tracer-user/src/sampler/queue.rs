@@ -8,7 +8,8 @@ use super::cqs::{CqKeys, Cqs, Latest};
 use super::describe::Describer;
 use super::history::{self, Recorder};
 use super::ring::{SampledRing, unobserved};
-use crate::probes::SlotTable;
+use crate::drivers::generic::{Backlog, Losses};
+use crate::probes::Probes;
 use crate::rdma::ib_core::Qp;
 use crate::rdma::netdev::TxQueue;
 use crate::target::prefetch::Script;
@@ -70,6 +71,8 @@ pub struct Queue {
     pub info: QueueInfo,
     pub source: Source,
     pub ring: Result<SampledRing, String>,
+    /// Stands in for the ring at the generic level.
+    pub backlog: Option<Backlog>,
     pub counter: Counter,
     script: Script,
     recorder: Recorder,
@@ -94,6 +97,7 @@ impl Queue {
             info: new.info,
             source: new.source,
             ring: new.ring,
+            backlog: None,
             counter: Counter::new(new.countable, predates_us),
             script: Script::default(),
             recorder: Recorder::default(),
@@ -213,18 +217,24 @@ impl Queue {
         pass: &Pass,
         settings: &Settings,
         cqs: &mut Cqs,
-        slots: Option<&SlotTable>,
+        probes: Option<&Probes>,
         records: &mut Vec<Record>,
     ) {
+        let slots = probes.map(|probes| &probes.slots);
         let (has_new_counts, keys) = (self.counter.update(slots), self.cqs());
         if self.is_resting && !has_new_counts && !cqs.show_completions(&keys) {
             return;
         }
         let had_failure = self.failure;
         self.follow_failure(cqs);
-        let (mut sample, tail_moved) = match &self.ring {
-            Ok(ring) => (ring.sample(), ring.tail_moved),
-            Err(reason) => (unobserved(Some(reason.clone())), false),
+        let (mut sample, tail_moved) = match (&self.ring, &mut self.backlog) {
+            (Ok(ring), _) => (ring.sample(), ring.tail_moved),
+            (_, Some(backlog)) => {
+                let hooked = || probes?.hooked(self.source.qp()?.identity.device);
+                let losses = hooked().map_or(Losses::Some, |device| device.losses);
+                backlog.sample(self.counter.counts(), self.counter.resets(), losses)
+            }
+            (Err(reason), None) => (unobserved(Some(reason.clone())), false),
         };
         sample.resets = self.counter.resets();
         self.add_totals(&mut sample);
@@ -311,7 +321,12 @@ impl Queue {
     }
 
     fn follow_failure(&mut self, cqs: &mut Cqs) {
-        let Ok(ring) = &self.ring else { return };
+        let Ok(ring) = &self.ring else {
+            if let Some(failure) = self.counter.take_failure() {
+                self.note_failure(failure);
+            }
+            return;
+        };
         let (Some(reading), keys) = (ring.reading, ring.cqs) else {
             return;
         };

@@ -118,7 +118,10 @@ impl<'a> SlotMatcher<'a> {
         let earlier = (self.early_resets).extract_if(.., |(reset, _)| reset.queue == head.queue);
         let slots: Vec<_> = earlier.map(|(_, slot)| slot).chain([*slot]).collect();
         if let Some(device) = self.pass.device_at(KernelAddress(slot.device))
-            && let Ok(driver) = self.pass.readers.driver(device.module)
+            && let Some(countable) = match self.pass.readers.driver(device.module) {
+                Ok(driver) => Some(Countable::qp(device, driver, Some(self.probes))),
+                Err(_) => Countable::generic(device, Some(self.probes)),
+            }
             && let info = describe::qp(device, Qpn(slot.number), QpType(slot.qp_type.into()))
             && slot.muted == 0
             && table.selection.has(&info)
@@ -128,7 +131,7 @@ impl<'a> SlotMatcher<'a> {
                 info,
                 source: Source::ShortLived,
                 ring: Err("it came and went between two samples".to_owned()),
-                countable: Countable::qp(device, driver, Some(self.probes)),
+                countable,
             };
             let mut queue = table.create(self.pass.t, slot.number.into(), new);
             for slot in &slots {

@@ -23,7 +23,7 @@ use std::time::Duration;
 use self::btf::Btf;
 pub use self::layout::{Field, Layout, MissingField};
 pub use self::memory::{KernelAddress, KernelMemory, ReadError, ReadResult, Span};
-pub use self::symbols::Symbols;
+pub use self::symbols::{Function, Symbols};
 use crate::trace::{BootTime, Module, Record};
 
 /// No method waits on a driver, or asks an adapter.
@@ -33,6 +33,10 @@ pub trait Target {
     fn begin_pass(&self);
     /// Those that it was opened for: see [`Wanted`].
     fn symbols(&self) -> anyhow::Result<Symbols>;
+    /// Those of any module that begin at one of these addresses. It is slow, and only probes ask.
+    fn functions_at(&self, _addresses: &[KernelAddress]) -> Vec<Function> {
+        Vec::new()
+    }
     fn loaded_modules(&self) -> LoadedModules;
     fn module(&self, name: &str) -> Module;
     /// `name` is `vmlinux`, or a module together with vmlinux's BTF as `base`.

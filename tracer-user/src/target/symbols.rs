@@ -8,6 +8,33 @@ use super::KernelAddress;
 #[derive(Clone, Debug, Default)]
 pub struct Symbols(FxHashMap<String, Vec<(Option<String>, KernelAddress)>>);
 
+#[derive(Debug, PartialEq)]
+pub struct Function {
+    pub address: KernelAddress,
+    /// `None` for the kernel itself.
+    pub module: Option<String>,
+    pub name: String,
+}
+
+impl Function {
+    /// The functions in `kallsyms` that begin at one of these addresses.
+    pub fn at(kallsyms: &[u8], addresses: &[KernelAddress]) -> Vec<Self> {
+        let function = |line: &[u8]| {
+            let address = u64::from_str_radix(str::from_utf8(line.get(..16)?).ok()?, 16).ok()?;
+            let address = Some(KernelAddress(address)).filter(|own| addresses.contains(own))?;
+            let mut words = str::from_utf8(line).ok()?.split_whitespace().skip(1);
+            words.next().filter(|kind| kind.eq_ignore_ascii_case("t"))?;
+            Some(Self {
+                address,
+                name: words.next()?.to_owned(),
+                module: (words.next()).map(|module| module.trim_matches(['[', ']']).to_owned()),
+            })
+        };
+        let lines = kallsyms.split(|byte| *byte == b'\n');
+        lines.filter_map(function).collect()
+    }
+}
+
 impl Symbols {
     /// Keeps the symbols called `names`, and all of those in `modules`.
     pub fn parse(kallsyms: &[u8], names: &[&str], modules: &[&str]) -> Self {
@@ -82,6 +109,18 @@ mod tests {
         assert_eq!(symbols.address(Some("ib_core"), "devices"), Some(address));
         assert_eq!(symbols.address(Some("other"), "devices"), None);
         assert_eq!(symbols.address(None, "unwanted"), None);
+    }
+
+    #[test]
+    fn an_address_is_named_only_if_a_function_begins_there() {
+        let kallsyms = b"ffffffffc0000010 t x_poll_cq\t[x]\nffffffffc0000020 d x_group\t[x]\n";
+        let addresses = [0x10, 0x20, 0x30].map(|low| KernelAddress(0xffff_ffff_c000_0000 + low));
+        let expected = Function {
+            address: addresses[0],
+            module: Some("x".to_owned()),
+            name: "x_poll_cq".to_owned(),
+        };
+        assert_eq!(Function::at(kallsyms, &addresses), [expected]);
     }
 
     proptest! {

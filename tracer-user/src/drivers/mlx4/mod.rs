@@ -1,19 +1,25 @@
 //! ConnectX-2 and ConnectX-3.
 
+mod discovery;
+mod user;
+
 use std::rc::Rc;
 
 use tracer_common::RingOffsets;
 
-use super::mellanox::{self, ManagementQps};
+use self::user::{UserFields, UserQueues};
+use super::mellanox::{self, ManagementQps, umem};
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::Qp;
 use crate::rdma::ring_buffer::{BAD_GEOMETRY, Pages, RingBuffer};
 use crate::rdma::{
     Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing,
+    Outstanding, RingReading, SendRing, Visibility,
 };
 use crate::target::layout::offsets;
-use crate::target::{Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
+use crate::target::{
+    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
+};
 use crate::trace::codes::IbEvent;
 use crate::trace::{DeviceFault, EqState, Side};
 
@@ -27,6 +33,8 @@ pub const SPEC: DriverSpec = DriverSpec {
         CqFields::FIELDS,
         EqFields::FIELDS,
         HealthFields::FIELDS,
+        UserFields::FIELDS,
+        umem::fields_in(MODULE),
     ],
     hooks: &[
         // Drains do not go through the wrapper that the ops table holds.
@@ -43,8 +51,11 @@ pub const SPEC: DriverSpec = DriverSpec {
             Role::CqAsync(IbEvent::from_mellanox),
         ),
     ],
-    discovery: &[],
-    kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Mlx4(Rc::new(Fields::resolve(layout)?))))),
+    discovery: &[discovery::STEPS],
+    kind: DriverKind::Verbs(|layout, symbols| {
+        let fields = Fields::resolve(layout, symbols)?;
+        Ok(Box::new(Mlx4(Rc::new(fields))))
+    }),
 };
 
 offsets! {
@@ -122,6 +133,18 @@ const OPCODE: u8 = 0x1f;
 const RESIZE: u8 = 0x16;
 const ERROR: u8 = 0x1e;
 const ARM_SOLICITED: u32 = 1;
+const NO_USER_LAYOUT: &str =
+    "the layout of mlx4_ib's user queues is not known; run \"qptrace layout --help\"";
+
+/// The driver and the library both keep 2 kB and one request free, for the adapter to read ahead.
+fn room_for_requests(entries: u32, log_stride: u32) -> u32 {
+    entries.saturating_sub((2048 >> log_stride.min(31)) + 1)
+}
+
+/// Whether the request is the one that was posted at this index, and not a lap before.
+fn is_posted(ring: &RingBuffer, index: u32, request: &[u8]) -> bool {
+    (request[0] & OWNER != 0) == ring.is_odd_lap(index)
+}
 
 struct Fields {
     qp: QpFields,
@@ -129,16 +152,18 @@ struct Fields {
     cq: Option<CqFields>,
     eq: Option<EqFields>,
     health: Option<HealthFields>,
+    user: Option<UserQueues>,
 }
 
 impl Fields {
-    fn resolve(layout: &Layout) -> Result<Self, MissingField> {
+    fn resolve(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
         Ok(Self {
             qp: QpFields::resolve(layout)?,
             buffers: BufferFields::resolve(layout)?,
             cq: CqFields::resolve(layout).ok(),
             eq: EqFields::resolve(layout).ok(),
             health: HealthFields::resolve(layout).ok(),
+            user: UserQueues::new(layout, symbols).ok(),
         })
     }
 
@@ -168,9 +193,12 @@ impl Driver for Mlx4 {
         }
     }
 
-    fn open_qp(&self, _: &dyn KernelMemory, qp: &Qp) -> ReadResult<OpenedQp> {
+    fn open_qp(&self, memory: &dyn KernelMemory, qp: &Qp) -> ReadResult<OpenedQp> {
         if qp.user {
-            return Ok(OpenedQp::Unobserved("mlx4's user queues are not read"));
+            return match &self.0.user {
+                Some(user) => user.open_qp(memory, qp),
+                None => Ok(OpenedQp::Unobserved(NO_USER_LAYOUT)),
+            };
         }
         Ok(OpenedQp::Ring(Box::new(KernelRing {
             fields: self.0.clone(),
@@ -185,6 +213,9 @@ impl Driver for Mlx4 {
         address: KernelAddress,
         qp: &Qp,
     ) -> ReadResult<Option<Box<dyn CompletionQueue>>> {
+        if let Some(user) = self.0.user.as_ref().filter(|_| qp.user) {
+            return user.open_cq(memory, address).map(Some);
+        }
         let number = memory.field(qp.identity.address, self.0.qp.hardware_number)?;
         Ok(self.0.cq.map(|own| {
             Box::new(Cq {
@@ -205,6 +236,17 @@ impl Driver for Mlx4 {
         Ok((state & DEVICE_INTERNAL_ERROR != 0)
             .then_some(DeviceFault::ErrorState)
             .into())
+    }
+
+    fn visibility(&self) -> Visibility {
+        let completions = self.0.cq.is_some();
+        Visibility {
+            completions,
+            arming: completions,
+            interrupts: completions,
+            health: self.0.health.is_some(),
+            ..Visibility::FULL
+        }
     }
 
     fn async_argument(&self, role: Role) -> Option<Field> {
@@ -250,8 +292,7 @@ impl SendRing for KernelRing {
         let ring = RingBuffer::masked(pages, offset, entries.wrapping_sub(1), log_stride)?;
         let (first, count) = self.outstanding;
         let flags = ring.decode(memory, first, count, |index, request| {
-            let of_this_lap = (request[0] & OWNER != 0) == ring.is_odd_lap(index);
-            of_this_lap.then(|| mellanox::is_signaled(request))
+            is_posted(&ring, index, request).then(|| mellanox::is_signaled(request))
         })?;
         Ok(mellanox::count_requests(&flags, count))
     }
@@ -273,6 +314,17 @@ fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
     (entry[ENTRY - 1] & OWNER != 0) == ring.is_odd_lap(index)
 }
 
+fn decode(entry: &[u8], management: ManagementQps) -> Option<Completion> {
+    let entry = meaningful(entry);
+    let last = entry[ENTRY - 1];
+    (last & OPCODE != RESIZE).then(|| Completion {
+        qpn: Some(management.qpn(mellanox::number(entry, 0))),
+        side: Side::send_if(last & IS_SEND != 0),
+        side_is_a_guess: false,
+        error: (last & OPCODE == ERROR).then(|| mellanox::failure(entry[27], entry[26])),
+    })
+}
+
 fn entries(pages: Pages, count: u64, stride: u64) -> ReadResult<RingBuffer> {
     if !matches!(stride, 32 | 64 | 128 | 256) {
         return Err(BAD_GEOMETRY);
@@ -285,17 +337,6 @@ impl Cq {
         let [mask, stride] = memory.fields(self.address, [self.own.mask, self.own.stride])?;
         let pages = self.fields.pages(memory, self.address + self.own.buffer)?;
         entries(pages, mask.wrapping_add(1), stride)
-    }
-
-    fn decode(&self, entry: &[u8]) -> Option<Completion> {
-        let entry = meaningful(entry);
-        let last = entry[ENTRY - 1];
-        (last & OPCODE != RESIZE).then(|| Completion {
-            qpn: Some(self.management.qpn(mellanox::number(entry, 0))),
-            side: Side::send_if(last & IS_SEND != 0),
-            side_is_a_guess: false,
-            error: (last & OPCODE == ERROR).then(|| mellanox::failure(entry[27], entry[26])),
-        })
     }
 
     fn event_queue(&self, memory: &dyn KernelMemory, cqn: u32) -> Option<EqState> {
@@ -328,7 +369,9 @@ impl CompletionQueue for Cq {
     fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
         let ring = self.entries(memory)?;
         let written = |index, entry: &[u8]| is_written(&ring, index, meaningful(entry));
-        ring.decode_written(memory, first, written, |entry| self.decode(entry))
+        ring.decode_written(memory, first, written, |entry| {
+            decode(entry, self.management)
+        })
     }
 
     fn taken(
@@ -339,8 +382,7 @@ impl CompletionQueue for Cq {
     ) -> ReadResult<Vec<Completion>> {
         let ring = self.entries(memory)?;
         ring.decode_before(memory, end, count, |index, entry| {
-            self.decode(entry)
-                .filter(|_| is_written(&ring, index, meaningful(entry)))
+            decode(entry, self.management).filter(|_| is_written(&ring, index, meaningful(entry)))
         })
     }
 

@@ -47,6 +47,7 @@ pub const SPEC: DriverSpec = DriverSpec {
         CoreCqFields::FIELDS,
         EqFields::FIELDS,
         UserFields::FIELDS,
+        mellanox::umem::fields_in(MODULE),
         DevxFields::FIELDS,
         PageFields::FIELDS,
     ],

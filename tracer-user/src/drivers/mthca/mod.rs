@@ -1,5 +1,7 @@
 //! InfiniHost: Tavor, and Arbel, which keeps doorbell records in host memory.
 
+mod discovery;
+
 use std::rc::Rc;
 
 use tracer_common::RingOffsets;
@@ -10,7 +12,7 @@ use crate::rdma::ib_core::{Qp, SIGNAL_ON_REQUEST};
 use crate::rdma::ring_buffer::{Pages, RingBuffer};
 use crate::rdma::{
     Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing,
+    Outstanding, RingReading, SendRing, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult};
@@ -20,7 +22,12 @@ const MODULE: &str = "ib_mthca";
 
 pub const SPEC: DriverSpec = DriverSpec {
     module: MODULE,
-    fields: &[QpFields::FIELDS, CqFields::FIELDS, DeviceFields::FIELDS],
+    fields: &[
+        QpFields::FIELDS,
+        CqFields::FIELDS,
+        DeviceFields::FIELDS,
+        PciFields::FIELDS,
+    ],
     hooks: &[
         HookSpec::new(MODULE, "mthca_tavor_post_send", Role::Post),
         HookSpec::new(MODULE, "mthca_arbel_post_send", Role::Post),
@@ -28,7 +35,7 @@ pub const SPEC: DriverSpec = DriverSpec {
         HookSpec::new(MODULE, "mthca_qp_event", Role::NumberedQpAsync),
         HookSpec::new(MODULE, "mthca_cq_event", Role::NumberedCqAsync),
     ],
-    discovery: &[],
+    discovery: &[discovery::STEPS],
     kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Mthca(Rc::new(Fields::resolve(layout)?))))),
 };
 
@@ -70,8 +77,6 @@ offsets! {
     struct DeviceFields in "ib_mthca" {
         active: "mthca_dev.active",
         pci: "mthca_dev.pdev",
-        pci_irq: "pci_dev.irq",
-        bound: "pci_dev.dev.driver_data",
         eqs: "mthca_dev.eq_table.eq",
         eq: "mthca_eq",
         eqn: "mthca_eq.eqn",
@@ -80,6 +85,13 @@ offsets! {
         consumer_index: "mthca_eq.cons_index",
         entries: "mthca_eq.nent",
         list: "mthca_eq.page_list",
+    }
+}
+
+offsets! {
+    struct PciFields in "vmlinux" {
+        irq: "pci_dev.irq",
+        bound: "pci_dev.dev.driver_data",
     }
 }
 
@@ -93,7 +105,7 @@ const ARM_SOLICITED: u32 = 1;
 struct Fields {
     qp: QpFields,
     cq: Option<CqFields>,
-    device: Option<DeviceFields>,
+    device: Option<(DeviceFields, PciFields)>,
 }
 
 impl Fields {
@@ -101,7 +113,7 @@ impl Fields {
         Ok(Self {
             qp: QpFields::resolve(layout)?,
             cq: CqFields::resolve(layout).ok(),
-            device: DeviceFields::resolve(layout).ok(),
+            device: (DeviceFields::resolve(layout).ok()).zip(PciFields::resolve(layout).ok()),
         })
     }
 
@@ -166,14 +178,25 @@ impl Driver for Mthca {
     }
 
     fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
-        let Some(fields) = self.0.device else {
+        let Some((fields, function)) = self.0.device else {
             return Err(Health::UNKNOWN);
         };
         // A device is listed before it is first active. Its PCI function points at it only then.
         let pci = memory.pointer(device + fields.pci)?;
-        let started = memory.pointer(pci + fields.bound)? == device;
+        let started = memory.pointer(pci + function.bound)? == device;
         let failed = started && memory.field(device, fields.active)? == 0;
         Ok(failed.then_some(DeviceFault::ErrorState).into())
+    }
+
+    fn visibility(&self) -> Visibility {
+        let completions = self.0.cq.is_some();
+        Visibility {
+            completions,
+            arming: completions,
+            interrupts: completions,
+            health: self.0.device.is_some(),
+            ..Visibility::FULL
+        }
     }
 }
 
@@ -267,7 +290,7 @@ impl Cq {
     }
 
     fn event_queue(&self, memory: &dyn KernelMemory, cqn: u32) -> Option<EqState> {
-        let f = self.fields.device?;
+        let (f, function) = self.fields.device?;
         let eq = self.device + f.eqs + COMPLETION_EQ * u64::from(f.eq.size);
         let members = [
             f.eqn,
@@ -280,7 +303,7 @@ impl Cq {
         let [eqn, has_own_irq, mut irq, index, count, list] = memory.fields(eq, members).ok()?;
         if has_own_irq == 0 {
             let pci = memory.pointer(self.device + f.pci).ok()?;
-            irq = memory.field(pci, f.pci_irq).ok()?;
+            irq = memory.field(pci, function.irq).ok()?;
         }
         let ring = RingBuffer::masked(
             self.fields.pages(0, list),

@@ -64,6 +64,11 @@ fn busy_node(driver: usize) -> (Node, Qp) {
             job.complete(2);
             (job.node, job.qp)
         }
+        5 => {
+            let job = mlx4_user::Job::new();
+            job.post(true);
+            (job.node, job.qp)
+        }
         _ => {
             let card = rxe::Card::new();
             card.post(3, &[true; 9]);
@@ -78,7 +83,7 @@ proptest! {
 
     #[test]
     fn garbage_never_panics_loops_or_overfills_a_ring(
-        driver in 0..6usize,
+        driver in 0..7usize,
         scribbles in prop::collection::vec(
             prop::option::weighted(0.3, (0..384usize, 1..12usize, prop_oneof![0..2u8, Just(0xff), any::<u8>()])),
             1..20,

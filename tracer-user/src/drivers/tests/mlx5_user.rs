@@ -41,7 +41,7 @@ fn physical(address: KernelAddress) -> u64 {
 }
 
 /// Each page is a piece of its own, in a table of its own.
-fn umem(node: &Node, pages: &[KernelAddress]) -> KernelAddress {
+pub fn umem(node: &Node, pages: &[KernelAddress]) -> KernelAddress {
     let (umem, size) = (node.allocate("ib_umem"), field("scatterlist").size);
     let mut link = umem + field("ib_umem.sgt_append.sgt.sgl|ib_umem.sg_head.sgl");
     for (index, page) in pages.iter().enumerate() {

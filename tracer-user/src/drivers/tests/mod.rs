@@ -7,6 +7,7 @@
 mod cxgb4;
 mod garbage;
 mod mlx4;
+mod mlx4_user;
 mod mlx5;
 mod mlx5_user;
 mod mthca;

@@ -19,7 +19,8 @@ use self::peek::Peek;
 use super::btf::Btf;
 use super::gate::{self, RamGate};
 use super::{
-    HostFacts, Jiffies, KernelMemory, LoadedModules, PciFunction, Symbols, Target, Wanted,
+    Function, HostFacts, Jiffies, KernelAddress, KernelMemory, LoadedModules, PciFunction, Symbols,
+    Target, Wanted,
 };
 use crate::trace::{BootTime, Module, Record};
 
@@ -70,6 +71,10 @@ impl Target for LiveTarget {
             Some((loaded, symbols)) if loaded == self.loaded_modules() => Ok(symbols),
             _ => read_symbols(&self.wanted),
         }
+    }
+
+    fn functions_at(&self, addresses: &[KernelAddress]) -> Vec<Function> {
+        Function::at(&fs::read("/proc/kallsyms").unwrap_or_default(), addresses)
     }
 
     fn loaded_modules(&self) -> LoadedModules {

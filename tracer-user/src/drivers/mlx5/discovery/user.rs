@@ -1,15 +1,12 @@
 //! What only a process's QP and CQ have: the `ib_umem`s of their rings and doorbell records.
 //! And the list of a process's objects, which alone holds its DEVX QPs.
 
-use std::ops::Range;
-
 use super::buffer::LOG_BLOCK;
+use crate::drivers::mellanox::record_page::{NO_QP, RecordPage, record, user_qps};
 use crate::drivers::mlx5::MODULE;
-use crate::drivers::mlx5::user::UMEM_OF_RECORD_PAGE;
-use crate::rdma::discovery::object::{Object, only, some, words};
+use crate::rdma::discovery::object::{Object, only, words};
 use crate::rdma::discovery::{Found, Member, Miss, Search, Step, beside, pinned};
-use crate::rdma::ib_core::{Qp, QpType, Table};
-use crate::target::process::ProcessMemory;
+use crate::rdma::ib_core::{Qp, Table};
 use crate::target::{Field, KernelAddress};
 
 pub const STEPS: &[Step] = &[
@@ -17,110 +14,25 @@ pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["ib_pd.uobject"], user_objects),
 ];
 
-const NO_QP: Miss = Miss::NoObjects("user QP");
-const SAMPLES: usize = 4;
-const PAGE: u64 = 4096;
-const UMEM_WINDOW: u32 = 192;
 /// From a CQ's ring to past its flags.
 const CQ_WINDOW: u32 = 512;
 
-// In an `mlx5_db`.
-const RECORD_PAGE: u32 = 8;
-const RECORD_DMA: u32 = 16;
-/// In an `ib_umem`, after its device.
-const ADDRESS_SPACE: u32 = 8;
 // From an `mlx5_core_qp`'s event handler.
 const TO_NUMBER: u32 = 8;
 const TO_MAKER: u32 = 24;
 /// From a CQ's size of entries, over its two lists of QPs.
 const TO_FLAGS: u32 = 40;
 
-/// The `ib_umem` of a page of doorbell records. Its length is known, so it shows where all have theirs.
-struct RecordPage {
-    umem: Object,
-    /// The address follows it.
-    length: u32,
-    pieces: u32,
-}
-
-impl RecordPage {
-    /// Behind the `mlx5_db` at `at`, if that is one of a process.
-    fn behind(search: &Search, holder: &Object, at: u32) -> Option<Self> {
-        let page = holder.pointer(at + RECORD_PAGE)?;
-        if !holder.word(at).is_null() || holder.is_null_or_pointer(at + RECORD_DMA) {
-            return None;
-        }
-        let umem = search.memory.pointer(page + UMEM_OF_RECORD_PAGE).ok()?;
-        let umem = search.object(umem, UMEM_WINDOW);
-        let is_page =
-            |at: &u32| umem.word(*at).0 == PAGE && umem.word(at + 8).0.is_multiple_of(PAGE);
-        let length = words(ADDRESS_SPACE + 8..UMEM_WINDOW).find(is_page)?;
-        let processes = ProcessMemory::new(&search.layout, search.host.symbols).ok()?;
-        // The list is followed by its two lengths.
-        let pieces = words(length..UMEM_WINDOW).find(|&at| {
-            let is_pinned = |list| processes.pinned(search.memory, list, PAGE).is_ok();
-            umem.u32(at + 12) == 1 && umem.pointer(at).is_some_and(is_pinned)
-        })?;
-        umem.is_pointer(ADDRESS_SPACE).then_some(Self {
-            umem,
-            length,
-            pieces,
-        })
-    }
-
-    /// The length of the `ib_umem` that `at` points to, if it is one of the same process.
-    fn sibling(&self, search: &Search, holder: &Object, at: u32) -> Option<u64> {
-        let other = search.object(holder.pointer(at)?, UMEM_WINDOW);
-        let is_same = |member| other.word(member) == self.umem.word(member);
-        (is_same(0) && is_same(ADDRESS_SPACE)).then(|| other.word(self.length).0)
-    }
-
-    fn members(&self) -> [Member; 6] {
-        // Newer trees keep a pointer to the list's last piece where older ones have a count.
-        let pieces = match self.umem.is_pointer(self.pieces + 16) {
-            true => "ib_umem.sgt_append.sgt.sgl",
-            false => "ib_umem.sg_head.sgl",
-        };
-        [
-            pinned("mlx5_db.u.user_page", RECORD_PAGE, 8),
-            pinned("mlx5_db.dma", RECORD_DMA, 8),
-            pinned("ib_umem.owning_mm", ADDRESS_SPACE, 8),
-            pinned("ib_umem.length", self.length, 8),
-            pinned("ib_umem.address", self.length + 8, 8),
-            pinned(pieces, self.pieces, 8),
-        ]
-    }
-}
-
-/// A job's few QPs may lie anywhere among the kernel's many, so all are looked at.
-fn user_qps(search: &Search) -> Result<Vec<Qp>, Miss> {
-    let (core, mut qps) = (search.core()?, Vec::new());
-    let uobject = search.layout.require("ib_qp.uobject")?;
-    let devices = search.devices()?;
-    for device in devices.iter().filter(|own| own.module == Some(MODULE)) {
-        let listed = core.qps(search.memory, device)?.into_iter();
-        let listed = listed.map(|(_, address)| address);
-        let is_users =
-            |qp: &KernelAddress| search.memory.field(*qp, uobject).is_ok_and(|own| own != 0);
-        let users = listed
-            .filter(is_users)
-            .filter_map(|qp| core.qp(search.memory, qp).ok());
-        let sending = users.filter(|qp| matches!(qp.qp_type, QpType::RC | QpType::UC | QpType::UD));
-        qps.extend(sending.take(SAMPLES));
-    }
-    Ok(qps)
-}
-
 /// The first QP that fits as a whole. Others may be going away, or have their rings on a GPU.
 fn user_queue(search: &Search) -> Found {
     let whole = |qp: Qp| {
         let (mut members, records) = queue_pair(search, &qp)?;
         members.extend(completion_queue(search, qp.send_cq, &records)?);
-        members.extend(records.members());
+        members.extend(records.members(["mlx5_db.u.user_page", "mlx5_db.dma"]));
         Ok(members)
     };
     let next = |found: Found, qp| found.or_else(|_| whole(qp));
-    user_qps(search)?.into_iter().fold(Err(NO_QP), next)
+    user_qps(search, MODULE)?.into_iter().fold(Err(NO_QP), next)
 }
 
 /// Between the hardware part and the rings lie the buffer that holds both, and then the record.
@@ -160,17 +72,6 @@ fn queue_pair(search: &Search, own: &Qp) -> Result<(Vec<Member>, RecordPage), Mi
         beside("ib_uobject.user_handle", 0, 8),
     ];
     Ok((members, records))
-}
-
-fn record(
-    search: &Search,
-    holder: &Object,
-    window: Range<u32>,
-    what: &'static str,
-) -> Result<(u32, RecordPage), Miss> {
-    let page = |at| RecordPage::behind(search, holder, at);
-    let at = only(what, words(window).filter(|at| page(*at).is_some()))?;
-    Ok((at, page(at).ok_or(Miss::NoFit(what))?))
 }
 
 /// The buffer comes before the record, and the size of an entry after it. The two agree.

@@ -7,9 +7,6 @@
 use super::Reader;
 use crate::target::{KernelAddress, KernelMemory};
 
-/// How far beyond the handle they may lie.
-const SEARCHED_WORDS: usize = 384;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Counters {
     pub max_requests: u32,
@@ -26,9 +23,8 @@ pub(super) fn read(
 ) -> Option<Counters> {
     let f = &reader.fields;
     let [uobject, umem] = memory.fields(qp, [f.uobject, f.buffer]).ok()?;
-    let handle = memory.field(KernelAddress(uobject), f.handle).ok()?;
-    let mm = memory.pointer(KernelAddress(umem) + f.address_space).ok()?;
-    let words = reader.processes.words(memory, mm, handle, SEARCHED_WORDS);
+    let [uobject, umem] = [uobject, umem].map(KernelAddress);
+    let words = reader.umems.library_words(memory, uobject, umem)?;
     words
         .array_windows()
         .find_map(|words| recognize(words, blocks, head))

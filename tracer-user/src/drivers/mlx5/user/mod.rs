@@ -13,13 +13,13 @@ use rustc_hash::FxHashMap;
 
 use self::cq::UserCq;
 use self::ring::UserRing;
+use crate::drivers::mellanox::umem::{NOT_IN_HOST_MEMORY, Umems};
 use crate::rdma::ib_core::{Qp, QpType};
-use crate::rdma::ring_buffer::{PAGE, Pages, RingBuffer};
+use crate::rdma::ring_buffer::RingBuffer;
 use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp};
 use crate::target::layout::offsets;
-use crate::target::process::ProcessMemory;
 use crate::target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
+    KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
 
 offsets! {
@@ -32,7 +32,6 @@ offsets! {
         blocks: "mlx5_ib_qp.sq.wqe_cnt",
         record: "mlx5_ib_qp.db",
         uobject: "mlx5_ib_qp.ibqp.uobject",
-        handle: "ib_uobject.user_handle",
         cq_buffer: "mlx5_ib_cq.buf.umem",
         cq_mask: "mlx5_ib_cq.ibcq.cqe",
         cq_stride: "mlx5_ib_cq.cqe_size",
@@ -40,10 +39,6 @@ offsets! {
         cqn: "mlx5_ib_cq.mcq.cqn",
         record_page: "mlx5_db.u.user_page",
         record_dma: "mlx5_db.dma",
-        address: "ib_umem.address",
-        length: "ib_umem.length",
-        address_space: "ib_umem.owning_mm",
-        pieces: "ib_umem.sgt_append.sgt.sgl|ib_umem.sg_head.sgl",
     }
     optional {
         /// Linux 7.3 no longer keeps them.
@@ -51,17 +46,12 @@ offsets! {
     }
 }
 
-/// A page of doorbell records names its `ib_umem` after its list's two pointers. No header has
-/// that struct.
-pub const UMEM_OF_RECORD_PAGE: u64 = 16;
 const CQ_IGNORES_OVERRUN: u64 = 1 << 1;
 const LOG_BLOCK: u64 = 6;
 
-const NOT_IN_HOST_MEMORY: &str = "its rings are not in host memory, but in a GPU's or the like";
-
 struct Reader {
     fields: UserFields,
-    processes: ProcessMemory,
+    umems: Umems,
 }
 
 /// Where a QP's sends are. A process's pages outlive the QP, and go on showing what it last did.
@@ -80,58 +70,18 @@ impl Reader {
         let [offset, blocks] = memory.fields(qp, [f.offset, f.blocks])?;
         Ok(SendPages {
             maker,
-            blocks: self.ring(memory, (KernelAddress(umem), offset), blocks, LOG_BLOCK)?,
-            record: self.record(memory, qp, f.record)?,
+            blocks: self
+                .umems
+                .ring(memory, (KernelAddress(umem), offset), blocks, LOG_BLOCK)?,
+            record: self.record(memory, qp + f.record)?,
         })
     }
 
-    /// The pages of `len` bytes at `offset` in an `ib_umem`, and where in those pages they start.
-    fn pin(
-        &self,
-        memory: &dyn KernelMemory,
-        umem: KernelAddress,
-        offset: u64,
-        len: u64,
-    ) -> ReadResult<(Rc<[KernelAddress]>, u64)> {
+    /// The doorbell record that an `mlx5_db` stands for.
+    fn record(&self, memory: &dyn KernelMemory, own: KernelAddress) -> ReadResult<KernelAddress> {
         let f = &self.fields;
-        let [address, length, pieces] = memory.fields(umem, [f.address, f.length, f.pieces])?;
-        if offset.saturating_add(len) > length.min(u32::MAX.into()) {
-            return Err(ReadError::Implausible("the ring lies outside its buffer"));
-        }
-        let start = address % PAGE + offset;
-        let pages = self
-            .processes
-            .pinned(memory, KernelAddress(pieces), start + len)?;
-        Ok((pages, start))
-    }
-
-    fn ring(
-        &self,
-        memory: &dyn KernelMemory,
-        (umem, offset): (KernelAddress, u64),
-        entries: u64,
-        log_stride: u64,
-    ) -> ReadResult<RingBuffer> {
-        let (pages, start) = self.pin(memory, umem, offset, (entries & 0xff_ffff) << log_stride)?;
-        let mask = entries.wrapping_sub(1);
-        let ring = RingBuffer::masked(Pages::Pinned(pages), start, mask, log_stride)?;
-        // A device's memory can have a `struct page` too. Only a read tells.
-        ring.scan(memory, 0, 1, |_, _| true)?;
-        Ok(ring)
-    }
-
-    /// The doorbell record that the `mlx5_db` at `member` of `queue` stands for.
-    fn record(
-        &self,
-        memory: &dyn KernelMemory,
-        queue: KernelAddress,
-        member: Field,
-    ) -> ReadResult<KernelAddress> {
-        let f = &self.fields;
-        let [page, dma] = memory.fields(queue + member, [f.record_page, f.record_dma])?;
-        let umem = memory.pointer(KernelAddress(page) + UMEM_OF_RECORD_PAGE)?;
-        let (pages, _) = self.pin(memory, umem, 0, PAGE)?;
-        Ok(pages[0] + dma % PAGE)
+        self.umems
+            .record(memory, own, [f.record_page, f.record_dma])
     }
 }
 
@@ -146,7 +96,7 @@ impl UserQueues {
         Ok(Self {
             reader: Rc::new(Reader {
                 fields: UserFields::resolve(layout)?,
-                processes: ProcessMemory::new(layout, symbols)?,
+                umems: Umems::new(layout, symbols)?,
             }),
             cqs: RefCell::default(),
         })

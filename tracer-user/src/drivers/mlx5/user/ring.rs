@@ -3,8 +3,9 @@
 
 use std::rc::Rc;
 
-use super::cq::{LastSend, UserCq, is_after};
+use super::cq::UserCq;
 use super::{Reader, SendPages, library};
+use crate::drivers::mellanox::send_log::{LastSend, OVERWRITTEN, is_after};
 use crate::drivers::mlx5::buffer::{self, WorkRequest};
 use crate::rdma::ib_core::QpIdentity;
 use crate::rdma::{Outstanding, RingReading, SendRing};
@@ -15,8 +16,6 @@ use crate::trace::{QpState, Ring, RingUnit};
 const SEND_COUNTER: u64 = 4;
 const LARGEST_REQUEST: u32 = 16;
 const CHECK_EVERY: u32 = 64;
-const OVERWRITTEN: &str = "its CQ has overwritten the entries that would show whether its last \
-                           signaled request completed";
 
 pub struct UserRing {
     reader: Rc<Reader>,

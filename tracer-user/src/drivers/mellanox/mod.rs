@@ -1,5 +1,9 @@
 //! What mthca, mlx4 and mlx5 have kept the same over their generations.
 
+pub mod record_page;
+pub mod send_log;
+pub mod umem;
+
 use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::ring_buffer::{OVERFULL, RingBuffer, be32};
 use crate::rdma::{Outstanding, RingReading};
