@@ -101,7 +101,15 @@ scenarios! {
     }
 
     fn a_connection_to_our_own_address_is_known_for_that(kernel) {
-        let scan = MLX5.run(kernel, "start_nvme; scan --stall-after 100ms").report("scan");
-        assert_eq!(scan.queues(json!({"qp_type": "RC", "loopback": true})).len(), 6);
+        let run = MLX5.run(kernel, r#"
+            start_nvme
+            start_load ud=1
+            while nvme_io 1; do nap 0.2; done &
+            card stall_qpn "$(load qpn)"; load post 3
+            scan --stall-after 600ms
+        "#);
+        assert_eq!(run.report("scan").queues(json!({"qp_type": "RC", "loopback": true})).len(), 6);
+        let text = String::from_utf8_lossy(&run.on_host(&["report", "scan.jsonl"]).stdout).into_owned();
+        assert!(text.contains("Only this queue is stuck") && !text.contains("stopped sending"), "{text}");
     }
 }

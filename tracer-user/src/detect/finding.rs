@@ -274,6 +274,8 @@ pub struct LinkEvidence {
     pub bonded: bool,
     /// Another queue's sends have left the port since, or its counter has grown.
     pub sends: bool,
+    /// Requests that do not leave the adapter complete.
+    pub works_locally: bool,
     /// It has data, and the switch gives it no credits.
     pub lacks_credits: bool,
 }

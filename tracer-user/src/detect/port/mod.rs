@@ -21,6 +21,8 @@ pub struct Port {
     last_sent: Option<BootTime>,
     last_used: Option<BootTime>,
     last_answered: Option<BootTime>,
+    /// When a request last completed without leaving the adapter.
+    last_local: Option<BootTime>,
     down: down::Down,
     stalled: stalled::Stalled,
 }
@@ -63,7 +65,7 @@ impl Port {
     /// A send of this queue has completed, and well.
     pub fn note_completion(&mut self, queue: &QueueInfo, t: BootTime) {
         if queue.is_local() {
-            return;
+            return self.last_local = Some(t);
         }
         self.last_sent = Some(t);
         if !queue.is_management() {
@@ -103,6 +105,9 @@ impl Port {
             ethernet: self.ethernet,
             bonded: self.bonded,
             sends: self.sends(stalled_since, now, settings),
+            works_locally: self
+                .last_local
+                .is_some_and(|at| now.since(at) < settings.stall_after()),
             lacks_credits: !self.ethernet && self.counters.show_no_credits(stalled_since),
         }
     }

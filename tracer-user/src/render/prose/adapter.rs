@@ -44,6 +44,10 @@ pub fn silence_of_port(finding: &Finding) -> (String, String) {
             "Only this queue is stuck; the port works.",
             TO_VENDOR.to_owned(),
         ),
+        () if link.works_locally && finding.queue().is_some() => (
+            "Only this queue is stuck. The adapter works for others, though none of those tries the link.",
+            format!("check the switch's side of {port}, and {TO_VENDOR}"),
+        ),
         () => (
             "The adapter or its link stopped sending.",
             format!("check the switch's side of {port}, and {TO_VENDOR}"),

@@ -4,7 +4,7 @@
 use super::buffer::LOG_BLOCK;
 use crate::drivers::mellanox::record_page::{NO_QP, RecordPage, record, user_qps};
 use crate::drivers::mlx5::MODULE;
-use crate::rdma::discovery::object::{Object, only, words};
+use crate::rdma::discovery::object::{Object, only, some, words};
 use crate::rdma::discovery::{Found, Member, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::{Qp, Table};
 use crate::target::{Field, KernelAddress};
