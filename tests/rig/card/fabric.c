@@ -167,7 +167,7 @@ static void send_raw(const struct qp *qp, u8 *segments, u8 *end)
 				 length - routes - transport - checksum);
 }
 
-static bool send_connected(const struct qp *qp, struct request *request, u8 *segments, u8 *end)
+static bool send_connected(const struct qp *qp, struct work_request *request, u8 *segments, u8 *end)
 {
 	struct qp *to = xa_load(&qps, qp->peer_qpn);
 
@@ -188,7 +188,7 @@ static void read_or_write(u8 opcode, u8 *remote, u8 *end)
 }
 
 /* Returns false if the wire or the receiver is not ready. A netdev's packets go nowhere. */
-bool execute(struct qp *qp, struct request *request)
+bool execute(struct qp *qp, struct work_request *request)
 {
 	u8 *body = request->wqe + SEGMENT_SIZE, *end = request->wqe + request->size;
 

@@ -33,7 +33,7 @@ void set_qp_state(struct qp *qp, int state)
 /* Returns false if the wire or the receiver is not ready, so that the request must wait. */
 static bool run_send(struct qp *qp)
 {
-	static struct request request;
+	static struct work_request request;
 	struct outcome done = { .qp = qp, .is_send = true, .index = qp->sq_consumed };
 
 	family->fetch_send(qp, &request);

@@ -100,7 +100,7 @@ struct qp {
 };
 
 /* A send WQE, copied out of its ring. Every family's starts with one segment of control. */
-struct request {
+struct work_request {
 	u8 wqe[MAX_WQE_SIZE];
 	int size, slots, to_qpn;
 	u8 opcode;
@@ -135,9 +135,9 @@ struct family {
 	void (*leave_bus)(void);
 	void (*power_off)(void);
 	bool (*has_send)(const struct qp *qp);
-	void (*fetch_send)(const struct qp *qp, struct request *request);
+	void (*fetch_send)(const struct qp *qp, struct work_request *request);
 	/* Executes a request that needs no wire, and returns whether it was one. May be NULL. */
-	bool (*execute_locally)(const struct request *request);
+	bool (*execute_locally)(const struct work_request *request);
 	u16 (*next_in_srq)(const struct srq *srq, const void *wqe);
 	void (*write_cqe)(const struct cq *cq, const struct outcome *done);
 	/* The last arm: which event it waits for, modulo 4, and the entry that the host had reached. */
@@ -187,6 +187,6 @@ extern unsigned long sent_bytes;
 extern u32 waited_ticks, gsi_qpn;
 u16 next_in_connectx_srq(const struct srq *srq, const void *wqe);
 bool has_receive(const struct qp *qp);
-bool execute(struct qp *qp, struct request *request);
+bool execute(struct qp *qp, struct work_request *request);
 
 #endif

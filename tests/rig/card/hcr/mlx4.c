@@ -165,7 +165,7 @@ static bool has_send(const struct qp *qp)
 	return (READ_ONCE(wqe[0]) & ODD_LAP) == lap_of(qp->sq_consumed, qp->log_sq);
 }
 
-static void fetch_send(const struct qp *qp, struct request *request)
+static void fetch_send(const struct qp *qp, struct work_request *request)
 {
 	const u8 *wqe = send_wqe_at(qp, qp->sq_consumed);
 
@@ -178,7 +178,7 @@ static void fetch_send(const struct qp *qp, struct request *request)
 	request->to_qpn = BE32(request->wqe, SEGMENT_SIZE + 32) & INDEX_MASK;
 }
 
-static bool register_mr(const struct request *request)
+static bool register_mr(const struct work_request *request)
 {
 	const u8 *body = request->wqe + SEGMENT_SIZE;
 	struct mr *mr = request->opcode == OP_REGISTER ? find_mr(BE32(body, 4)) : NULL;

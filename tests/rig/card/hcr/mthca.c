@@ -110,7 +110,7 @@ static bool run_firmware(void)
 }
 
 /* A request's opcode and size are in the one before it. */
-static void fetch_send(const struct qp *qp, struct request *request)
+static void fetch_send(const struct qp *qp, struct work_request *request)
 {
 	const u8 *link = send_wqe_at(qp, qp->sq_consumed - 1);
 

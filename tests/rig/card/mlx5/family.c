@@ -23,7 +23,7 @@ static void leave_bus(void)
 }
 
 /* A WQE takes as many blocks as it needs, and may wrap. */
-static void fetch_send(const struct qp *qp, struct request *request)
+static void fetch_send(const struct qp *qp, struct work_request *request)
 {
 	const struct mlx5_wqe_ctrl_seg *control = (void *)request->wqe;
 	const struct mlx5_av *av = (void *)(control + 1);
@@ -39,7 +39,7 @@ static void fetch_send(const struct qp *qp, struct request *request)
 	request->to_qpn = be32_to_cpu(av->dqp_dct) & INDEX_MASK;
 }
 
-static bool register_mr(const struct request *request)
+static bool register_mr(const struct work_request *request)
 {
 	const struct mlx5_wqe_ctrl_seg *control = (void *)request->wqe;
 	const struct mlx5_wqe_umr_ctrl_seg *umr = (void *)(control + 1);
