@@ -2,8 +2,8 @@
 //! what they counted.
 
 pub mod adapters;
-mod ages;
 mod by_queue;
+pub mod closer;
 mod counts;
 mod cqs;
 mod describe;
@@ -15,6 +15,7 @@ mod past;
 mod queue;
 mod reopen;
 mod ring;
+mod selection;
 mod slots;
 mod table;
 mod untracked;
@@ -22,7 +23,8 @@ mod untracked;
 use self::adapters::Adapters;
 use self::interfaces::Interfaces;
 use self::past::Past;
-use self::queue::Queue;
+use self::queue::{OpenQueue, Queue};
+pub use self::selection::Selection;
 use self::slots::SlotMatcher;
 use self::table::QueueTable;
 use self::untracked::UntrackedQps;
@@ -33,34 +35,9 @@ use crate::rdma::ib_core::{Device, IbCore};
 use crate::target::{
     Jiffies, KernelAddress, KernelMemory, ReadError, ReadResult, Target, prefetch,
 };
-use crate::trace::{BootTime, Coverage, Qpn, QueueInfo, Record, SequentialMap, Settings};
+use crate::trace::{BootTime, Coverage, QueueInfo, Record, SequentialMap, Settings};
 
 type ByAddress<T> = SequentialMap<KernelAddress, T>;
-
-/// Which queues were asked for. An empty list asks for all.
-#[derive(Clone, Debug, Default)]
-pub struct Selection {
-    pub devices: Vec<String>,
-    pub lqpns: Vec<Qpn>,
-    pub pids: Vec<u32>,
-    pub max_queues: usize,
-}
-
-fn allows<T: PartialEq>(wanted: &[T], value: Option<T>) -> bool {
-    wanted.is_empty() || value.is_some_and(|value| wanted.contains(&value))
-}
-
-impl Selection {
-    pub fn has_device(&self, name: &str) -> bool {
-        self.devices.is_empty() || self.devices.iter().any(|device| device == name)
-    }
-
-    fn has(&self, queue: &QueueInfo) -> bool {
-        self.has_device(&queue.device)
-            && allows(&self.lqpns, queue.lqpn)
-            && allows(&self.pids, queue.pid)
-    }
-}
 
 /// What one pass reads from.
 pub struct Pass<'a> {
@@ -124,6 +101,7 @@ pub struct Sampler {
     pub past: Past,
 }
 
+#[allow(dead_code)]
 impl Sampler {
     pub fn new(selection: Selection, settings: Settings) -> Self {
         Self {
@@ -146,6 +124,17 @@ impl Sampler {
         }
         self.adapters.frame(t, &mut records);
         records
+    }
+
+    /// Those that have a reading.
+    fn open_queues(&mut self) -> impl Iterator<Item = OpenQueue<'_>> {
+        self.table.queues.values_mut().filter_map(Queue::opened)
+    }
+
+    /// Those queues get one more description, in the next pass.
+    fn describe_again(&mut self, wanted: impl Fn(&QueueInfo) -> bool) {
+        let queues = self.table.queues.values_mut();
+        (queues.filter(|queue| wanted(&queue.info))).for_each(Queue::describe_again);
     }
 
     /// The queues that were read wrongly, or can now be read, are opened anew.

@@ -12,6 +12,7 @@ use crate::drivers::generic::{Backlog, Losses};
 use crate::probes::Probes;
 use crate::rdma::ib_core::Qp;
 use crate::rdma::netdev::TxQueue;
+use crate::rdma::{RingReading, SendRing};
 use crate::target::prefetch::Script;
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{
@@ -60,6 +61,18 @@ pub struct NewQueue {
     /// Or why it cannot be read.
     pub ring: Result<SampledRing, String>,
     pub countable: Countable,
+}
+
+/// What a second look may use of a queue.
+#[allow(dead_code)]
+pub struct OpenQueue<'a> {
+    pub id: QueueId,
+    pub info: &'a QueueInfo,
+    pub source: &'a Source,
+    /// What the reader's last `read` gave.
+    pub reading: RingReading,
+    pub signaled: Option<u32>,
+    pub reader: &'a mut dyn SendRing,
 }
 
 pub struct Queue {
@@ -115,6 +128,22 @@ impl Queue {
         &mut self.script
     }
 
+    pub fn opened(&mut self) -> Option<OpenQueue<'_>> {
+        let ring = self.ring.as_mut().ok().filter(|ring| ring.was_read())?;
+        Some(OpenQueue {
+            id: self.id,
+            info: &self.info,
+            source: &self.source,
+            reading: ring.reading?,
+            signaled: ring.outstanding.map(|outstanding| outstanding.signaled),
+            reader: &mut *ring.reader,
+        })
+    }
+
+    pub fn describe_again(&mut self) {
+        self.descriptions_left = self.descriptions_left.max(1);
+    }
+
     pub fn cqs(&self) -> CqKeys {
         self.ring.as_ref().map_or([None; 2], |ring| ring.cqs)
     }
@@ -149,12 +178,12 @@ impl Queue {
     }
 
     pub fn info_record(&self, t: BootTime) -> Record {
-        let (id, info) = (self.id, Box::new(self.info.clone()));
+        let (id, info) = (self.id, self.info.clone().into());
         Record::Queue { t, id, info }
     }
 
     pub fn sample_record(&self, t: BootTime) -> Option<Record> {
-        let (id, sample) = (self.id, Box::new(self.recorded.clone()?));
+        let (id, sample) = (self.id, self.recorded.clone()?.into());
         Some(Record::Sample { t, id, sample })
     }
 

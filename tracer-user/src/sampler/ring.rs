@@ -11,7 +11,7 @@ use crate::trace::{QpState, Sample};
 const OPAQUE: &str = "cannot tell whether its outstanding requests are signaled";
 
 pub struct SampledRing {
-    reader: Box<dyn SendRing>,
+    pub reader: Box<dyn SendRing>,
     pub cqs: CqKeys,
     /// Where its head and tail are, until the watchdog's probe has been told.
     pub unannounced: Option<RingAddresses>,
@@ -116,6 +116,10 @@ impl SampledRing {
             (self.reading, self.outstanding) = (Some(now), outstanding);
         }
         Ok(is_news)
+    }
+
+    pub fn was_read(&self) -> bool {
+        self.error.is_none()
     }
 
     pub fn qp_state(&self) -> Option<QpState> {

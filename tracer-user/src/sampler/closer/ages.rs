@@ -3,10 +3,10 @@
 
 use std::cell::LazyCell;
 
-use super::queue::Queue;
-use super::{Pass, Sampler};
 use crate::rdma::block::BlockQueues;
 use crate::rdma::netdev::TxQueue;
+use crate::sampler::queue::Queue;
+use crate::sampler::{Pass, Sampler};
 use crate::target::layout::offsets;
 use crate::trace::{BootTime, Dating, Record};
 

@@ -1,0 +1,3 @@
+//! Second looks, which only some queues need.
+
+mod ages;
