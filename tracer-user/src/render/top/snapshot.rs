@@ -39,7 +39,7 @@ impl Snapshot {
             .filter(|(queue, _)| !queue.is_closed || queue.has_had_finding);
         let queues = shown.map(|&(queue, status)| QueueView {
             id: queue.id,
-            info: queue.info.clone(),
+            info: QueueInfo::clone(&queue.info),
             status,
             ring: queue.sample.ring,
             resets: queue.sample.resets,

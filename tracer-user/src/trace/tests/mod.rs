@@ -102,16 +102,17 @@ fn any_record() -> impl Strategy<Value = Record> {
             0 => Record::Queue {
                 t,
                 id,
-                info: Box::new(QueueInfo {
+                info: QueueInfo {
                     device: text,
                     lqpn: Some(Qpn(small)),
                     ..QueueInfo::default()
-                }),
+                }
+                .into(),
             },
             1 => Record::Sample {
                 t,
                 id,
-                sample: Box::new(sample),
+                sample: sample.into(),
             },
             2 => Record::KernelMessage {
                 t,
