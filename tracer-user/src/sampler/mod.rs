@@ -11,6 +11,7 @@ mod events;
 mod history;
 mod interfaces;
 mod listing;
+mod pass;
 mod past;
 mod queue;
 mod reopen;
@@ -22,75 +23,19 @@ mod untracked;
 
 use self::adapters::Adapters;
 use self::interfaces::Interfaces;
+pub use self::pass::Pass;
 use self::past::Past;
 use self::queue::{OpenQueue, Queue};
 pub use self::selection::Selection;
 use self::slots::SlotMatcher;
 use self::table::QueueTable;
 use self::untracked::UntrackedQps;
-use crate::drivers::{Readers, Revision};
+use crate::drivers::Revision;
 use crate::probes::Probes;
-use crate::rdma::Driver;
-use crate::rdma::ib_core::{Device, IbCore};
-use crate::target::{
-    Jiffies, KernelAddress, KernelMemory, ReadError, ReadResult, Target, prefetch,
-};
+use crate::target::{KernelAddress, ReadError, prefetch};
 use crate::trace::{BootTime, Coverage, QueueInfo, Record, SequentialMap, Settings};
 
 type ByAddress<T> = SequentialMap<KernelAddress, T>;
-
-/// What one pass reads from.
-pub struct Pass<'a> {
-    pub t: BootTime,
-    target: &'a dyn Target,
-    memory: &'a dyn KernelMemory,
-    readers: &'a Readers,
-    devices: ReadResult<Vec<Device>>,
-    jiffies: Jiffies,
-}
-
-impl<'a> Pass<'a> {
-    pub fn begin(target: &'a dyn Target, readers: &'a Readers) -> Self {
-        let (t, memory) = (target.now(), target.memory());
-        Self {
-            t,
-            target,
-            memory,
-            readers,
-            devices: readers.devices(memory),
-            jiffies: target.jiffies(),
-        }
-    }
-
-    pub fn devices(&self) -> &[Device] {
-        self.devices.as_deref().unwrap_or_default()
-    }
-
-    fn device_at(&self, address: KernelAddress) -> Option<&Device> {
-        self.devices().iter().find(|own| own.address == address)
-    }
-
-    fn driver_at(&self, device: KernelAddress) -> Option<&'a dyn Driver> {
-        self.readers.driver(self.device_at(device)?.module).ok()
-    }
-
-    /// A device in another network namespace is not in our sysfs. Any begins with its DMA device.
-    fn bus_address(&self, device: &Device) -> Option<String> {
-        self.target.bus_address(&device.name).or_else(|| {
-            let function = self.memory.pointer(device.address).ok()?;
-            let name = self
-                .readers
-                .netdevs
-                .as_ref()?
-                .device_name(self.memory, function);
-            name.filter(|name| name.contains(':'))
-        })
-    }
-
-    fn core(&self) -> Option<&'a IbCore> {
-        self.readers.core.as_ref()
-    }
-}
 
 pub struct Sampler {
     settings: Settings,
