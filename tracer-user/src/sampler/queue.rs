@@ -140,6 +140,11 @@ impl Queue {
         })
     }
 
+    #[allow(dead_code)]
+    pub fn set_peer(&mut self, peer: crate::trace::Peer) {
+        self.info.peer = Some(peer);
+    }
+
     pub fn describe_again(&mut self) {
         self.descriptions_left = self.descriptions_left.max(1);
     }
