@@ -8,8 +8,10 @@ fn port_down(kernel: Kernel) -> Run {
         r#"
         quick=(--stall-after 500ms --interval 100ms)
         card port_up 0; nap 1
+        record idle qptrace scan --json "${quick[@]}"
+        ip link set ib0 down
         record uncabled qptrace scan --json "${quick[@]}"
-        card port_up 1; await_link ib0
+        card port_up 1; ip link set ib0 up; await_link ib0
         start_load qps=2
         start_watch --attach none "${quick[@]}"
         card fail_qpn "$(qp 0 qpn)"; qp 0 post 1
@@ -60,6 +62,12 @@ scenarios! {
 
     fn a_port_that_nothing_uses_may_be_down(kernel) {
         port_down(kernel).report("uncabled").assert_healthy();
+    }
+
+    fn a_port_under_a_configured_interface_may_not_be_down_even_when_idle(kernel) {
+        assert_has!(port_down(kernel).report("idle").only_finding(), {
+            "verdict": "port-down", "scope": "node", "evidence": {"link": {"configured": ["ib0"]}},
+        });
     }
 
     /// The allocator and the card give the new QP the old one's address and number.

@@ -3,6 +3,7 @@
 //! The command line and its JSON are the interface. This library exists for the binary alone.
 
 mod cli;
+mod consumers;
 mod detect;
 mod probes;
 mod rdma;

@@ -11,7 +11,7 @@ const ROWS: [&[&str]; 9] = [
     &["trace"],
     &["target"],
     &["rdma"],
-    &["drivers"],
+    &["drivers", "consumers"],
     &["probes", "detect", "explain"],
     &["sampler", "fleet", "redact"],
     &["render"],
@@ -19,7 +19,7 @@ const ROWS: [&[&str]; 9] = [
     &["cli", "synthetic"],
 ];
 /// These learn of the machine only through `Target`.
-const BEHIND_THE_TARGET: [&str; 4] = ["rdma", "drivers", "probes", "sampler"];
+const BEHIND_THE_TARGET: [&str; 5] = ["rdma", "drivers", "consumers", "probes", "sampler"];
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("a valid pattern")
@@ -116,6 +116,8 @@ fn imports_point_down_and_keep_out_of_a_drivers_folder() {
     let drivers: Vec<_> = below("drivers", 1)
         .filter(|entry| entry.depth() == 1 && entry.file_type().is_dir())
         .map(|entry| entry.file_name().display().to_string())
+        // It is the level of every driver that has no folder.
+        .filter(|name| name != "generic")
         .collect();
     assert!(drivers.iter().any(|name| name == "mlx5"), "{drivers:?}");
     let mut all = Vec::new();

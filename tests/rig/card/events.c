@@ -41,8 +41,14 @@ void complete_request(const struct outcome *done)
 	const struct qp *qp = done->qp;
 	struct cq *cq = xa_load(&cqs, done->is_send ? qp->send_cqn : qp->recv_cqn);
 
-	if (!cq)
+	if (!cq || cq->is_overrun)
 		return;
+	/* A CQ that has overflowed stays in error, and takes no more entries. */
+	if (cq->detects_overrun &&
+	    ((cq->produced - be32_to_cpu(READ_ONCE(*cq->polled_record))) & INDEX_MASK) >> cq->log_size) {
+		cq->is_overrun = true;
+		return raise_event(&(struct event){ .type = EVENT_CQ_ERROR, .number = cq->cqn });
+	}
 	family->write_cqe(cq, done);
 	cq->produced++;
 	if (list_empty(&cq->unpolled))

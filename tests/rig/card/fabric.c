@@ -8,6 +8,11 @@
 #define INLINE_DATA BIT(31)
 #define SA_RECORD_OFFSET 56
 
+/* The connection manager leaves the RNR timer at its longest. Timeouts of 67 ms are common. */
+#define RNR_PAUSE_MS 655
+#define ACK_TIMEOUT_MS 67
+
+struct port_counters counted;
 unsigned long sent_bytes;
 u32 waited_ticks;
 u32 gsi_qpn = 1; /* the card's own number for the QP that the fabric calls 1 */
@@ -167,13 +172,28 @@ static void send_raw(const struct qp *qp, u8 *segments, u8 *end)
 				 length - routes - transport - checksum);
 }
 
-static bool send_connected(const struct qp *qp, struct work_request *request, u8 *segments, u8 *end)
+static bool is_retry_due(struct qp *qp, unsigned int pause_ms)
+{
+	if (qp->next_retry && time_before(jiffies, qp->next_retry))
+		return false;
+	qp->next_retry = jiffies + msecs_to_jiffies(pause_ms);
+	return true;
+}
+
+static bool send_connected(struct qp *qp, struct work_request *request, u8 *segments, u8 *end)
 {
 	struct qp *to = xa_load(&qps, qp->peer_qpn);
 
 	/* The peer's number may have gone to a stranger. */
 	if (!to || to->peer_qpn != qp->qpn)
 		return false;
+	if (to->state >= QP_RTR && to->state != QP_ERROR && !has_receive(to)) {
+		if (is_retry_due(qp, RNR_PAUSE_MS)) {
+			counted.refused++;
+			counted.rnr_naks++;
+		}
+		return false;
+	}
 	return deliver(to, qp, walk_segments(segments, end, MAX_MESSAGE, false), request->opcode,
 		       *(__be32 *)(request->wqe + 12));
 }
@@ -207,9 +227,10 @@ bool execute(struct qp *qp, struct work_request *request)
 				 walk_segments(body + DATAGRAM_HEADER_SIZE, end, MAX_MESSAGE - GRH_SIZE, false));
 		break;
 	case CONNECTED:
-		/* A port that is down drops datagrams, but nobody acknowledges a connected send. */
-		if (!port_up)
+		if (is_unanswered(qp)) {
+			counted.ack_timeouts += is_retry_due(qp, ACK_TIMEOUT_MS);
 			return false;
+		}
 		if (request->opcode != OP_WRITE && request->opcode != OP_READ)
 			return send_connected(qp, request, body, end);
 		read_or_write(request->opcode, body, end);

@@ -11,13 +11,14 @@ static int stall_qpn[MAX_STALLED], stalled_qpns, stall_sqn, stall_lid, fail_qpn;
 static u8 fail_syndrome = OUT_OF_RETRIES;
 bool drop_irq, drop_events, hold_flush, dead, no_credits, port_up = true;
 u8 health_syndrome;
+unsigned int delay_us;
 
 module_param_array(stall_qpn, int, &stalled_qpns, 0644);
 MODULE_PARM_DESC(stall_qpn, "execute no send of these QPs; -1: of any QP");
 module_param(stall_sqn, int, 0644);
 MODULE_PARM_DESC(stall_sqn, "execute no send of this netdev queue; -1: of any");
 module_param(stall_lid, int, 0644);
-MODULE_PARM_DESC(stall_lid, "execute no send of RC QPs connected to this LID");
+MODULE_PARM_DESC(stall_lid, "let the peer with this LID answer no RC QP");
 module_param(fail_qpn, int, 0644);
 MODULE_PARM_DESC(fail_qpn, "fail this QP's next send");
 module_param(fail_syndrome, byte, 0644);
@@ -34,6 +35,10 @@ module_param_named(syndrome, health_syndrome, byte, 0644);
 MODULE_PARM_DESC(syndrome, "report this firmware error, and go on working");
 module_param(no_credits, bool, 0644);
 MODULE_PARM_DESC(no_credits, "send nothing over the wire, and count the wait");
+module_param(delay_us, uint, 0644);
+MODULE_PARM_DESC(delay_us, "let a send wait this long, and those posted meanwhile with it");
+module_param_named(symbol_errors, counted.symbol_errors, uint, 0644);
+MODULE_PARM_DESC(symbol_errors, "the port's count of them");
 
 bool is_stalled(const struct qp *qp)
 {
@@ -44,7 +49,13 @@ bool is_stalled(const struct qp *qp)
 	for (i = 0; i < stalled_qpns; i++)
 		if (stall_qpn[i] == ALL || stall_qpn[i] == qp->qpn)
 			return true;
-	return stall_lid && stall_lid == qp->peer_lid;
+	return false;
+}
+
+/* A port that is down drops datagrams, but nobody acknowledges a connected send. */
+bool is_unanswered(const struct qp *qp)
+{
+	return !port_up || (stall_lid && stall_lid == qp->peer_lid);
 }
 
 /* The syndrome with which this QP's send must fail, or 0. It fails once: numbers get reused. */
@@ -85,6 +96,7 @@ static int set_port(const char *value, const struct kernel_param *param)
 	mutex_lock(&card_lock);
 	if (up != port_up) {
 		port_up = up;
+		counted.link_downs += !up;
 		raise_event(&(struct event){ .type = EVENT_PORT, .sub_type = up ? came_up : went_down });
 	}
 	mutex_unlock(&card_lock);

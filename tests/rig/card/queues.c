@@ -72,10 +72,21 @@ static bool must_flush_receive(const struct qp *qp)
 	return qp->state == QP_ERROR && !hold_flush && qp->has_rq && has_receive(qp);
 }
 
+static bool is_delayed(struct qp *qp)
+{
+	if (!delay_us || !can_send(qp))
+		return false;
+	qp->due = qp->due ?: ktime_add_us(ktime_get(), delay_us);
+	return ktime_before(ktime_get(), qp->due);
+}
+
 static bool run_queue(struct qp *qp)
 {
 	bool worked = false;
 
+	if (is_delayed(qp))
+		return true;
+	qp->due = 0;
 	while (can_send(qp) && run_send(qp))
 		worked = true;
 	for (; must_flush_receive(qp); worked = true)

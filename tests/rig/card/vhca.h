@@ -41,7 +41,8 @@
 enum { QP_RESET, QP_INIT, QP_RTR, QP_RTS, QP_ERROR = 6 };
 enum { OP_NOP, OP_SEND_INVALIDATE, OP_WRITE = 8, OP_SEND = 10, OP_SEND_IMMEDIATE, OP_READ = 16 };
 enum { FLUSHED = 5, OUT_OF_RETRIES = 0x15 };
-enum { EVENT_COMPLETION, EVENT_QP_FATAL = 5, EVENT_PORT = 9, EVENT_COMMAND, EVENT_LAST_WQE = 0x13 };
+enum { EVENT_COMPLETION, EVENT_CQ_ERROR = 4, EVENT_QP_FATAL, EVENT_PORT = 9, EVENT_COMMAND };
+enum { EVENT_LAST_WQE = 0x13 };
 
 /* A buffer in host memory, given as a list of pages. */
 struct ring {
@@ -64,6 +65,7 @@ struct cq {
 	__be32 *polled_record, *arm_record;
 	int cqn, eqn, log_size;
 	u32 produced, events;
+	bool detects_overrun, is_overrun;
 };
 
 struct srq {
@@ -91,6 +93,8 @@ struct qp {
 	struct ring ring;
 	struct list_head busy; /* linked while it has had work of late */
 	unsigned long last_work;
+	unsigned long next_retry; /* in jiffies; retries are only counted, and the wire tries at once */
+	ktime_t due; /* of the sends that are being delayed */
 	__be32 *send_record, *receive_record;
 	enum transport transport;
 	bool has_sq, has_rq, has_srq, signals_all;
@@ -155,7 +159,9 @@ extern struct mutex card_lock; /* guards every object of the card */
 /* faults.c */
 extern bool drop_irq, drop_events, hold_flush, dead, port_up, no_credits;
 extern u8 health_syndrome;
+extern unsigned int delay_us;
 bool is_stalled(const struct qp *qp);
+bool is_unanswered(const struct qp *qp);
 u8 take_failure(const struct qp *qp);
 
 /* objects.c */
@@ -183,6 +189,9 @@ void set_qp_state(struct qp *qp, int state);
 bool run_queues(void);
 
 /* fabric.c */
+extern struct port_counters {
+	u32 rnr_naks, refused, ack_timeouts, symbol_errors, link_downs;
+} counted;
 extern unsigned long sent_bytes;
 extern u32 waited_ticks, gsi_qpn;
 u16 next_in_connectx_srq(const struct srq *srq, const void *wqe);

@@ -38,10 +38,11 @@ int make_qp(struct queue *queue)
 	struct ib_qp_init_attr attr = {
 		.send_cq = queue->send_cq,
 		.recv_cq = queue->recv_cq,
+		.srq = srq,
 		.qp_type = queue->ah ? IB_QPT_UD : IB_QPT_RC,
 		.sq_sig_type = sig_all ? IB_SIGNAL_ALL_WR : IB_SIGNAL_REQ_WR,
 		.cap = { .max_send_wr = depth, .max_send_sge = MAX_SEND_SGE,
-			 .max_recv_wr = receives ? depth : 1, .max_recv_sge = 1 },
+			 .max_recv_wr = srq ? 0 : receives ? depth : 1, .max_recv_sge = !srq },
 	};
 	struct ib_qp *qp = ib_create_qp(pd, &attr);
 

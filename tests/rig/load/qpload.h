@@ -33,6 +33,7 @@ struct queue {
 extern int depth;
 extern bool sig_all, receives;
 extern struct ib_pd *pd;
+extern struct ib_srq *srq;
 extern struct queue *queues;
 extern int queue_count;
 extern struct mutex load_lock; /* guards the queues; completions only count */

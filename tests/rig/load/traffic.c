@@ -7,13 +7,15 @@
 #define TOO_MANY_SGE 1000
 
 static int chain = 1, signal_every = 1, bad_request = -1;
-static bool hang;
+static bool hang, leak;
 module_param(chain, int, 0644);
 MODULE_PARM_DESC(chain, "requests per ib_post_send call, up to 512");
 module_param(signal_every, int, 0644);
 MODULE_PARM_DESC(signal_every, "set IB_SEND_SIGNALED on every nth request; 0: on none");
 module_param(bad_request, int, 0644);
 MODULE_PARM_DESC(bad_request, "the index in each chain of a request that earns -EINVAL");
+module_param(leak, bool, 0644);
+MODULE_PARM_DESC(leak, "post no receive in the place of one that completes");
 module_param(hang, bool, 0644);
 MODULE_PARM_DESC(hang, "block in the completion handler; needs poll_ctx=1");
 
@@ -31,12 +33,12 @@ static int post_receive(struct ib_qp *qp, struct ib_cqe *cqe)
 {
 	struct ib_recv_wr request = { .wr_cqe = cqe };
 
-	return ib_post_recv(qp, &request, NULL);
+	return srq ? ib_post_srq_recv(srq, &request, NULL) : ib_post_recv(qp, &request, NULL);
 }
 
 static void count_and_repost(struct ib_cq *cq, struct ib_wc *wc)
 {
-	if (wc->status == IB_WC_SUCCESS)
+	if (wc->status == IB_WC_SUCCESS && !READ_ONCE(leak))
 		post_receive(wc->qp, wc->wr_cqe);
 	count(cq, wc);
 }
@@ -56,6 +58,12 @@ int post_receives(struct queue *queue)
 		err = post_receive(queue->qp, &queue->recvs.cqe);
 	return err;
 }
+
+static int refill(struct queue *queue, int unused)
+{
+	return post_receives(queue);
+}
+QUEUE_ACTION(refill, refill, "post every receive again, after a leak");
 
 static union any_request {
 	struct ib_send_wr wr;

@@ -75,7 +75,7 @@ pub struct Sampling {
     /// The time between two looks at the rings
     #[arg(long, value_name = "D", default_value = "250ms", value_parser = period)]
     interval: Duration,
-    /// Only this RDMA device, such as mlx5_0; may be repeated
+    /// Only this RDMA device or port, as in mlx5_0, mlx5_0/1 or ib0; may be repeated
     #[arg(long = "device", value_name = "NAME")]
     pub devices: Vec<String>,
     /// Only the QP with this local number, in decimal or after 0x; may be repeated
@@ -113,6 +113,7 @@ impl Sampling {
             },
             selection: Selection {
                 devices: self.devices.clone(),
+                ports: Vec::new(),
                 lqpns: self.lqpns.clone(),
                 pids: self.pids.clone(),
                 max_queues: self.max_queues as usize,

@@ -10,6 +10,7 @@ use crate::detect::Scope;
 use crate::drivers::report;
 use crate::render::{check, json};
 use crate::session::Run;
+use crate::session::helper::Helpers;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,12 +23,14 @@ pub struct Args {
     probing: Probing,
 }
 
-/// It really attaches and samples, once: nothing less shows that it can.
+/// It really attaches and samples: nothing less shows that it can.
 pub fn run(args: Args) -> Result<Status> {
     super::check_node()?;
     let options = args.sampling.options(&args.probing, false);
     let mut run = Run::live(options, None).map_err(super::live::start_error)?;
-    for warning in run.pass(true).warnings {
+    let first = run.pass(false);
+    run.helpers.iter().for_each(Helpers::await_answers);
+    for warning in first.warnings.into_iter().chain(run.pass(true).warnings) {
         super::warn(&warning);
     }
     let (summary, mut out) = (run.detector.summary(), super::Quiet(io::stdout().lock()));

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use walkdir::{DirEntry, WalkDir};
 
 use super::{Quiet, Status, say, warn};
-use crate::drivers;
 use crate::target::btf::Btf;
 use crate::target::layout::file::{LayoutFile, ModuleLayout};
 use crate::target::layout::module_file::{self, ModuleFile};
 use crate::target::live::sysfs;
+use crate::{consumers, drivers};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -94,7 +94,9 @@ impl Builder {
         );
         let build = (file.name.clone(), file.build_id.clone());
         if !self.layouts.contains_key(&build) {
-            let paths: Vec<_> = drivers::paths_of(&file.name).collect();
+            let paths: Vec<_> = drivers::paths_of(&file.name)
+                .chain(consumers::paths_of(&file.name))
+                .collect();
             match file.layout(&paths, |release| self.kernel(release)) {
                 Ok(layout) => drop(self.layouts.insert(build, layout)),
                 Err(error) => self.failures.push((Some(build), error.context(context()))),
@@ -121,11 +123,18 @@ pub fn run(args: Args) -> Result<Status> {
         module_file::kernel_btf(path).with_context(|| format!("cannot use {}", path.display()))
     });
     let mut builder = Builder {
-        modules: drivers::modules(),
+        modules: [drivers::modules(), consumers::modules()].concat(),
         vmlinux: vmlinux.transpose()?,
         layouts: BTreeMap::new(),
         failures: Vec::new(),
     };
+    let has_fields = |module: &&str| {
+        drivers::paths_of(module)
+            .chain(consumers::paths_of(module))
+            .next()
+            .is_some()
+    };
+    builder.modules.retain(has_fields);
     let mut paths = args.paths;
     if paths.is_empty() {
         let roots = ["/usr/lib/debug/lib/modules", "/lib/modules"];

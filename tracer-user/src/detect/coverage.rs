@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{Detector, Queue, Scope};
-use crate::trace::{AbsentDevice, BlindSpot, BootTime, Qpn};
+use crate::trace::{AbsentDevice, BlindSpot, BootTime, Qpn, UnreadConsumer};
 
 /// Of the kernel's queues and of processes' each. One is enough to decide the exit status.
 const KEPT_PAST: usize = 64;
@@ -24,6 +24,9 @@ pub struct Unobserved {
     /// It is in sight again, or gone.
     #[serde(skip)]
     pub is_over: bool,
+    /// It is no process's, and still cannot hide a fault of the node.
+    #[serde(skip)]
+    pub spares_node: bool,
 }
 
 impl Unobserved {
@@ -48,7 +51,7 @@ impl Unobserved {
 
     /// A process's queue never shows by itself that the node is at fault.
     pub fn could_hide(&self, scope: Scope) -> bool {
-        !(self.user && scope == Scope::Node)
+        !((self.user || self.spares_node) && scope == Scope::Node)
     }
 }
 
@@ -126,6 +129,14 @@ impl Detector {
                 .map(absence)
                 .map(Unobserved::because),
         );
+        let in_doubt = coverage
+            .unread_consumers
+            .iter()
+            .filter(|own| own.is_in_doubt);
+        all.extend(in_doubt.map(|UnreadConsumer { name, .. }| Unobserved {
+            spares_node: true,
+            ..Unobserved::because(format!("{name} has a controller with no queue, and its state cannot be read; run \"qptrace layout --help\""))
+        }));
         if let left_out @ 1.. = coverage.queues_left_out {
             all.push(Unobserved::because(format!("{left_out} queues were left out; raise --max-queues, or narrow the run with --device")));
         }

@@ -1,11 +1,13 @@
 //! A verdict with its evidence. Its JSON is part of the contract.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::trace::{
-    BootTime, CqState, DeviceFault, PortReading, ProcessState, QpState, QueueId, QueueInfo, Ring,
-    Side, Step,
+    Blocked, BootTime, CqState, Dating, DeviceFault, PortReading, ProcessState, QpState, Qpn,
+    QueueId, QueueInfo, Request, Ring, Side, Step,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -41,9 +43,23 @@ named!(Verdict {
     DrainStuck,
     PciProbeFailed,
     PortDown,
+    PeerNotReady,
+    ReceiveStarved,
+    CqOverrun,
+    ConsumerDown,
 });
 
 named!(Severity { Warning, Error });
+
+named!(
+    /// What to do with the node.
+    Decision { Drain, Keep, Unknown }
+);
+
+named!(
+    /// Where a port's counters place a fault. `Link` is the port's own cable.
+    Party { Peer, PeerOrPath, Path, Link, Adapter }
+);
 
 named!(
     /// Whose problem it is.
@@ -95,6 +111,8 @@ pub enum Subject {
     /// With one of its ports, or all of it.
     Device(String, Option<u32>),
     Queue(QueueId, Box<QueueInfo>),
+    /// A connection that has no queue left. Its device is empty if it is not known.
+    Consumer(Box<QueueInfo>),
 }
 
 impl Subject {
@@ -102,7 +120,8 @@ impl Subject {
         match self {
             Self::Card => None,
             Self::Device(device, port) => Some((device, *port)),
-            Self::Queue(_, info) => Some((&info.device, info.port)),
+            Self::Consumer(info) if info.device.is_empty() => None,
+            Self::Queue(_, info) | Self::Consumer(info) => Some((&info.device, info.port)),
         }
     }
 }
@@ -114,9 +133,14 @@ impl Serialize for Subject {
             return info.serialize(serializer);
         }
         let (device, port) = self.port().unzip();
+        let (peer, serves) = match self {
+            Self::Consumer(info) => (info.peer.as_ref(), info.serves.as_ref()),
+            _ => (None, None),
+        };
         let members = serde_json::json!({
             "device": device, "port": port, "lqpn": null, "generation": null, "qp_type": null,
-            "peer": null, "owner": null, "pid": null, "netdev": null, "txq": null, "user": null,
+            "peer": peer, "owner": null, "pid": null, "netdev": null, "txq": null, "user": null,
+            "serves": serves,
         });
         members.serialize(serializer)
     }
@@ -172,7 +196,7 @@ impl Finding {
 
     pub fn info(&self) -> Option<&QueueInfo> {
         match &self.subject {
-            Subject::Queue(_, info) => Some(info),
+            Subject::Queue(_, info) | Subject::Consumer(info) => Some(info),
             _ => None,
         }
     }
@@ -197,12 +221,20 @@ pub struct Evidence {
     pub signaled_outstanding: Option<u32>,
     pub receives_outstanding: Option<u32>,
     pub qp_state: Option<QpState>,
+    /// The oldest that is outstanding.
+    pub request: Option<Box<Request>>,
+    pub without_receives: Option<WithoutReceives>,
+    pub counters: Option<MovedCounters>,
+    pub reconnect_attempts: Option<u32>,
+    pub blocked: Option<Blocked>,
+    /// It began before we came, and this tells when.
+    pub dated_by: Option<Dating>,
     /// The CQ on which a completion waits, or else the send CQ.
     pub cq: Option<CqState>,
     pub cq_side: Option<Side>,
     pub process: Option<ProcessState>,
     pub post_errors: Option<u64>,
-    pub post_errnos: Option<std::collections::BTreeMap<String, u64>>,
+    pub post_errnos: Option<BTreeMap<String, u64>>,
     pub post_errors_inferred: Option<bool>,
     pub error: Option<FirstError>,
     /// The adapter's own report, as `ib_event_type` names it.
@@ -278,4 +310,32 @@ pub struct LinkEvidence {
     pub works_locally: bool,
     /// It has data, and the switch gives it no credits.
     pub lacks_credits: bool,
+    pub guid: Option<String>,
+    pub flap: Option<Flap>,
+    /// For `port-down`: the interfaces that it leaves with no carrier.
+    pub configured: Option<Vec<String>>,
+}
+
+/// The port was down, and had come back not long before the queue stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Flap {
+    pub lasted_ms: u64,
+    pub ended_before_ms: u64,
+}
+
+/// The counters that grew while something lasted. They are the port's, and not one QP's.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct MovedCounters {
+    pub over_ms: u64,
+    pub grew: BTreeMap<String, u64>,
+    pub point_to: Option<Party>,
+}
+
+/// The connected QPs of a port that have no buffer posted.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WithoutReceives {
+    pub queues: usize,
+    /// The first few.
+    pub lqpns: Vec<Qpn>,
+    pub shared_queue: bool,
 }

@@ -70,6 +70,7 @@ impl Finding {
             evidence.history.is_some(),
             evidence.port_readings.is_some(),
             evidence.async_event.is_some(),
+            evidence.counters.as_ref().and_then(|moved| moved.point_to),
             evidence.error.as_ref().map(|error| error.status),
             evidence.repeats.map(|repeats| repeats.is_worse),
         );
@@ -96,7 +97,12 @@ impl Findings {
     /// Opens `finding` as one more time of the `last` about its subject, if that has just recovered.
     pub fn open_again(&mut self, last: &mut Option<FindingId>, mut finding: Finding) -> FindingId {
         let is_repeated = |earlier: &&mut Finding| {
-            (earlier.verdict, earlier.outcome) == (finding.verdict, Outcome::Recovered)
+            // The counters tell these two apart only once a stall has lasted.
+            let kind = |verdict| match verdict {
+                Verdict::PeerNotReady => Verdict::NoCompletions,
+                other => other,
+            };
+            (kind(earlier.verdict), earlier.outcome) == (kind(finding.verdict), Outcome::Recovered)
                 && earlier
                     .ended
                     .is_some_and(|end| finding.since.since(end) <= REPEATS_WITHIN)
@@ -201,7 +207,7 @@ impl Findings {
             .filter_map(|finding| match &mut finding.subject {
                 Subject::Card => None,
                 Subject::Device(device, _) => Some(device),
-                Subject::Queue(_, info) => Some(&mut info.device),
+                Subject::Queue(_, info) | Subject::Consumer(info) => Some(&mut info.device),
             });
         devices
             .filter(|device| *device == from)

@@ -82,7 +82,7 @@ impl Queue {
             (Verdict::NoCompletions, Some((since, Dating::BlockRequest))) => {
                 (since, DumpEvidence::BlockRequest)
             }
-            (_, Some((_, Dating::BlockRequest))) => return None,
+            (_, Some(_)) => return None,
         };
         (at.t.since(since) >= at.settings.stall_after()).then_some((Some(since), evidence))
     }

@@ -2,6 +2,7 @@
 //! as the live run was. docs/verdicts.md has the rules.
 
 mod adapter;
+mod consumers;
 mod coverage;
 mod finding;
 mod findings;
@@ -9,6 +10,7 @@ mod instant;
 mod past;
 mod port;
 mod progress;
+mod questions;
 mod queue;
 mod summary;
 #[cfg(test)]
@@ -16,21 +18,25 @@ mod tests;
 mod tick;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
 use self::adapter::AdapterState;
+use self::consumers::Outage;
 use self::coverage::Blindness;
 pub use self::coverage::Unobserved;
 pub use self::finding::*;
 use self::findings::Findings;
+use self::progress::Since;
 pub use self::queue::Queue;
 use self::queue::{Moment, Suspect};
-pub use self::summary::Summary;
+pub use self::summary::{PortSummary, Summary};
 use self::tick::Ticks;
 use crate::trace::{
-    Adapter, BootTime, Coverage, Event, Header, Logged, QueueId, Record, SequentialMap, UnboundCard,
+    Adapter, BootTime, ConsumerKey, Coverage, Event, Header, Logged, QueueId, Record,
+    SequentialMap, UnboundCard,
 };
 
 /// Of the closed queues that had no finding, and of events, only the latest are kept.
@@ -45,6 +51,9 @@ pub struct Detector {
     findings: Findings,
     /// The queues that a tick may have to look at.
     suspects: SequentialMap<QueueId, Suspect>,
+    /// The connected QPs that have no buffer posted, and those that just had none.
+    without_receives: BTreeSet<QueueId>,
+    outages: BTreeMap<ConsumerKey, Outage>,
     closed: VecDeque<QueueId>,
     closed_left_out: u64,
     events: VecDeque<(BootTime, Event)>,
@@ -158,11 +167,11 @@ impl Detector {
                 self.has_seen_queue = true;
                 self.port(&info.device, info.port_or_first());
                 let queue = self.queues.entry(*id).or_insert_with(|| Queue::new(*id));
-                queue.info = (**info).clone();
+                queue.info = info.clone();
             }
             Record::Sample { t, id, sample } => {
                 self.with_queue(*id, *t, |queue, at, findings| {
-                    queue.take_sample((**sample).clone(), at, findings)
+                    queue.take_sample(sample.clone(), at, findings)
                 });
             }
             Record::History { t, id, steps } => {
@@ -170,11 +179,31 @@ impl Detector {
                     queue.take_history(steps.clone(), findings)
                 });
             }
-            Record::Outstanding { t, id, since, by } => {
-                self.with_queue(*id, *t, |queue, _, _| {
-                    queue.instant.get_or_insert_default().dated = Some((*since, *by))
+            &Record::Outstanding {
+                t,
+                id,
+                since,
+                by,
+                is_lower_bound,
+            } => {
+                let since = Since {
+                    t: since,
+                    is_lower_bound,
+                };
+                self.with_queue(id, t, |queue, at, findings| {
+                    queue.take_date(since, by, at, findings)
                 });
             }
+            Record::Request { t, id, request } => {
+                self.with_queue(*id, *t, |queue, _, _| {
+                    queue.take_request((**request).clone())
+                });
+            }
+            &Record::Receives { t, id, empty } => {
+                let taken = self.with_queue(id, t, |queue, at, _| queue.take_receives(empty, at));
+                self.without_receives.extend(taken.and(Some(id)));
+            }
+            Record::Consumer { t, consumer } => self.take_consumer(consumer, *t),
             Record::Closed { t, id } => self.close(*id, *t),
             Record::Event { t, event } => self.take_event(*t, event),
             Record::Coverage(coverage) => {
@@ -273,8 +302,8 @@ impl Detector {
     }
 
     fn close(&mut self, id: QueueId, t: BootTime) {
-        let closed = self.with_queue(id, t, |queue, _, findings| {
-            queue.close(t, findings);
+        let closed = self.with_queue(id, t, |queue, at, findings| {
+            queue.close(at, findings);
             (queue.has_had_finding, queue.info.user)
         });
         let Some((has_had_finding, is_users)) = closed else {
@@ -356,10 +385,13 @@ impl Detector {
         to.clone_into(&mut state.adapter.device);
         self.adapters.insert(to.to_owned(), state);
         self.findings.rename_device(from, to);
-        let devices = self.queues.values_mut().map(|queue| &mut queue.info.device);
-        devices
-            .filter(|device| *device == from)
-            .for_each(|device| to.clone_into(device));
+        for queue in self
+            .queues
+            .values_mut()
+            .filter(|own| own.info.device == from)
+        {
+            to.clone_into(&mut Arc::make_mut(&mut queue.info).device);
+        }
     }
 }
 

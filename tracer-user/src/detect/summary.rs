@@ -1,18 +1,31 @@
 //! Where things stand: what a run ends with, and what a live view shows.
 
 use std::collections::BTreeSet;
-
 use std::time::Duration;
 
-use super::{Detector, Finding, Queue, QueueStatus, Scope, Unobserved};
-use crate::trace::{Adapter, BootTime, Coverage, Event, Header, UnboundCard};
+use serde::Serialize;
+
+use super::port::Port;
+use super::{Decision, Detector, Finding, Queue, QueueStatus, Scope, Unobserved};
+use crate::trace::{Adapter, BootTime, Coverage, Event, Header, Link, UnboundCard};
+
+#[derive(Clone, Copy, Serialize)]
+pub struct PortSummary<'a> {
+    #[serde(flatten)]
+    pub link: &'a Link,
+    /// How often it was seen to leave the active state.
+    pub outages: u32,
+}
 
 pub struct Summary<'a> {
     pub header: &'a Header,
+    /// The time of the last pass.
+    pub now: BootTime,
     pub observed_for: Duration,
     /// How much of that was gaps, if enough to hide a stall.
     pub time_unobserved: Option<Duration>,
     pub adapters: Vec<&'a Adapter>,
+    pub links: Vec<PortSummary<'a>>,
     /// By device, then by number.
     pub queues: Vec<(&'a Queue, QueueStatus)>,
     pub findings: Vec<&'a Finding>,
@@ -49,6 +62,17 @@ impl Summary<'_> {
         !self.unobserved.iter().any(|entry| entry.could_hide(scope))
     }
 
+    /// It follows the exit status of `--fail-on node`, and says more only of what nobody is blamed for.
+    pub fn decision(&self) -> Decision {
+        match () {
+            () if self.scopes.contains(&Scope::Node) => Decision::Drain,
+            () if self.scopes.contains(&Scope::Unknown) || !self.covers(Scope::Node) => {
+                Decision::Unknown
+            }
+            () => Decision::Keep,
+        }
+    }
+
     /// Whether the node's own health is in sight, whatever was missed before.
     pub fn sees_node_now(&self) -> bool {
         let mut present = self.unobserved.iter().filter(|entry| !entry.is_over);
@@ -64,10 +88,13 @@ impl Detector {
             (&info.device, interface, info.lqpn, *id)
         });
         let status = |queue: &Queue| queue.status(self.now(), &self.header.settings);
+        let ports = self.adapters.values().flat_map(|own| own.ports.values());
         let (command_status, cpu_ms) = self.end.unwrap_or_default();
         Summary {
             header: &self.header,
+            now: self.now(),
             observed_for: self.observed_for(),
+            links: ports.filter_map(Port::summary).collect(),
             adapters: self.described_adapters().collect(),
             unobserved: self.unobserved(&queues),
             time_unobserved: self.time_unobserved(),

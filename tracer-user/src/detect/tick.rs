@@ -44,22 +44,8 @@ impl Detector {
         })
     }
 
-    /// The ports whose readings a finding lacks, or is about to.
-    pub fn ports_of_interest(&self) -> BTreeSet<(&str, u32)> {
-        let nearly = (self.header.settings.stall_after() * 3) / 4;
-        let port = |id| {
-            let queue: &Queue = self.queues.get(id)?;
-            let since = queue.progress.ring?.t;
-            let (device, number) = port_of(&queue.info);
-            let port = self.adapters.get(device)?.ports.get(&number)?;
-            (self.now().since(since) >= nearly && port.wants_readings(since))
-                .then_some((device, number))
-        };
-        self.suspects_for(nearly).iter().filter_map(port).collect()
-    }
-
     /// In order. On a busy node nearly every queue has a request outstanding, but not for long.
-    fn suspects_for(&self, time: Duration) -> Vec<QueueId> {
+    pub(super) fn suspects_for(&self, time: Duration) -> Vec<QueueId> {
         let now = self.now();
         let suspects = self.suspects.iter().filter(|(_, suspect)| match suspect {
             Suspect::WaitingSince(since) => now.since(*since) >= time,
@@ -117,10 +103,12 @@ impl Detector {
         for &id in &suspects {
             self.with_queue(id, t, |queue, at, findings| {
                 at.port.attach_readings(queue.stall, findings);
-                queue.weigh(&Causes::of(at, findings), at, findings)
+                queue.weigh(&Causes::of(queue, at, findings), at, findings)
             });
         }
         self.tie_timeouts(&suspects, t);
+        self.judge_receives(t);
+        self.judge_consumers(t);
     }
 
     fn judge_ports(&mut self, suspects: &[QueueId], t: BootTime) {
@@ -137,7 +125,7 @@ impl Detector {
                 silent
                     .entry(port_of(&queue.info))
                     .or_default()
-                    .push((&queue.info, stall.id));
+                    .push((&*queue.info, stall.id));
             }
         }
         for (device, adapter) in &mut self.adapters {

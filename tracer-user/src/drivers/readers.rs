@@ -1,7 +1,7 @@
 //! The readers for the modules that are loaded now, and what stands in the way of the others.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 
@@ -54,10 +54,16 @@ fn explained<T>(
     })
 }
 
+fn of_drivers(mut loaded: LoadedModules) -> LoadedModules {
+    static OURS: LazyLock<Vec<&str>> = LazyLock::new(super::modules);
+    loaded.retain(|module, _| OURS.contains(module));
+    loaded
+}
+
 impl Readers {
     /// `vmlinux` is the kernel's BTF, if that was read before.
     pub fn open(target: &dyn Target, sources: &Sources, vmlinux: Option<Arc<Btf>>) -> Result<Self> {
-        let (loaded, symbols) = (target.loaded_modules(), target.symbols()?);
+        let (loaded, symbols) = (of_drivers(target.loaded_modules()), target.symbols()?);
         let mut readers = Self {
             layouts: Layouts::new(target, &loaded, sources, vmlinux)?,
             netdev_owners: netdev_owners(DRIVERS, &symbols),
@@ -81,9 +87,10 @@ impl Readers {
     pub fn follow_modules(
         &mut self,
         target: &dyn Target,
+        loaded: LoadedModules,
         sources: &Sources,
     ) -> Option<Vec<&'static str>> {
-        let loaded = Some(target.loaded_modules()).filter(|loaded| *loaded != self.loaded)?;
+        let loaded = Some(of_drivers(loaded)).filter(|loaded| *loaded != self.loaded)?;
         let before = std::mem::replace(&mut self.loaded, loaded);
         match Self::open(target, sources, Some(self.layouts.vmlinux.clone())) {
             Ok(readers) => *self = readers,

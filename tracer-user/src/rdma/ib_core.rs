@@ -365,6 +365,20 @@ impl IbCore {
         memory.follow(cq, self.fields.cq_context)
     }
 
+    /// How many entries its consumer may count on. The number follows the context in every kernel.
+    pub fn cq_capacity(&self, memory: &dyn KernelMemory, cq: KernelAddress) -> Option<u64> {
+        memory
+            .field(cq + self.fields.cq_context, Field::new(8, 4))
+            .ok()
+    }
+
+    /// Whether the core polls it, and calls a function for each completion.
+    pub fn calls_back(&self, memory: &dyn KernelMemory, cq: KernelAddress) -> bool {
+        let handler = memory.follow(cq, self.fields.cq_handler);
+        handler.is_some()
+            && (handler == self.direct_handler || self.polling_handlers.contains(&handler))
+    }
+
     /// The handler of a CQ of `qp` tells this on every kernel; the enum's values have changed.
     pub fn polling(
         &self,

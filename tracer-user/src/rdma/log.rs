@@ -13,6 +13,11 @@ pub enum Message<'a> {
         driver: &'a str,
         news: CardNews,
     },
+    /// `device` is a PCI address, or soft-RoCE's name.
+    CqOverrun {
+        device: &'a str,
+        cqn: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +39,17 @@ const FATAL: [&str; 4] = [
 const STARTED: [&str; 3] = ["firmware version", "recovery succeeded", "was ended, ret=0"];
 const TIMEOUTS: [&str; 3] = ["transmit timeout", "TX timeout detected", "NETDEV WATCHDOG"];
 
+/// As mlx5 says it, as mlx4 and mthca do, and as soft-RoCE does since Linux 6.9.
+fn overrun_cq(text: &str) -> Option<u32> {
+    let between = |start, end| text.split_once(start)?.1.strip_suffix(end);
+    let hex = between("CQ error on CQN 0x", ", syndrome 0x1")
+        .or_else(|| between("CQ overrun on CQN ", ""));
+    match hex {
+        Some(number) => u32::from_str_radix(number, 16).ok(),
+        None => between("cq#", " rxe_cq_post: queue full")?.parse().ok(),
+    }
+}
+
 pub fn read(text: &str) -> Option<Message<'_>> {
     let (subject, rest) = text.split_once(": ")?;
     if subject == "NETDEV WATCHDOG" {
@@ -41,6 +57,10 @@ pub fn read(text: &str) -> Option<Message<'_>> {
         return Some(Message::Timeout { netdev });
     }
     let mut words = subject.split(' ');
+    if let Some(cqn) = overrun_cq(rest) {
+        let device = words.next_back()?;
+        return Some(Message::CqOverrun { device, cqn });
+    }
     if TIMEOUTS.iter().any(|timeout| rest.starts_with(timeout)) {
         let netdev = words.next_back()?;
         return Some(Message::Timeout { netdev });
@@ -117,6 +137,25 @@ mod tests {
         assert_eq!(
             news("nvme 0000:3b:00.0: probe with driver nvme failed with error -11"),
             None
+        );
+    }
+
+    #[test]
+    fn an_overrun_names_its_cq_and_an_access_violation_is_none() {
+        let overrun = |device, cqn| Some(Message::CqOverrun { device, cqn });
+        let mlx5 = "mlx5_core 0000:3b:00.0: cq_err_event_notifier:515:(pid 0): CQ error on CQN 0x41f, syndrome 0x";
+        assert_eq!(read(&format!("{mlx5}1")), overrun("0000:3b:00.0", 0x41f));
+        assert!(matches!(
+            read(&format!("{mlx5}2")),
+            Some(Message::Card { .. })
+        ));
+        assert_eq!(
+            read("mlx4_core 0000:3b:00.0: CQ overrun on CQN 00009a"),
+            overrun("0000:3b:00.0", 0x9a)
+        );
+        assert_eq!(
+            read("infiniband rxe0: cq#12 rxe_cq_post: queue full"),
+            overrun("rxe0", 12)
         );
     }
 

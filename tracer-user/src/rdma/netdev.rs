@@ -22,12 +22,17 @@ offsets! {
         timeouts: "netdev_queue.trans_timeout",
         device_name: "device.kobj.name",
     }
+    optional {
+        ipv4: "net_device.ip_ptr",
+        addresses: "in_device.ifa_list",
+    }
 }
 
 pub const FIELDS: &[FieldSet] = &[NetFields::FIELDS];
 pub const NAMESPACES: &str = "net_namespace_list";
 
 const MAX_LIST: usize = 1 << 16;
+const IFF_UP: u64 = 1;
 const IFF_SLAVE: u64 = 1 << 11;
 const MAX_QUEUES: u64 = 4096;
 const PRIVATE_ALIGNMENT: u32 = 32;
@@ -42,6 +47,8 @@ pub struct Netdev {
     pub private: KernelAddress,
     /// It is one leg of a bond.
     pub is_enslaved: bool,
+    /// It is up, and has an IPv4 address or is such a leg. So somebody means it to work.
+    pub is_configured: bool,
     pub queue_count: u32,
     /// Which of its adapter's ports it is on, from 0.
     pub port_index: u32,
@@ -117,7 +124,11 @@ impl Netdevs {
             address,
             [fields.ops, fields.queues, fields.queue_count, fields.flags],
         )?;
+        let has_address =
+            || memory.follow(memory.follow(address, fields.ipv4?)?, fields.addresses?);
         Ok(Netdev {
+            is_configured: flags & IFF_UP != 0
+                && (flags & IFF_SLAVE != 0 || has_address().is_some()),
             address,
             name: memory.string(address + fields.name, 16)?,
             ops: KernelAddress(ops),

@@ -1,8 +1,8 @@
 //! What the sampler asks of any queue. Memory may be freed at any time, so a reader bounds every
 //! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
 
-use crate::target::{KernelMemory, ReadResult};
-use crate::trace::{EqState, QpState, Qpn, Ring, Side, WcStatus};
+use crate::target::{KernelAddress, KernelMemory, ReadResult};
+use crate::trace::{EqState, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
 
 pub trait SendRing {
     /// Called on every pass, so it makes few reads, and the same ones each time.
@@ -10,6 +10,31 @@ pub trait SendRing {
 
     /// Looks into the requests that the last `read` found outstanding. `None` if it cannot.
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>>;
+
+    /// All requests ever posted, in 32 bits, for a ring whose head does not count that. Asked when
+    /// the reading has changed.
+    #[allow(dead_code)]
+    fn posted(&mut self, _: &dyn KernelMemory) -> Option<u32> {
+        None
+    }
+
+    /// The first of the outstanding requests, and the word that its consumer gets back when it completes.
+    fn oldest_request(&mut self, _: &dyn KernelMemory) -> Option<(Request, Option<KernelAddress>)> {
+        None
+    }
+
+    /// Its QP's receive side, where [`RingReading::recv`] does not tell all. Asked now and then.
+    fn receives(&mut self, _: &dyn KernelMemory) -> Option<Receives> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Receives {
+    /// Changes whenever a buffer is posted.
+    pub posted: u32,
+    /// The ring, if it has had buffers and has none now.
+    pub empty: Option<ReceiveRing>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

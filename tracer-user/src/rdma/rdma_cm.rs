@@ -48,14 +48,15 @@ impl RdmaCm {
             .field(id, self.qp_num)
             .ok()
             .filter(|number| *number != 0)?;
-        let peer = address(memory, id + self.destination)?;
-        let own = address(memory, id + self.destination - SOURCE);
+        let peer = socket_address(memory, id + self.destination)?;
+        let own = socket_address(memory, id + self.destination - SOURCE);
         let loopback = own.map(|own| own == peer);
         Some((Qpn(number as u32), Connection { peer, loopback }))
     }
 }
 
-fn address(memory: &dyn KernelMemory, socket: KernelAddress) -> Option<IpAddr> {
+/// What a `sockaddr` holds.
+pub fn socket_address(memory: &dyn KernelMemory, socket: KernelAddress) -> Option<IpAddr> {
     let socket: [u8; 24] = memory.array(socket).ok()?;
     let address = match socket[0] {
         AF_INET => IpAddr::from(*socket[4..].first_chunk::<4>()?),

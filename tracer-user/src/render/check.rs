@@ -146,6 +146,7 @@ fn verdicts(queues: Queues) -> Vec<(Verdict, bool)> {
         (Verdict::NotPolled, visible.completions && visible.arming),
         (Verdict::NoProgress, true),
         (Verdict::DeviceStalled, visible.completions),
+        (Verdict::PortDown, true),
     ];
     match queues {
         Queues::Netdev(_) => all.push((Verdict::TxTimeout, true)),

@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::prose;
-use crate::detect::{Finding, QueueStatus, Summary, Unobserved};
+use crate::detect::{Decision, Finding, PortSummary, QueueStatus, Summary, Unobserved};
 use crate::explain::Explanation;
 use crate::trace::{
-    Adapter, BootTime, Counts, Event, Header, Hook, Module, QueueInfo, Ring, UnboundCard, millis,
+    Adapter, BootTime, Counts, CqTotal, Latency, Event, Header, Hook, Module, QueueInfo, Ring, UnboundCard, millis,
 };
 
 const SCHEMA: u32 = 1;
@@ -56,6 +56,9 @@ struct QueueJson<'a> {
     #[serde(flatten)]
     counts: &'a Counts,
     ring: Option<Ring>,
+    longest_wait_ms: Option<u64>,
+    latency: Option<&'a Latency>,
+    send_cq_total: Option<&'a CqTotal>,
     past_timeouts: Option<u32>,
 }
 
@@ -71,6 +74,7 @@ struct CoverageJson<'a> {
     hooks: &'a [Hook],
     lost_events: u64,
     unobserved: &'a [Unobserved],
+    unread_consumers: Vec<&'a str>,
     sampling_gaps: u64,
     unobserved_ms: u64,
     lost_kernel_messages: u64,
@@ -91,8 +95,10 @@ struct SummaryLine<'a> {
     command_status: Option<i32>,
     cpu_ms: Option<u64>,
     ended_cleanly: bool,
+    decision: Decision,
     modules: &'a [Module],
     adapters: &'a [&'a Adapter],
+    ports: &'a [PortSummary<'a>],
     unbound_cards: &'a [UnboundCard],
     queues: Vec<QueueJson<'a>>,
     findings: Vec<FindingJson<'a>>,
@@ -128,8 +134,12 @@ pub fn summary(
         state,
         counts: &queue.sample.counts,
         ring: queue.sample.ring,
+        longest_wait_ms: queue.longest_wait(summary.now).map(millis),
+        latency: queue.sample.latency.as_deref(),
+        send_cq_total: queue.sample.send_cq_total.as_deref(),
         past_timeouts: queue.info.txq.and(Some(queue.earlier_timeouts)),
     });
+    let unread = summary.coverage.unread_consumers.iter();
     let events = summary.events.iter().map(|(t, event)| EventJson {
         time: time(header, *t),
         event,
@@ -145,6 +155,8 @@ pub fn summary(
             command_status: summary.command_status,
             cpu_ms: summary.cpu_ms,
             ended_cleanly: summary.ended_cleanly,
+            decision: summary.decision(),
+            ports: &summary.links,
             modules: &header.modules,
             adapters: &summary.adapters,
             unbound_cards: summary.unbound_cards,
@@ -159,6 +171,7 @@ pub fn summary(
                 hooks: &summary.coverage.hooks,
                 lost_events: summary.coverage.lost_events,
                 unobserved: &summary.unobserved,
+                unread_consumers: unread.map(|own| own.name.as_str()).collect(),
                 sampling_gaps: summary.sampling_gaps,
                 unobserved_ms: summary.time_unobserved.map_or(0, millis),
                 lost_kernel_messages: summary.lost_kernel_messages,

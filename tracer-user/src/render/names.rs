@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::detect::{Finding, Subject};
-use crate::trace::{BootTime, Header, QueueInfo, Ring, RingUnit};
+use crate::trace::{BootTime, Header, Link, QueueInfo, Ring, RingUnit};
 
 pub fn text(value: &Option<impl ToString>) -> Option<String> {
     value.as_ref().map(ToString::to_string)
@@ -55,6 +55,11 @@ pub fn subject(finding: &Finding) -> String {
         Subject::Card => return finding.evidence.pci_address.clone().unwrap_or_default(),
         Subject::Device(device, port) => return with_port(device, *port),
         Subject::Queue(_, info) => info,
+        Subject::Consumer(info) => {
+            let name = text(&info.serves).unwrap_or_default();
+            let peer = text(&info.peer).filter(|peer| !name.ends_with(peer));
+            return name + &peer.map(|peer| format!(" to {peer}")).unwrap_or_default();
+        }
     };
     let owner = owner(info).filter(|_| info.netdev.is_none());
     let owner = owner.map(|owner| format!(" of {owner}"));
@@ -63,6 +68,16 @@ pub fn subject(finding: &Finding) -> String {
         .into_iter()
         .flatten()
         .collect()
+}
+
+/// `ACTIVE, 100 Gb/s (4X EDR)`. A port that is down states a rate all the same, which means nothing.
+pub fn link(link: &Link) -> String {
+    let rate = link.rate_mbps.zip(link.width).zip(link.speed.as_ref());
+    let rate = rate.filter(|_| link.state != "DOWN");
+    let rate = rate.map(|((rate, width), speed)| {
+        format!(", {} Gb/s ({width}X {speed})", rate as f64 / 1000.0)
+    });
+    link.state.clone() + &rate.unwrap_or_default()
 }
 
 pub fn duration(duration: Duration) -> String {

@@ -7,7 +7,7 @@ use super::names::{self, counted};
 use super::table::table;
 use super::terminal::printable;
 use super::{explain, json, moments, prose};
-use crate::detect::{Outcome, Queue, QueueStatus, Summary};
+use crate::detect::{Outcome, PortSummary, Queue, QueueStatus, Summary};
 use crate::explain::Explanation;
 use crate::trace::{Event, HookStatus, NoDriver, UnboundCard};
 
@@ -62,6 +62,10 @@ fn row(queue: &Queue, status: QueueStatus) -> Vec<String> {
         Some(names::queue(info) + &generation.unwrap_or_default()),
         names::text(&info.qp_type),
         names::owner(info),
+        info.serves
+            .as_deref()
+            .filter(|_| info.netdev.is_none())
+            .map(|serves| serves.name().to_owned()),
         names::text(&info.peer),
         Some(status.name().to_owned()),
         queue
@@ -97,6 +101,7 @@ pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<
         "QUEUE",
         "TYPE",
         "OWNER",
+        "SERVES",
         "PEER",
         "STATE",
         "RING",
@@ -114,7 +119,7 @@ pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<
             .into_iter()
             .chain(rows)
             .collect::<Vec<_>>(),
-        5,
+        6,
     )?;
     let mut by_status = BTreeMap::<_, usize>::new();
     hidden
@@ -137,7 +142,28 @@ pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<
 
 /// What is worth knowing and is no finding.
 pub fn notes(summary: &Summary) -> Vec<String> {
-    let mut notes = Vec::new();
+    let port = |PortSummary { link, outages }: &PortSummary| {
+        let outages =
+            (*outages > 0).then(|| format!("; it went down {}", counted(*outages, "time")));
+        let name = names::with_port(&link.device, Some(link.port));
+        format!(
+            "Port {name}: {}{}.",
+            names::link(link),
+            outages.unwrap_or_default()
+        )
+    };
+    let mut notes: Vec<_> = summary.links.iter().map(port).collect();
+    let unread = summary
+        .coverage
+        .unread_consumers
+        .iter()
+        .map(|own| own.name.as_str());
+    if let names @ [_, ..] = &unread.collect::<Vec<_>>()[..] {
+        notes.push(format!(
+            "With no layout of {}, disks and mounts are not named, and a lost connection may be missed; see \"qptrace layout --help\".",
+            names.join(", ")
+        ));
+    }
     let is_untold = |card: &&UnboundCard| matches!(card.reason, None | Some(NoDriver::NeverProbed));
     for card in summary.unbound_cards.iter().filter(is_untold) {
         notes.push(format!(
@@ -271,9 +297,11 @@ fn conclusion(summary: &Summary) -> Vec<String> {
         None => Some("not everything could be observed".to_owned()),
     };
     if summary.findings.is_empty() {
-        return vec![missed.map_or("No findings.".to_owned(), |missed| {
-            format!("No findings, but {missed}.")
-        })];
+        let none = missed.map(|missed| format!("No findings, but {missed}."));
+        return vec![
+            prose::decision(summary),
+            none.unwrap_or("No findings.".to_owned()),
+        ];
     }
     let mut roots = summary.findings.clone();
     let ongoing = roots
@@ -298,6 +326,7 @@ fn conclusion(summary: &Summary) -> Vec<String> {
     if let more @ 1.. = roots.len().saturating_sub(LISTED) as u64 + summary.findings_left_out {
         lines.push(format!("  and {more} more, none graver; --json tells each"));
     }
+    lines.push(prose::decision(summary));
     lines.extend(missed.map(|missed| format!("There may be more: {missed}.")));
     lines
 }

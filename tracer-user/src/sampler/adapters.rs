@@ -13,7 +13,8 @@ use crate::trace::{AbsentDevice, Adapter, BlindSpot, BootTime, Link, Record};
 struct Known {
     adapter: Adapter,
     links: Vec<Link>,
-    is_new: bool,
+    /// What only the adapter can tell has not been asked since it, or a port's state, was news.
+    wants_asking: bool,
 }
 
 impl Known {
@@ -66,7 +67,12 @@ fn link_record(t: BootTime, link: &Link) -> Record {
     Record::Link { t, link }
 }
 
-fn read_links(pass: &Pass, device: &Device, interfaces: &Interfaces) -> Result<Vec<Link>, String> {
+fn read_links(
+    pass: &Pass,
+    device: &Device,
+    interfaces: &Interfaces,
+    known: &[Link],
+) -> Result<Vec<Link>, String> {
     let ports = pass.readers.ports.as_ref().map_err(String::clone)?;
     let ports = ports.read(pass.memory, device.address);
     let links = ports
@@ -78,6 +84,12 @@ fn read_links(pass: &Pass, device: &Device, interfaces: &Interfaces) -> Result<V
             state: port.state.to_owned(),
             ethernet: !port.is_infiniband,
             bonded: !port.is_infiniband && interfaces.has_bond_on(&device.name),
+            configured: interfaces.configured(&device.name, port.number),
+            ..known
+                .iter()
+                .find(|own| own.port == port.number)
+                .cloned()
+                .unwrap_or_default()
         });
     Ok(links.collect())
 }
@@ -119,15 +131,11 @@ impl Adapters {
                 .remove(&device.address)
                 .filter(|known| known.adapter.device == *name);
             let is_new = known.is_none();
-            let (adapter, links) = known.map_or_else(
-                || (describe(pass, device), Vec::new()),
-                |known| (known.adapter, known.links),
-            );
-            let mut known = Known {
-                adapter,
-                links,
-                is_new,
-            };
+            let mut known = known.unwrap_or_else(|| Known {
+                adapter: describe(pass, device),
+                links: Vec::new(),
+                wants_asking: true,
+            });
             let mut go_without = |what, why| {
                 blind_spots.push(blind_spot(Some(name), format!("cannot read {what}: {why}")))
             };
@@ -148,10 +156,12 @@ impl Adapters {
                 }
                 Err(_) => {}
             }
-            match read_links(pass, device, interfaces) {
-                Ok(links) => {
+            match read_links(pass, device, interfaces, &known.links) {
+                Ok(mut links) => {
+                    links.retain(|link| selection.has_port(name, Some(link.port)));
                     let news = links.iter().filter(|link| !known.links.contains(link));
                     records.extend(news.map(|link| link_record(pass.t, link)));
+                    known.wants_asking |= links != known.links;
                     known.links = links;
                 }
                 Err(reason) => go_without("the state of its ports", reason),
@@ -241,10 +251,13 @@ impl Adapters {
         }
     }
 
-    /// Those that the last pass was the first to see.
-    pub fn appeared(&self) -> impl Iterator<Item = &str> {
-        let new = self.known.values().filter(|known| known.is_new);
-        new.map(|known| known.adapter.device.as_str())
+    /// Offers `ask` each that should be asked about itself, until that says that it has been.
+    pub fn ask(&mut self, mut ask: impl FnMut(&str) -> bool) {
+        for known in self.known.values_mut().filter(|known| known.wants_asking) {
+            let health = self.health.get(&known.adapter.device);
+            let is_sound = health.is_none_or(|health| health.fault.is_none());
+            known.wants_asking = !(is_sound && ask(&known.adapter.device));
+        }
     }
 
     /// Whether it is there, and its driver has not given up on it.
@@ -267,14 +280,37 @@ impl Adapters {
         failed.map(|(device, _)| device)
     }
 
-    /// Gives the adapter's new record, if its firmware or board is news.
-    pub fn set_versions(&mut self, device: &str, versions: [Option<String>; 2]) -> Option<Record> {
-        let known = self
-            .known
+    fn named(&mut self, device: &str) -> Option<&mut Known> {
+        self.known
             .values_mut()
-            .find(|known| known.adapter.device == device)?;
+            .find(|known| known.adapter.device == device)
+    }
+
+    /// Takes up what an adapter has told of itself, and gives its record if that is news.
+    pub fn take_adapter(&mut self, told: Adapter) -> Option<Record> {
+        let known = self.named(&told.device)?;
         let before = known.adapter.clone();
-        [known.adapter.firmware, known.adapter.board] = versions;
+        known.adapter = Adapter {
+            driver: before.driver.clone(),
+            pci_address: before.pci_address.clone(),
+            ipoib: before.ipoib.clone(),
+            ..told
+        };
         (known.adapter != before).then(|| known.description())
+    }
+
+    /// The same of a port.
+    pub fn take_link(&mut self, t: BootTime, told: Link) -> Option<Record> {
+        let links = &mut self.named(&told.device)?.links;
+        let link = links.iter_mut().find(|link| link.port == told.port)?;
+        let before = link.clone();
+        *link = Link {
+            state: before.state.clone(),
+            ethernet: before.ethernet,
+            bonded: before.bonded,
+            configured: before.configured.clone(),
+            ..told
+        };
+        (*link != before).then(|| link_record(t, link))
     }
 }

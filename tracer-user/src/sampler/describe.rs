@@ -4,11 +4,12 @@ use rustc_hash::FxHashMap;
 
 use super::Pass;
 use super::interfaces::{Interface, Interfaces};
+use crate::consumers;
 use crate::rdma::ib_core::{Device, IbCore, Qp, QpType};
 use crate::rdma::netdev::TxQueue;
 use crate::rdma::rdma_cm::Connection;
 use crate::target::KernelAddress;
-use crate::trace::{Peer, Qpn, QueueInfo};
+use crate::trace::{Peer, Qpn, QueueInfo, Serves};
 
 /// Lives for one pass, and reads a device's peers only if one of its QPs asks.
 pub struct Describer<'a> {
@@ -34,6 +35,7 @@ pub fn netdev_queue(interface: &Interface, txq: u32) -> QueueInfo {
         owner: Some(interface.module.to_owned()),
         netdev: Some(interface.netdev.name.clone()),
         txq: Some(txq),
+        serves: Some(Serves::netdev(&interface.netdev.name).into()),
         ..QueueInfo::default()
     }
 }
@@ -65,10 +67,22 @@ impl<'a> Describer<'a> {
             (info.peer, info.loopback) = (Some(Peer::Address(peer)), loopback);
         }
         let context = core.cq_context(memory, qp.recv_cq);
+        if let Some((consumers, owner)) = self.pass.consumers.zip(info.owner.as_ref())
+            && !qp.user
+        {
+            let connection = || consumers::Connection {
+                qp: qp.identity.address,
+                context: core.qp_context(memory, qp),
+                cq_context: context,
+                peer: info.peer.clone(),
+            };
+            info.serves = consumers.serves(memory, owner, connection).map(Into::into);
+        }
         let Some(interface) = context.and_then(|own| self.interfaces.of_cq_context(own)) else {
             return (info, None);
         };
         info.netdev = Some(interface.netdev.name.clone());
+        info.serves = Some(Serves::netdev(&interface.netdev.name).into());
         if qp.qp_type == QpType::UD {
             info.txq = Some(0);
             return (info, Some(interface.netdev.tx_queue(0)));

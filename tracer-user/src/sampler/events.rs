@@ -51,7 +51,7 @@ pub fn note_peers(
             && queue.info.peer.is_none()
             && let Some(peer) = core.peer_of_path(raw.names.as_flattened())
         {
-            queue.info.peer = Some(peer);
+            queue.set_peer(peer);
             records.push(queue.info_record(pass.t));
         }
     }

@@ -27,6 +27,10 @@ pub struct Interface {
 }
 
 impl Interface {
+    pub fn port(&self) -> u32 {
+        self.ulp.map_or(self.netdev.port_index + 1, |ulp| ulp.port)
+    }
+
     /// The module and the reader of its netdev send queues, if it has any by now.
     pub fn netdev_driver<'a>(
         &self,
@@ -123,6 +127,13 @@ impl Interfaces {
     pub fn of_cq_context(&self, context: KernelAddress) -> Option<&Interface> {
         let mut all = self.all.iter();
         all.find(|own| own.ulp.is_some_and(|ulp| ulp.client == context))
+    }
+
+    /// Those on a port that somebody means to work.
+    pub fn configured(&self, device: &str, port: u32) -> Vec<String> {
+        let all = self.all.iter().filter(|own| own.netdev.is_configured);
+        let own = all.filter(|own| own.device == device && own.port() == port);
+        own.map(|own| own.netdev.name.clone()).collect()
     }
 
     /// Each ULP interface of a device, with its mode.

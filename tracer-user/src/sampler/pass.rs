@@ -1,5 +1,6 @@
 //! What one pass reads from.
 
+use crate::consumers::Consumers;
 use crate::drivers::Readers;
 use crate::rdma::Driver;
 use crate::rdma::ib_core::{Device, IbCore};
@@ -8,6 +9,7 @@ use crate::trace::BootTime;
 
 pub struct Pass<'a> {
     pub t: BootTime,
+    pub consumers: Option<&'a Consumers>,
     pub(super) target: &'a dyn Target,
     pub(super) memory: &'a dyn KernelMemory,
     pub(super) readers: &'a Readers,
@@ -20,6 +22,7 @@ impl<'a> Pass<'a> {
         let (t, memory) = (target.now(), target.memory());
         Self {
             t,
+            consumers: None,
             target,
             memory,
             readers,

@@ -19,13 +19,24 @@ struct Card {
     has_restarted: bool,
 }
 
+pub struct Overrun {
+    pub t: BootTime,
+    /// A PCI address, or a device's name.
+    pub device: String,
+    pub cqn: u32,
+    /// It was logged before the run.
+    pub is_old: bool,
+}
+
 #[derive(Default)]
 pub struct Past {
+    overruns: Vec<Overrun>,
     oldest: Option<BootTime>,
     timeouts: BTreeMap<String, BootTime>,
     cards: BTreeMap<String, Card>,
     /// The devices at the last record, unless the log has had news since.
     recorded_with: Option<Vec<String>>,
+    has_read_backlog: bool,
 }
 
 impl Past {
@@ -39,7 +50,7 @@ impl Past {
             // The first messages of a boot have no time yet.
             self.oldest.get_or_insert(if t.0 == 0 { *t } else { at });
             match log::read(text) {
-                _ if self.timeouts.len() + self.cards.len() > MOST_NAMES => {}
+                _ if self.timeouts.len() + self.cards.len() + self.overruns.len() > MOST_NAMES => {}
                 Some(Message::Timeout { netdev }) => {
                     self.timeouts.insert(netdev.to_owned(), at);
                 }
@@ -48,9 +59,25 @@ impl Past {
                     driver,
                     news,
                 }) => self.note(address, driver.to_owned(), news, at),
+                Some(Message::CqOverrun { device, cqn }) => {
+                    let (device, is_old) = (device.to_owned(), !self.has_read_backlog);
+                    self.overruns
+                        .retain(|known| (&known.device, known.cqn) != (&device, cqn));
+                    self.overruns.push(Overrun {
+                        t: at,
+                        device,
+                        cqn,
+                        is_old,
+                    });
+                }
                 None => {}
             }
         }
+        self.has_read_backlog = true;
+    }
+
+    pub(super) fn take_overruns(&mut self) -> Vec<Overrun> {
+        std::mem::take(&mut self.overruns)
     }
 
     fn note(&mut self, address: &str, driver: String, news: CardNews, t: BootTime) {

@@ -9,7 +9,6 @@ mod run;
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::oneshot;
@@ -20,9 +19,6 @@ pub use self::run::{Options, Run};
 use crate::detect::{Detector, Finding};
 use crate::target::live::{clock, preflight};
 use crate::trace::Destination;
-
-/// How long the end of a run waits for a port's readings.
-const PORT_GRACE: Duration = Duration::from_millis(250);
 
 /// What one pass brought.
 pub struct Update<'a> {
@@ -131,10 +127,7 @@ fn repeat(run: &mut Run, stopped: &Receiver<Option<i32>>, mut observe: impl FnMu
             stop => break stop.ok().flatten(),
         }
     };
-    let deadline = Instant::now() + PORT_GRACE;
-    while run.helpers.as_ref().is_some_and(Helpers::await_ports) && Instant::now() < deadline {
-        thread::sleep(PORT_GRACE / 25);
-    }
+    run.helpers.iter().for_each(Helpers::await_answers);
     pass(run, true);
     run.end(command_status);
 }

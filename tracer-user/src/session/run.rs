@@ -6,13 +6,15 @@ use std::time::Duration;
 use super::StartError;
 use super::helper::{Answer, Helpers};
 use super::outputs::TraceWriter;
+use crate::consumers::{self, Consumers};
 use crate::detect::{Detector, Finding};
 use crate::drivers::{self, Readers, Sources};
 use crate::probes::{Attach, Probes};
-use crate::rdma::ib_core;
+use crate::rdma::{block, ib_core};
+use crate::sampler::closer::Closer;
 use crate::sampler::{Pass, Sampler, Selection, adapters};
-use crate::target::Target;
 use crate::target::live::{LiveTarget, clock};
+use crate::target::{Target, Wanted};
 use crate::trace::{
     BootTime, Coverage, Destination, Event, FORMAT, Header, Record, Settings, millis,
 };
@@ -24,6 +26,16 @@ const BACKLOG_MESSAGES: usize = 100_000;
 /// A smaller change of the wall clock's offset is an error of reading it.
 const LEAST_CLOCK_STEP: Duration = Duration::from_millis(5);
 
+/// What a target must be opened for.
+pub fn wanted() -> Wanted {
+    let mut wanted = drivers::wanted();
+    wanted
+        .symbols
+        .extend(consumers::SYMBOLS.into_iter().chain([block::HOTPLUG_STEPS]));
+    wanted.modules.extend(consumers::modules());
+    wanted
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub settings: Settings,
@@ -31,7 +43,7 @@ pub struct Options {
     pub layouts: Sources,
     pub attach: Attach,
     pub exact_errors: bool,
-    /// A trace is being saved, so the kernel's log and the adapters' versions are wanted.
+    /// A trace is being saved, so the kernel's log is wanted.
     pub recording: bool,
 }
 
@@ -56,6 +68,8 @@ pub struct Run {
     target: Box<dyn Target>,
     probes: Option<Probes>,
     sampler: Sampler,
+    closer: Closer,
+    consumers: Consumers,
     /// As they were last recorded.
     coverage: (BootTime, Coverage),
     wall_offset_ns: i64,
@@ -66,7 +80,7 @@ pub struct Run {
 
 impl Run {
     pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
-        let target = LiveTarget::open(drivers::wanted()).map_err(StartError::Blind)?;
+        let target = LiveTarget::open(wanted()).map_err(StartError::Blind)?;
         let mut run = Self::saved(Box::new(target), options, destination)?;
         run.helpers = Some(Helpers::new());
         Ok(run)
@@ -85,7 +99,7 @@ impl Run {
         Ok(run)
     }
 
-    pub fn start(target: Box<dyn Target>, options: Options) -> anyhow::Result<Self> {
+    pub fn start(target: Box<dyn Target>, mut options: Options) -> anyhow::Result<Self> {
         let (started, mut warnings) = (target.now(), Vec::new());
         let readers = Readers::open(&*target, &options.layouts, None)?;
         let attach = || {
@@ -100,6 +114,7 @@ impl Run {
         };
         let probes = (options.attach != Attach::None).then(attach).flatten();
         let pass = Pass::begin(&*target, &readers);
+        options.selection.resolve_names(&pass);
         let devices = pass
             .devices()
             .iter()
@@ -120,7 +135,7 @@ impl Run {
                 .map(|device| adapters::describe(&pass, device))
                 .collect(),
             hooks: probes.as_ref().map(Probes::hooks).unwrap_or_default(),
-            piece: 0,
+            ..Header::default()
         };
         // What was so before we came.
         let (mut sampler, mut records) = (
@@ -137,7 +152,11 @@ impl Run {
                 .past
                 .unbound_cards(&target.pci_functions(), &options.selection),
         );
+        let (vmlinux, Sources { file, no_btf }) =
+            (readers.layouts.vmlinux.clone(), options.layouts.clone());
         Ok(Self {
+            consumers: Consumers::new(vmlinux, &readers.symbols, file, no_btf),
+            closer: Closer::default(),
             wall_offset_ns: header.wall_offset_ns,
             detector: Detector::new(header),
             sampler,
@@ -171,6 +190,7 @@ impl Run {
             warnings.extend(trace.take_warnings());
         }
         if !is_last {
+            self.closer.asked = self.detector.take_queues_of_interest();
             self.ask_adapters();
         }
         Passed {
@@ -199,8 +219,9 @@ impl Run {
     fn sample(&mut self, is_last: bool) -> BootTime {
         self.target.begin_pass();
         self.follow_modules_and_layouts();
-        let (pass, records) = (Pass::begin(&*self.target, &self.readers), &mut self.records);
+        let (mut pass, records) = (Pass::begin(&*self.target, &self.readers), &mut self.records);
         let t = pass.t;
+        pass.consumers = Some(&self.consumers);
         let wall_offset_ns = self.target.wall_offset_ns();
         if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {
             self.wall_offset_ns = wall_offset_ns;
@@ -210,9 +231,8 @@ impl Run {
         coverage
             .blind_spots
             .splice(..0, self.readers.blind_spots.clone());
-        if self.options.settings.instant {
-            self.sampler.date_outstanding(&pass, records);
-        }
+        self.closer
+            .pass(&mut self.sampler, &pass, &mut coverage, records);
         if let Some(probes) = self.probes.as_mut().filter(|_| !is_last) {
             probes.keep_pace(t);
         }
@@ -220,7 +240,8 @@ impl Run {
         for answer in self.helpers.iter().flat_map(Helpers::answers) {
             records.extend(match answer {
                 Answer::Port(reading) => Some(Record::Port(Box::new(reading))),
-                Answer::Versions(device, versions) => adapters.set_versions(&device, versions),
+                Answer::Adapter(adapter) => adapters.take_adapter(adapter),
+                Answer::Link(link) => adapters.take_link(t, link),
             });
         }
         // A log that cannot be opened was warned of at the start.
@@ -240,15 +261,13 @@ impl Run {
 
     /// An adapter that its driver has given up on is left alone.
     fn ask_adapters(&mut self) {
-        let (Some(helpers), adapters) = (&mut self.helpers, &self.sampler.adapters) else {
+        let (Some(helpers), adapters) = (&mut self.helpers, &mut self.sampler.adapters) else {
             return;
         };
-        let new = adapters.appeared().filter(|_| self.options.recording);
-        let ports = self.detector.ports_of_interest().into_iter();
-        let ports = ports.map(|(device, port)| (device, Some(port)));
-        for (device, port) in new.map(|device| (device, None)).chain(ports) {
+        adapters.ask(|device| helpers.ask(device, None));
+        for (device, port) in self.detector.ports_of_interest() {
             if adapters.is_sound(device) {
-                helpers.ask(device, port);
+                helpers.ask(device, Some(port));
             }
         }
     }
@@ -257,6 +276,7 @@ impl Run {
     pub fn frame(&self, dropped: u64) -> Vec<Record> {
         let (t, wall_offset_ns) = (self.target.now(), self.wall_offset_ns);
         let mut records = self.sampler.frame(t, dropped);
+        self.closer.frame(t, &mut records);
         let modules = self.readers.layouts.modules.clone();
         records.push(Record::Clock { t, wall_offset_ns });
         records.push(Record::Modules { modules });
@@ -266,7 +286,9 @@ impl Run {
 
     fn follow_modules_and_layouts(&mut self) {
         let (t, sources) = (self.target.now(), &self.options.layouts);
-        if let Some(changed) = self.readers.follow_modules(&*self.target, sources) {
+        let loaded = self.target.loaded_modules();
+        self.consumers.follow_modules(&*self.target, &loaded);
+        if let Some(changed) = self.readers.follow_modules(&*self.target, loaded, sources) {
             self.reattach(t, &changed);
         }
         // Objects that have appeared may have shown more of a layout, or shown it to be wrong.
@@ -303,6 +325,7 @@ impl Run {
         let is_news = (records.iter()).any(|record| matches!(record, Record::Modules { .. }))
             || recorded.blind_spots != coverage.blind_spots
             || recorded.absent_devices != coverage.absent_devices
+            || recorded.unread_consumers != coverage.unread_consumers
             || recorded.queues_left_out != coverage.queues_left_out;
         if !(is_last || is_news || t.since(*recorded_at) >= COVERAGE_PERIOD) {
             return;

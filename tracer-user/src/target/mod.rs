@@ -9,6 +9,7 @@ pub mod gate;
 pub mod layout;
 pub mod live;
 mod memory;
+pub mod module_symbols;
 mod paging;
 pub mod prefetch;
 pub mod process;

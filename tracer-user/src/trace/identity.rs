@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::Qpn;
+use super::{Qpn, Serves};
 
 /// It is stated again when more becomes known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +32,7 @@ pub struct QueueInfo {
     /// Whether it is connected to its own address, where both ends are known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loopback: Option<bool>,
+    pub serves: Option<Arc<Serves>>,
 }
 
 impl QueueInfo {

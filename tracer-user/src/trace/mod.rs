@@ -1,14 +1,21 @@
 //! The [`Record`] type and its file format, which docs/trace-format.md describes.
 
 pub mod codes;
+mod consumer;
+pub mod counters;
 mod decompress;
 mod identity;
+#[allow(dead_code)]
+mod latency;
+#[allow(dead_code)]
+pub mod line;
 mod node;
 mod output_path;
 pub mod pieces;
 mod queue;
 pub mod reader;
 mod record;
+mod request;
 pub mod runs;
 mod sequential_map;
 #[cfg(test)]
@@ -16,13 +23,16 @@ pub mod tests;
 mod units;
 
 pub use codes::{WcStatus, errno_name};
+pub use consumer::*;
 pub use decompress::*;
 pub use identity::*;
+pub use latency::Latency;
 pub use node::*;
 pub use output_path::{OutputPath, is_disk_trouble};
 pub use pieces::Destination;
 pub use queue::*;
 pub use record::Record;
+pub use request::*;
 pub use sequential_map::SequentialMap;
 pub use units::*;
 

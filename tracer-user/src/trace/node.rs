@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::BootTime;
+use super::{BootTime, Peer};
 
 /// The first record of every file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +28,9 @@ pub struct Header {
     /// This file's place among the pieces of a rotated trace.
     #[serde(default)]
     pub piece: u32,
+    /// What identifies a site has been replaced.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub redacted: bool,
 }
 
 impl Header {
@@ -104,6 +107,11 @@ pub struct Adapter {
     pub pci_address: Option<String>,
     pub firmware: Option<String>,
     pub board: Option<String>,
+    /// As in `16.0 GT/s x16`: what it runs at, and what the card could.
+    pub pci_link: Option<String>,
+    pub pci_link_max: Option<String>,
+    /// The type of its IOMMU group, or `none`.
+    pub iommu: Option<String>,
     /// Each IPoIB interface's mode: `enhanced`, `datagram` or `connected`.
     pub ipoib: BTreeMap<String, String>,
 }
@@ -156,7 +164,8 @@ pub struct LoggedError {
 }
 
 /// A port as the RDMA core last heard of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Link {
     pub device: String,
     pub port: u32,
@@ -165,6 +174,24 @@ pub struct Link {
     pub ethernet: bool,
     /// It stands for several cables, and each QP uses one of them.
     pub bonded: bool,
+    /// The interfaces on it that are up, and have an address or are part of a bond.
+    pub configured: Vec<String>,
+    /// The rest is asked of the adapter, so it comes later, or never.
+    pub rate_mbps: Option<u64>,
+    pub width: Option<u8>,
+    /// Of one lane, as in `EDR`.
+    pub speed: Option<String>,
+    pub lid: Option<u16>,
+    pub guid: Option<String>,
+    /// Its GIDs, and its interfaces' IP addresses.
+    pub addresses: Vec<Peer>,
+}
+
+impl Link {
+    #[allow(dead_code)]
+    pub fn is_known_as(&self, name: &Peer) -> bool {
+        self.addresses.contains(name) || self.lid.is_some_and(|lid| *name == Peer::Lid(lid))
+    }
 }
 
 /// A device that was asked for, and that has not been there at any time of the run.
@@ -183,7 +210,7 @@ pub enum DeviceFault {
     MissedHealthChecks { missed: u32 },
 }
 
-/// A port as sysfs shows it. The two counters help tell the adapter from the fabric.
+/// A port as sysfs shows it. Its counters help tell the adapter from the fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PortReading {
     pub t: BootTime,
@@ -192,6 +219,9 @@ pub struct PortReading {
     pub state: Option<String>,
     pub port_xmit_wait: Option<u64>,
     pub port_xmit_data: Option<u64>,
+    /// Those of [`COUNTERS`](super::counters::COUNTERS) that it has.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: BTreeMap<String, u64>,
 }
 
 /// Where a counter of 32 bits stops, until someone clears it.
@@ -239,6 +269,9 @@ pub struct Coverage {
     pub unsampled_qps: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub absent_devices: Vec<AbsentDevice>,
+    /// The consumers' modules that are loaded, and whose structs are not known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unread_consumers: Vec<UnreadConsumer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -246,4 +279,11 @@ pub struct BlindSpot {
     /// `None` is the whole node.
     pub device: Option<String>,
     pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnreadConsumer {
+    pub name: String,
+    /// It is known to want a connection, and to have none.
+    pub is_in_doubt: bool,
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BootTime, QueueId, WcStatus};
+use super::{BootTime, Latency, QueueId, WcStatus};
 
 /// One look at a queue. It holds until the next sample of that queue replaces it, whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +46,12 @@ pub struct Sample {
     pub timeouts: u32,
     #[serde(skip_serializing_if = "Counts::is_unknown")]
     pub counts: Counts,
+    /// With `--latency`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency: Option<Box<Latency>>,
+    /// Of a user queue, as of its last move.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub send_cq_total: Option<Box<CqTotal>>,
     /// Why the queue's progress cannot be judged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unobserved: Option<String>,
@@ -70,7 +76,7 @@ pub enum ProcessState {
     Stopped,
 }
 
-/// A date that the kernel keeps of a queue's work.
+/// Where a date comes from that is older than our first look.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Dating {
@@ -78,6 +84,26 @@ pub enum Dating {
     LastSend,
     /// A block request's deadline, less its timeout.
     BlockRequest,
+    /// A watch that runs beside this one saw the queue stop then.
+    Watch,
+    /// An NVMe controller's last keep-alive.
+    KeepAlive,
+    /// The attempts to connect again, times the pause between them.
+    Attempts,
+    /// The start of the oldest RPC that waits.
+    OldestCall,
+    /// The start of the timer after which an SRP target is given up.
+    LossTimer,
+    #[serde(other)]
+    Other,
+}
+
+/// Where a QP takes its buffers from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReceiveRing {
+    Own,
+    Shared,
 }
 
 fn is_zero(count: &u32) -> bool {
@@ -233,6 +259,13 @@ pub struct Failure {
     pub side: Option<Side>,
 }
 
+/// The completions that were taken from a CQ since we first saw it, for all its queues together.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CqTotal {
+    pub cqn: u32,
+    pub completed: u64,
+}
+
 /// Counts since attach. `None` is what no probe counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
@@ -287,6 +320,9 @@ pub enum Call {
     Post,
     Poll,
 }
+
+/// The [`Event::QueueAsync`] of a CQ that is full, and of which its driver has logged an overrun.
+pub const CQ_OVERRUN: &str = "CQ_OVERRUN";
 
 /// Something that happened at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

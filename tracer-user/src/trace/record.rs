@@ -1,5 +1,7 @@
 //! The one type that flows from collection to detection, live or through a file.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::*;
@@ -35,21 +37,42 @@ pub enum Record {
         t: BootTime,
         id: QueueId,
         #[serde(flatten)]
-        info: Box<QueueInfo>,
+        info: Arc<QueueInfo>,
     },
     /// Written only when it differs from the queue's last, so an idle queue costs nothing.
     Sample {
         t: BootTime,
         id: QueueId,
         #[serde(flatten)]
-        sample: Box<Sample>,
+        sample: Arc<Sample>,
     },
-    /// In a dump: what the queue has outstanding has been so `since` then, at the latest.
+    /// What the queue has outstanding has been so `since` then, at the latest.
     Outstanding {
         t: BootTime,
         id: QueueId,
         since: BootTime,
         by: Dating,
+        /// Whoever dated it may have come late too.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_lower_bound: bool,
+    },
+    /// The oldest request of a queue that stands still.
+    Request {
+        t: BootTime,
+        id: QueueId,
+        #[serde(flatten)]
+        request: Box<Request>,
+    },
+    /// A connected QP has used up the buffers of this ring; or, with none named, has one again.
+    Receives {
+        t: BootTime,
+        id: QueueId,
+        empty: Option<ReceiveRing>,
+    },
+    Consumer {
+        t: BootTime,
+        #[serde(flatten)]
+        consumer: Box<Consumer>,
     },
     /// The flight recorder, as it stood when the queue stopped or failed.
     History {

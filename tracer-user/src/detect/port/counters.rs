@@ -1,44 +1,81 @@
 //! What a port's counters say while queues stand still on it.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::trace::{BootTime, PortReading};
+use crate::detect::finding::{MovedCounters, Party};
+use crate::trace::counters::{Sign, sign_of};
+use crate::trace::{BootTime, PortReading, millis};
 
 /// A reading from before a stall began still tells of the port, if not by much more than this.
 const READING_KEEPS: Duration = Duration::from_secs(5);
+/// Longer than the longest pause that a receiver may ask for with an RNR NAK, which is 655 ms.
+const RNR_ROUND: Duration = Duration::from_millis(700);
+const KEPT_READINGS: usize = 16;
+/// A port is read again once the wait has grown by this part, and at least this often.
+const BACKOFF: u32 = 4;
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Counters {
-    /// The helper reads them twice for each question.
-    pair: Vec<PortReading>,
+    /// The helper reads them several times for each question.
+    readings: VecDeque<PortReading>,
     /// The first reading that gave the present `port_xmit_data`, and the one before it.
     flat_since: Option<BootTime>,
     grew_after: Option<BootTime>,
 }
 
+fn growth<'a>(from: &PortReading, to: &'a PortReading) -> impl Iterator<Item = (&'a str, u64)> {
+    let grown = |(name, count): (&'a String, &u64)| {
+        let growth = count.checked_sub(*from.counters.get(name)?)?;
+        (growth > 0).then_some((name.as_str(), growth))
+    };
+    to.counters.iter().filter_map(grown)
+}
+
+impl MovedCounters {
+    pub fn show(&self, sign: Sign) -> bool {
+        self.grew.keys().any(|name| sign_of(name) == Some(sign))
+    }
+}
+
 impl Counters {
     pub fn take(&mut self, reading: PortReading) {
-        let last = self.pair.last();
+        let last = self.readings.back();
         if last.is_none_or(|last| last.port_xmit_data != reading.port_xmit_data) {
             let last =
                 last.filter(|last| last.port_xmit_data.and(reading.port_xmit_data).is_some());
             self.grew_after = last.map(|last| last.t);
             self.flat_since = Some(reading.t).filter(|_| reading.counts_data());
         }
-        if self.pair.len() == 2 {
-            self.pair.clear();
+        if self.readings.len() == KEPT_READINGS {
+            self.readings.pop_front();
         }
-        self.pair.push(reading);
+        self.readings.push_back(reading);
     }
 
-    pub fn pair(&self, stalled_since: BootTime) -> Option<&[PortReading; 2]> {
-        let pair: &[_; 2] = self.pair.as_slice().try_into().ok()?;
-        (stalled_since.since(pair[0].t) <= READING_KEEPS).then_some(pair)
+    /// The last two readings, if they are of one question.
+    pub fn pair(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
+        let mut newest = self
+            .readings
+            .iter()
+            .rev()
+            .zip(self.readings.iter().rev().skip(1));
+        let (second, first) =
+            newest.find(|(second, first)| second.t.since(first.t) < READING_KEEPS / 2)?;
+        (stalled_since.since(first.t) <= READING_KEEPS).then_some([first, second])
+    }
+
+    /// Whether to read them again for something that has lasted since then.
+    pub fn are_due(&self, since: BootTime, now: BootTime) -> bool {
+        let pause = (now.since(since) / BACKOFF).min(LONGEST_PAUSE);
+        let last = self.readings.back();
+        last.is_none_or(|last| last.t < since || now.since(last.t) >= pause)
     }
 
     /// For how long, by the last reading, it has sent nothing.
     pub fn flat_for(&self) -> Option<Duration> {
-        Some(self.pair.last()?.t.since(self.flat_since?))
+        Some(self.readings.back()?.t.since(self.flat_since?))
     }
 
     /// Whether it has sent since the stall began, and still did when it was last read.
@@ -54,5 +91,38 @@ impl Counters {
                 && second.counts_data()
                 && second.port_xmit_data == first.port_xmit_data
         })
+    }
+
+    /// Whether the sign has shown in the last round of retries that was read, since then.
+    /// `None` until a whole round has been read.
+    pub fn still_show(&self, sign: Sign, since: BootTime) -> Option<bool> {
+        let last = self.readings.back()?;
+        let mut earlier = self.readings.iter().rev().take_while(|own| own.t >= since);
+        let before = earlier.find(|own| last.t.since(own.t) >= RNR_ROUND)?;
+        Some(growth(before, last).any(|(name, _)| sign_of(name) == Some(sign)))
+    }
+
+    /// Those that have grown between the readings since then.
+    pub fn moved(&self, since: BootTime, rc_stall_after: Duration) -> Option<MovedCounters> {
+        let first = self.readings.iter().find(|own| own.t >= since)?;
+        let last = self.readings.back().filter(|last| last.t > first.t)?;
+        let grew = growth(first, last).map(|(name, count)| (name.to_owned(), count));
+        let mut moved = MovedCounters {
+            over_ms: millis(last.t.since(first.t)),
+            grew: BTreeMap::from_iter(grew),
+            point_to: None,
+        };
+        let mut names = last.counters.keys();
+        let counts_retries = names.any(|name| sign_of(name) == Some(Sign::Timeout));
+        let is_silent = counts_retries && self.flat_for() >= Some(rc_stall_after);
+        moved.point_to = match () {
+            () if moved.show(Sign::BadLink) => Some(Party::Link),
+            () if moved.show(Sign::Loss) || moved.show(Sign::Congestion) => Some(Party::Path),
+            () if moved.show(Sign::Timeout) => Some(Party::PeerOrPath),
+            () if moved.show(Sign::PeerNotReady) => Some(Party::Peer),
+            () if is_silent && !self.show_no_credits(since) => Some(Party::Adapter),
+            () => None,
+        };
+        (!moved.grew.is_empty() || moved.point_to.is_some()).then_some(moved)
     }
 }

@@ -1,16 +1,24 @@
-//! `port-down`: our own port is not active, and queues were using it.
+//! `port-down`: our own port is not active, and queues were using it or an interface needs it.
+
+use std::time::Duration;
 
 use super::{Port, PortMoment};
+use crate::detect::PortSummary;
 use crate::detect::finding::*;
 use crate::detect::findings::Findings;
 use crate::detect::progress::Since;
-use crate::trace::BootTime;
+use crate::trace::{BootTime, millis};
+
+/// An outage that ended longer before a stall is not shown beside it.
+const FLAP_BEARS_FOR: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Down {
     /// The last outage, and its end.
     since: Option<Since>,
     until: Option<BootTime>,
+    /// How often it was seen to go down.
+    outages: u32,
     /// Its connections were looked for during this outage.
     is_searched: bool,
     /// Retries that have just run out, and when. The core may hear of the port a moment later.
@@ -26,13 +34,27 @@ impl Down {
         } else if self.since.is_none() || self.until.is_some() {
             self.since = Some(Since { t, is_lower_bound });
             (self.until, self.is_searched) = (None, false);
+            self.outages += u32::from(!is_lower_bound);
         }
+    }
+
+    pub fn flap_before(&self, onset: BootTime) -> Option<Flap> {
+        let (since, until) = self.since.zip(self.until)?;
+        (since.t <= onset && onset.since(until) <= FLAP_BEARS_FOR).then(|| Flap {
+            lasted_ms: millis(until.since(since.t)),
+            ended_before_ms: millis(onset.since(until)),
+        })
     }
 }
 
 impl Port {
     pub fn is_down(&self) -> bool {
         self.down.since.is_some() && self.down.until.is_none()
+    }
+
+    pub fn summary(&self) -> Option<PortSummary<'_>> {
+        let (link, outages) = (self.link.as_ref()?, self.down.outages);
+        Some(PortSummary { link, outages })
     }
 
     pub fn down_finding(&self) -> Option<FindingId> {
@@ -55,6 +77,8 @@ impl Port {
         down.unanswered
             .retain(|(_, when)| t.since(*when) < stall_after);
         let Some(since) = down.since else { return };
+        let configured = self.link.as_ref().map(|link| &link.configured);
+        let configured = configured.filter(|netdevs| !netdevs.is_empty());
         let is_over = down.until.is_some();
         let explains_errors = down.until.is_none_or(|until| t.since(until) < stall_after);
         if down.finding.is_none() {
@@ -64,6 +88,7 @@ impl Port {
                 .is_some_and(|used| since.t.since(used) <= stall_after);
             let matters = (explains_errors && !down.unanswered.is_empty())
                 || (has_victim && !is_over)
+                || (is_lasting && configured.is_some())
                 || (is_lasting
                     && !std::mem::replace(&mut down.is_searched, true)
                     && (was_used || has_connections()));
@@ -86,7 +111,8 @@ impl Port {
             findings.age(down.finding, until);
             return findings.end(&mut down.finding, Outcome::Recovered, until);
         }
-        let (held, link) = (down.finding, self.evidence(since.t, t, at.settings));
+        let (held, mut link) = (down.finding, self.evidence(since.t, t, at.settings));
+        link.configured = configured.cloned();
         findings.revise_if(held, |finding| {
             (finding.parent, finding.evidence.link) = (at.fatal, Some(link))
         });

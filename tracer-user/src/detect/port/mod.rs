@@ -3,17 +3,24 @@
 mod counters;
 mod down;
 mod stalled;
+mod starved;
+
+use std::collections::BTreeMap;
 
 use self::counters::Counters;
 use super::finding::*;
 use super::findings::Findings;
+use crate::trace::counters::Sign;
 use crate::trace::{BootTime, Link, PortReading, QueueInfo, Settings};
 
 const ACTIVE: &str = "ACTIVE";
 
 #[derive(Default)]
 pub struct Port {
+    /// As it was last stated. An event tells of its state sooner.
+    link: Option<Link>,
     state: Option<String>,
+    state_at: BootTime,
     ethernet: bool,
     bonded: bool,
     counters: Counters,
@@ -25,6 +32,7 @@ pub struct Port {
     last_local: Option<BootTime>,
     down: down::Down,
     stalled: stalled::Stalled,
+    starved: starved::Starved,
 }
 
 /// Where and when a port is judged.
@@ -40,7 +48,15 @@ pub struct PortMoment<'a> {
 impl Port {
     pub fn take_link(&mut self, link: &Link, t: BootTime, is_first_look: bool) {
         (self.ethernet, self.bonded) = (link.ethernet, link.bonded);
-        self.take_state(&link.state, t, is_first_look);
+        // More may become known of it before the core has heard what an event has told us.
+        if self
+            .link
+            .as_ref()
+            .is_none_or(|known| known.state != link.state || self.state_at < t)
+        {
+            self.take_state(&link.state, t, is_first_look);
+        }
+        self.link = Some(link.clone());
     }
 
     /// An event says at once what the core's cache says a moment later.
@@ -55,7 +71,7 @@ impl Port {
     fn take_state(&mut self, state: &str, t: BootTime, is_first_look: bool) {
         self.down
             .follow(state.starts_with(ACTIVE), t, is_first_look);
-        self.state = Some(state.to_owned());
+        (self.state, self.state_at) = (Some(state.to_owned()), t);
     }
 
     pub fn take_reading(&mut self, reading: PortReading) {
@@ -109,19 +125,42 @@ impl Port {
                 .last_local
                 .is_some_and(|at| now.since(at) < settings.stall_after()),
             lacks_credits: !self.ethernet && self.counters.show_no_credits(stalled_since),
+            flap: self.down.flap_before(stalled_since),
+            configured: None,
+            guid: self.link.as_ref().and_then(|link| link.guid.clone()),
         }
     }
 
-    /// Whether to ask the adapter about it, for a queue that has stood since then.
-    pub fn wants_readings(&self, stalled_since: BootTime) -> bool {
-        self.counters.pair(stalled_since).is_none() || self.stalled.has_several
+    /// Whether to ask the adapter about it, for a queue that has waited since then. A connected one
+    /// passes the time `now`, since for it the counters go on telling.
+    pub fn wants_readings(&self, since: BootTime, now: Option<BootTime>) -> bool {
+        self.counters.pair(since).is_none()
+            || self.stalled.has_several
+            || now.is_some_and(|now| self.counters.are_due(since, now))
+    }
+
+    pub fn moved_counters(&self, since: BootTime, settings: &Settings) -> Option<MovedCounters> {
+        self.counters.moved(since, settings.rc_stall_after())
+    }
+
+    /// Whether peers go on answering with RNR NAKs, while no request goes unanswered.
+    pub fn hears_only_refusals(&self, since: BootTime) -> bool {
+        let shows = |sign| self.counters.still_show(sign, since) == Some(true);
+        shows(Sign::PeerNotReady) && !shows(Sign::Timeout) && !self.is_down()
     }
 
     pub fn attach_readings(&self, held: Option<FindingId>, findings: &mut Findings) {
         findings.revise_if(held, |finding| {
             if finding.evidence.port_readings.is_none() {
                 let pair = self.counters.pair(finding.latest_onset());
-                finding.evidence.port_readings = pair.map(|pair| pair.to_vec());
+                finding.evidence.port_readings = pair.map(|pair| {
+                    // Of the other counters, only those that moved are shown.
+                    let bare = |own: &PortReading| PortReading {
+                        counters: BTreeMap::new(),
+                        ..own.clone()
+                    };
+                    pair.map(bare).to_vec()
+                });
             }
         });
     }

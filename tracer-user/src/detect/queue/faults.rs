@@ -3,7 +3,7 @@
 use super::{Moment, Queue};
 use crate::detect::finding::*;
 use crate::detect::findings::Findings;
-use crate::trace::{BootTime, Failure, Ring, WcStatus, millis};
+use crate::trace::{BootTime, CQ_OVERRUN, Failure, Ring, WcStatus, millis};
 
 impl Queue {
     /// `captured` is head and tail as a probe found them.
@@ -137,6 +137,9 @@ impl Queue {
                 .async_event
                 .take()
                 .or(async_event.map(str::to_owned));
+            if async_event == Some(CQ_OVERRUN) {
+                (finding.verdict, finding.scope) = (Verdict::CqOverrun, own_fault);
+            }
             let Some(Failure {
                 status,
                 vendor_syndrome,
@@ -155,6 +158,7 @@ impl Queue {
             });
             evidence.link = link;
             finding.scope = match status {
+                _ if finding.verdict == Verdict::CqOverrun => own_fault,
                 _ if finding.parent.is_some() => Scope::Node,
                 _ if status.is_peers_answer() => Scope::Peer,
                 // Silence may be our own link's, unless another host answers over it.

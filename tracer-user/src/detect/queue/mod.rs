@@ -2,6 +2,10 @@
 
 mod faults;
 mod stalls;
+mod waits;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::stalls::Causes;
 use super::finding::*;
@@ -9,7 +13,9 @@ use super::findings::Findings;
 use super::instant::{Instant, NO_AGE};
 use super::port::Port;
 use super::progress::{Movement, Progress, Since};
-use crate::trace::{BootTime, QpState, QueueId, QueueInfo, Sample, Settings, Side, Step, WcStatus};
+use crate::trace::{
+    BootTime, Dating, QpState, QueueId, QueueInfo, Request, Sample, Settings, Side, Step, WcStatus,
+};
 
 /// It arms its send CQ again at each event, and polls it only when it needs room.
 const LATE_POLLER: &str = "beegfs";
@@ -17,8 +23,8 @@ const LATE_POLLER: &str = "beegfs";
 #[derive(Default)]
 pub struct Queue {
     pub id: QueueId,
-    pub info: QueueInfo,
-    pub sample: Sample,
+    pub info: Arc<QueueInfo>,
+    pub sample: Arc<Sample>,
     pub history: Option<Vec<Step>>,
     pub is_closed: bool,
     /// When a send last completed, and when anything last moved, as far as the samples show.
@@ -30,6 +36,13 @@ pub struct Queue {
     pub(super) unobserved_since: Option<(BootTime, BootTime)>,
     pub(super) was_ever_read: bool,
     pub(super) progress: Progress,
+    longest_ended_wait: Duration,
+    /// These three are of the ring's present wait.
+    pub(super) was_asked_about: bool,
+    request: Option<Box<Request>>,
+    dated_by: Option<Dating>,
+    /// Since when it has had no buffer posted, and whether it takes them from an SRQ.
+    pub(super) no_receives: Option<(Since, bool)>,
     pub(super) instant: Option<Instant>,
     pub(super) stall: Option<FindingId>,
     last_stall: Option<FindingId>,
@@ -142,12 +155,13 @@ impl Queue {
 
     pub(super) fn take_sample(
         &mut self,
-        mut sample: Sample,
+        mut sample: Arc<Sample>,
         at: &mut Moment,
         findings: &mut Findings,
     ) {
         let (t, is_first_look) = (at.t, at.last_pass.is_none());
         if self.info.owner.as_deref() == Some(LATE_POLLER) {
+            let sample = Arc::make_mut(&mut sample);
             let cqs = sample.send_cq.iter_mut().chain(&mut sample.recv_cq);
             cqs.for_each(|cq| cq.may_poll_late = true);
         }
@@ -155,7 +169,9 @@ impl Queue {
             t,
             is_lower_bound: is_first_look || self.unobserved_since.is_some(),
         };
+        let waited = self.progress.ring;
         let movement = self.progress.follow(&sample, now);
+        self.end_wait(waited, at.last_pass);
         let before = std::mem::replace(&mut self.sample, sample);
         let sample = &self.sample;
         self.was_ever_read |= sample.ring.is_some();
@@ -242,8 +258,10 @@ impl Queue {
     }
 
     /// A netdev's queues close when the interface is reopened, and its fresh rings prove nothing.
-    pub(super) fn close(&mut self, t: BootTime, findings: &mut Findings) {
-        self.is_closed = true;
+    pub(super) fn close(&mut self, at: &Moment, findings: &mut Findings) {
+        let (t, waited) = (at.t, self.progress.ring.take());
+        self.end_wait(waited, at.last_pass);
+        (self.is_closed, self.no_receives) = (true, None);
         let outcome = self
             .info
             .lqpn

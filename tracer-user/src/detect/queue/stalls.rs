@@ -6,28 +6,32 @@ use crate::detect::findings::Findings;
 use crate::detect::progress::{self, Since, Stall};
 use crate::trace::{BootTime, ProcessState, Side};
 
-/// The findings about a queue's adapter and port, each with its scope.
+/// The findings about a queue's adapter, port and CQ, each with its scope.
 pub struct Causes {
     fatal: Option<(FindingId, Scope)>,
     down: Option<(FindingId, Scope)>,
     stalled: Option<(FindingId, Scope)>,
+    overrun: Option<(FindingId, Scope)>,
 }
 
 impl Causes {
-    pub(in crate::detect) fn of(at: &Moment, findings: &Findings) -> Self {
+    pub(in crate::detect) fn of(queue: &Queue, at: &Moment, findings: &Findings) -> Self {
+        let error = queue.error.and_then(|id| findings.get(id));
+        let overrun = error.filter(|error| error.verdict == Verdict::CqOverrun);
         let with_scope = |id| Some((id?, findings.get(id?)?.scope));
         Self {
             fatal: with_scope(at.fatal),
             down: with_scope(at.port.down_finding()),
             stalled: with_scope(at.port.stalled_finding()),
+            overrun: overrun.map(|overrun| (overrun.id, overrun.scope)),
         }
     }
 
     fn explaining(&self, verdict: Verdict) -> Option<(FindingId, Scope)> {
         match verdict {
-            Verdict::NoCompletions => self.fatal.or(self.down).or(self.stalled),
-            Verdict::NoProgress => self.fatal.or(self.down),
-            Verdict::DrainStuck => self.fatal,
+            Verdict::NoCompletions => self.fatal.or(self.overrun).or(self.down).or(self.stalled),
+            Verdict::NoProgress => self.fatal.or(self.overrun).or(self.down),
+            Verdict::DrainStuck => self.fatal.or(self.overrun),
             _ => None,
         }
     }
@@ -70,7 +74,10 @@ impl Queue {
             Some(stall) if stall.verdict == Verdict::DrainStuck => (Some(stall), None),
             other => (self.stuck_drain(at), other),
         };
-        if let Some(stall) = stall {
+        if let Some(mut stall) = stall {
+            if stall.verdict == Verdict::NoCompletions && self.is_refused(&stall, at) {
+                stall.verdict = Verdict::PeerNotReady;
+            }
             self.stall = self.state_stall(self.stall, &stall, t, findings);
         }
         match drain {
@@ -82,6 +89,16 @@ impl Queue {
         }
         findings.age(self.stall, t);
         findings.age(self.drain, t);
+    }
+
+    /// Whether its peer keeps answering that it has no buffer.
+    fn is_refused(&self, stall: &Stall, at: &Moment) -> bool {
+        let request = self.request.as_ref();
+        // Requests that are not signaled stay in the ring when they are done.
+        let is_the_stuck_one = request.filter(|own| own.signaled || self.sample.frees_unsignaled);
+        self.info.may_retry()
+            && is_the_stuck_one.is_none_or(|request| request.opcode.takes_a_receive())
+            && at.port.hears_only_refusals(stall.since.t)
     }
 
     fn is_unflushed(&self) -> bool {
@@ -118,6 +135,7 @@ impl Queue {
             let finding = Finding::new(stall.verdict, Scope::Unknown, t);
             let mut finding = finding.about(self.id, &self.info).begun(stall.since);
             finding.evidence.history.clone_from(&self.history);
+            finding.evidence.dated_by = self.dated_by;
             self.has_had_finding = true;
             Some(findings.open_again(&mut self.last_stall, finding))
         });
@@ -132,12 +150,13 @@ impl Queue {
                 return;
             }
             finding.verdict = stall.verdict;
-            finding.subject = Subject::Queue(self.id, Box::new(self.info.clone()));
+            finding.subject = Subject::Queue(self.id, Box::new((*self.info).clone()));
             let evidence = &mut finding.evidence;
             evidence.ring = sample.ring;
             evidence.signaled_outstanding = sample.signaled;
             evidence.receives_outstanding = sample.receives;
             evidence.qp_state = sample.qp_state;
+            evidence.request.clone_from(&self.request);
             evidence.cq = progress::cq(sample, stall.side).cloned();
             evidence.process = sample.process;
             evidence.cq_side = evidence.cq.as_ref().and(Some(stall.side));
@@ -157,8 +176,16 @@ impl Queue {
             findings.revise_if(held, |finding| {
                 let is_silent = matches!(
                     finding.verdict,
-                    Verdict::NoCompletions | Verdict::NoProgress
+                    Verdict::NoCompletions | Verdict::NoProgress | Verdict::PeerNotReady
                 );
+                let moved = || at.port.moved_counters(finding.latest_onset(), at.settings);
+                let mut counters = is_silent.then(moved).flatten();
+                // What the peers and the path answer is no news of a datagram.
+                if let Some(moved) = counters.as_mut().filter(|_| !self.info.may_retry()) {
+                    moved.point_to.take_if(|party| *party != Party::Link);
+                }
+                finding.evidence.counters =
+                    counters.filter(|own| !own.grew.is_empty() || own.point_to.is_some());
                 finding.evidence.link = is_silent.then(|| {
                     let mut link = at.port.evidence(finding.latest_onset(), at.t, at.settings);
                     link.ethernet |= self.info.is_ethernet_interface();
@@ -186,6 +213,7 @@ impl Queue {
         let evidence = &finding.evidence;
         let may_poll_late = evidence.cq.as_ref().is_some_and(|cq| cq.may_poll_late);
         let is_ours = match finding.verdict {
+            Verdict::PeerNotReady => return Scope::Peer,
             Verdict::NotPolled if may_poll_late => false,
             Verdict::NotPolled | Verdict::UnsignaledFull => return self.own_scope(),
             Verdict::NoCompletions => {

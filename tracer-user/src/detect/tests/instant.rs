@@ -23,7 +23,13 @@ fn dump_with(
     run.sample(0, sample);
     if let Some((seconds, by)) = dated {
         let (t, id, since) = (run.t, QueueId(0), ago(&run, seconds * 1000));
-        run.push(Record::Outstanding { t, id, since, by });
+        run.push(Record::Outstanding {
+            t,
+            id,
+            since,
+            by,
+            is_lower_bound: true,
+        });
     }
     more(&mut run);
     run.passes(1);

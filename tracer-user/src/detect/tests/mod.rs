@@ -2,6 +2,7 @@
 
 mod adapters;
 mod blame;
+mod consumers;
 mod coverage;
 mod histories;
 mod instant;
@@ -10,6 +11,7 @@ mod past;
 mod properties;
 mod repeats;
 mod stalls;
+mod waits;
 
 use super::*;
 use crate::trace::*;
@@ -57,7 +59,7 @@ impl Run {
             run.push(Record::Queue {
                 t: run.t,
                 id: QueueId(id),
-                info: Box::new(info),
+                info: Arc::new(info),
             });
         }
         run
@@ -71,7 +73,7 @@ impl Run {
         self.push(Record::Sample {
             t: self.t,
             id: QueueId(id),
-            sample: Box::new(sample),
+            sample: Arc::new(sample),
         });
     }
 
@@ -110,8 +112,7 @@ impl Run {
             device: "mlx5_0".into(),
             port: 1,
             state: "ACTIVE".into(),
-            ethernet: false,
-            bonded: false,
+            ..Link::default()
         });
         change(&mut link);
         self.push(Record::Link { t: self.t, link });
@@ -127,6 +128,7 @@ impl Run {
                 state: Some("ACTIVE".into()),
                 port_xmit_wait: Some(wait),
                 port_xmit_data: Some(data),
+                ..PortReading::default()
             })));
         }
     }

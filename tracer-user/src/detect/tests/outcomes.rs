@@ -210,7 +210,7 @@ fn a_long_run_keeps_a_bounded_number_of_closed_queues_and_ended_findings() {
         run.push(Record::Queue {
             t: run.t,
             id: QueueId(id),
-            info: Box::new(rc()),
+            info: Arc::new(rc()),
         });
         run.sample(id, failed(12));
         run.close(id);
@@ -348,7 +348,7 @@ fn a_grave_finding_outlasts_any_number_of_lesser_ones() {
         run.push(Record::Queue {
             t: run.t,
             id: QueueId(id),
-            info: Box::new(rc()),
+            info: Arc::new(rc()),
         });
         run.sample(id, failed(12));
         run.close(id);

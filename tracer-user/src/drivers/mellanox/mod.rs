@@ -8,7 +8,7 @@ use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::ring_buffer::{OVERFULL, RingBuffer, be32};
 use crate::rdma::{Outstanding, RingReading};
 use crate::target::{KernelMemory, ReadResult};
-use crate::trace::{EqState, QpState, Qpn, Ring, WcStatus};
+use crate::trace::{EqState, Opcode, QpState, Qpn, Ring, WcStatus};
 
 const NUMBER_MASK: u32 = 0xff_ffff;
 const COMPLETION_EVENT: u8 = 0;
@@ -19,6 +19,55 @@ pub fn is_signaled(control: &[u8]) -> bool {
 }
 
 pub const WANTS_COMPLETION: u8 = 0x08;
+
+/// A work request is made of these. The first is its control segment.
+pub const SEGMENT: usize = 16;
+const INLINE: u32 = 1 << 31;
+
+pub fn opcode(raw: u8) -> Opcode {
+    match raw {
+        0x01 => Opcode::SendWithInv,
+        0x08 => Opcode::RdmaWrite,
+        0x09 => Opcode::RdmaWriteWithImm,
+        0x0a => Opcode::Send,
+        0x0b => Opcode::SendWithImm,
+        0x0e => Opcode::Lso,
+        0x10 => Opcode::RdmaRead,
+        0x11 => Opcode::AtomicCmpAndSwp,
+        0x12 => Opcode::AtomicFetchAndAdd,
+        _ => Opcode::Other,
+    }
+}
+
+/// What follows the segments that say where a request goes. `None` if it moves no data.
+pub fn data_segments(request: &[u8], opcode: Opcode, qp_type: QpType) -> Option<&[u8]> {
+    use Opcode::*;
+    let route = match qp_type {
+        QpType::RC | QpType::UC => 0,
+        QpType::UD => 3,
+        _ => return None,
+    };
+    let remote = match opcode {
+        Send | SendWithImm | SendWithInv => 0,
+        RdmaWrite | RdmaWriteWithImm | RdmaRead => 1,
+        AtomicCmpAndSwp | AtomicFetchAndAdd => 2,
+        Lso | LocalInv | RegMr | Other => return None,
+    };
+    request.get(SEGMENT * (1 + route + remote)..)
+}
+
+pub fn data_length(mut segments: &[u8]) -> u64 {
+    let mut total = 0;
+    while segments.len() >= SEGMENT {
+        let (word, mut size) = (be32(segments, 0), SEGMENT);
+        if word & INLINE != 0 {
+            size = (4 + (word & !INLINE) as usize).next_multiple_of(SEGMENT);
+        }
+        total += u64::from(word & !INLINE);
+        segments = segments.get(size..).unwrap_or_default();
+    }
+    total
+}
 
 /// The number of a QP or CQ, in the word at `offset`.
 pub fn number(entry: &[u8], offset: usize) -> u32 {

@@ -21,7 +21,7 @@ use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use crate::trace::codes::IbEvent;
-use crate::trace::{DeviceFault, EqState, Side};
+use crate::trace::{DeviceFault, EqState, Opcode, Request, Side};
 
 const MODULE: &str = "mlx4_ib";
 
@@ -74,6 +74,9 @@ offsets! {
         recv_tail: "mlx4_ib_qp.rq.tail",
         signal_bits: "mlx4_ib_qp.sq_signal_bits",
         state: "mlx4_ib_qp.state",
+    }
+    optional {
+        handles: "mlx4_ib_qp.sq.wrid",
     }
 }
 
@@ -130,6 +133,11 @@ const ENTRY: usize = 32;
 const OWNER: u8 = 0x80;
 const IS_SEND: u8 = 0x40;
 const OPCODE: u8 = 0x1f;
+const REGISTER: u8 = 0x19;
+const INVALIDATE: u8 = 0x1b;
+/// These two share a byte of a work request.
+const FENCE: u8 = 0x40;
+const SEGMENTS: u8 = 0x3f;
 const RESIZE: u8 = 0x16;
 const ERROR: u8 = 0x1e;
 const ARM_SOLICITED: u32 = 1;
@@ -285,16 +293,56 @@ impl SendRing for KernelRing {
     }
 
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
-        let (f, qp) = (&self.fields.qp, self.qp.identity.address);
-        let [entries, offset, log_stride] =
-            memory.fields(qp, [f.entries, f.offset, f.log_stride])?;
-        let pages = self.fields.pages(memory, qp + f.buffer)?;
-        let ring = RingBuffer::masked(pages, offset, entries.wrapping_sub(1), log_stride)?;
-        let (first, count) = self.outstanding;
+        let (ring, (first, count)) = (self.requests(memory)?, self.outstanding);
         let flags = ring.decode(memory, first, count, |index, request| {
             is_posted(&ring, index, request).then(|| mellanox::is_signaled(request))
         })?;
         Ok(mellanox::count_requests(&flags, count))
+    }
+
+    fn oldest_request(
+        &mut self,
+        memory: &dyn KernelMemory,
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let (ring, (first, count)) = (self.requests(memory).ok()?, self.outstanding);
+        let decode = |index, bytes: &[u8]| {
+            let opcode = match bytes[3] & OPCODE {
+                _ if !is_posted(&ring, index, bytes) => return None,
+                REGISTER => Opcode::RegMr,
+                INVALIDATE => Opcode::LocalInv,
+                other => mellanox::opcode(other),
+            };
+            let used = bytes.get(..mellanox::SEGMENT * usize::from(bytes[7] & SEGMENTS))?;
+            let length =
+                mellanox::data_segments(used, opcode, self.qp.qp_type).map(mellanox::data_length);
+            Some(Request::new(
+                opcode,
+                length,
+                mellanox::is_signaled(bytes),
+                bytes[7] & FENCE != 0,
+            ))
+        };
+        let request = ring
+            .decode(memory, first, count.min(1), decode)
+            .ok()?
+            .pop()?;
+        let handles =
+            (self.fields.qp.handles).and_then(|own| memory.follow(self.qp.identity.address, own));
+        let place = 8 * u64::from(first % ring.entries);
+        Some((
+            request,
+            handles.and_then(|first| memory.pointer(first + place).ok()),
+        ))
+    }
+}
+
+impl KernelRing {
+    fn requests(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
+        let (f, qp) = (&self.fields.qp, self.qp.identity.address);
+        let [entries, offset, log_stride] =
+            memory.fields(qp, [f.entries, f.offset, f.log_stride])?;
+        let pages = self.fields.pages(memory, qp + f.buffer)?;
+        RingBuffer::masked(pages, offset, entries.wrapping_sub(1), log_stride)
     }
 }
 

@@ -33,6 +33,17 @@ pub struct WorkRequest {
 
 impl BufferFields {
     pub fn open(&self, memory: &dyn KernelMemory, at: KernelAddress) -> ReadResult<RingBuffer> {
+        let ring = self.open_with_any_stride(memory, at)?;
+        matches!(ring.stride, 64 | 128)
+            .then_some(ring)
+            .ok_or(BAD_GEOMETRY)
+    }
+
+    pub fn open_with_any_stride(
+        &self,
+        memory: &dyn KernelMemory,
+        at: KernelAddress,
+    ) -> ReadResult<RingBuffer> {
         let f = self;
         let members = [
             f.fragments,
@@ -42,7 +53,7 @@ impl BufferFields {
             f.log_per_fragment,
         ];
         let [fragments, mask, first, log_stride, log_per_fragment] = memory.fields(at, members)?;
-        if !matches!(log_stride, 6 | 7) || log_per_fragment != LOG_PAGE - log_stride {
+        if log_stride > LOG_PAGE || log_per_fragment != LOG_PAGE - log_stride {
             return Err(BAD_GEOMETRY);
         }
         let pages = Pages::Listed(KernelAddress(fragments), self.fragment);

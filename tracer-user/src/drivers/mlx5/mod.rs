@@ -7,30 +7,35 @@ mod discovery;
 mod health;
 mod incarnation;
 pub mod netdev;
+mod request;
+mod srq;
 mod user;
 
 use std::rc::Rc;
 
 use tracer_common::{ABSENT, RingOffsets};
 
-use self::buffer::BufferFields;
+use self::buffer::{BufferFields, WorkRequest};
 use self::cq::{CoreCqFields, Cq, EqFields};
 use self::health::{HealthFields, HealthReader};
 use self::incarnation::{DebugFields, Incarnations, InodeFields};
+use self::srq::{SrqFields, Srqs};
 use self::user::devx::DevxFields;
 use self::user::{UserFields, UserQueues};
 use super::mellanox;
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, QpType};
+use crate::rdma::ring_buffer::RingBuffer;
 use crate::rdma::{
-    CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, RingReading,
-    SendRing, UntrackedQp, Visibility,
+    CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, Receives,
+    RingReading, SendRing, UntrackedQp, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::process::PageFields;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
+use crate::trace::Request;
 use crate::trace::codes::IbEvent;
 
 const MODULE: &str = "mlx5_ib";
@@ -40,6 +45,7 @@ pub const SPEC: DriverSpec = DriverSpec {
     fields: &[
         QpFields::FIELDS,
         CqFields::FIELDS,
+        SrqFields::FIELDS,
         HealthFields::FIELDS,
         DebugFields::FIELDS,
         InodeFields::FIELDS,
@@ -85,6 +91,7 @@ offsets! {
     }
     optional {
         state: "mlx5_ib_qp.state",
+        handles: "mlx5_ib_qp.sq.wrid",
         hardware_gsi: "mlx5_ib_qp.gsi.rx_qp",
         core_qp: "mlx5_ib_qp.trans_qp.base.mqp",
     }
@@ -104,7 +111,7 @@ const NO_USER_LAYOUT: &str =
     "the layout of mlx5_ib's user queues is not known; run \"qptrace layout --help\"";
 
 struct Mlx5 {
-    qp: Rc<(QpFields, BufferFields)>,
+    qp: Rc<(QpFields, BufferFields, Option<Srqs>)>,
     cq: Option<(CqFields, Rc<cq::Fields>)>,
     health: Option<HealthReader>,
     incarnations: Option<Incarnations>,
@@ -115,7 +122,11 @@ struct Mlx5 {
 impl Mlx5 {
     fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
         Ok(Self {
-            qp: Rc::new((QpFields::resolve(layout)?, BufferFields::resolve(layout)?)),
+            qp: Rc::new((
+                QpFields::resolve(layout)?,
+                BufferFields::resolve(layout)?,
+                Srqs::new(layout),
+            )),
             cq: CqFields::resolve(layout)
                 .ok()
                 .zip(cq::Fields::resolve(layout).ok()),
@@ -131,7 +142,7 @@ impl Mlx5 {
 
 impl Driver for Mlx5 {
     fn ring_offsets(&self) -> RingOffsets {
-        let (fields, _) = &*self.qp;
+        let (fields, ..) = &*self.qp;
         RingOffsets {
             hops: [ABSENT; 2],
             head: fields.head.offset,
@@ -164,6 +175,7 @@ impl Driver for Mlx5 {
         Ok(OpenedQp::Ring(Box::new(KernelRing {
             fields: self.qp.clone(),
             qp: address,
+            qp_type: qp.qp_type,
             has_srq: qp.has_srq,
             blocks: (0, 0),
             outstanding: 0,
@@ -238,8 +250,9 @@ impl Driver for Mlx5 {
 }
 
 struct KernelRing {
-    fields: Rc<(QpFields, BufferFields)>,
+    fields: Rc<(QpFields, BufferFields, Option<Srqs>)>,
     qp: KernelAddress,
+    qp_type: QpType,
     has_srq: bool,
     /// The blocks that the last read found in use. Head and tail count requests instead.
     blocks: (u16, u16),
@@ -248,7 +261,7 @@ struct KernelRing {
 
 impl SendRing for KernelRing {
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        let (f, _) = &*self.fields;
+        let (f, ..) = &*self.fields;
         let [
             head,
             tail,
@@ -279,7 +292,39 @@ impl SendRing for KernelRing {
     }
 
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
-        let (fields, buffers) = &*self.fields;
+        let requests = self.requests(memory)?;
+        Ok(requests.map(|(_, requests)| buffer::count_requests(&requests)))
+    }
+
+    fn oldest_request(
+        &mut self,
+        memory: &dyn KernelMemory,
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let (ring, requests) = self.requests(memory).ok()??;
+        let (request, block) = request::oldest(memory, &ring, &requests, Some(self.qp_type))?;
+        let handles = (self.fields.0.handles).and_then(|handles| memory.follow(self.qp, handles));
+        let place = 8 * u64::from(u32::from(block) % ring.entries);
+        Some((
+            request,
+            handles.and_then(|first| memory.pointer(first + place).ok()),
+        ))
+    }
+
+    fn receives(&mut self, memory: &dyn KernelMemory) -> Option<Receives> {
+        self.fields
+            .2
+            .as_ref()
+            .filter(|_| self.has_srq)?
+            .receives(memory, self.qp)
+    }
+}
+
+impl KernelRing {
+    fn requests(
+        &self,
+        memory: &dyn KernelMemory,
+    ) -> ReadResult<Option<(RingBuffer, Vec<WorkRequest>)>> {
+        let (fields, buffers, _) = &*self.fields;
         let buffer = buffers.open(memory, self.qp + fields.buffer)?;
         let Some(mut entries) = buffer::work_requests(memory, &buffer, self.blocks, None)? else {
             return Ok(None);
@@ -289,6 +334,6 @@ impl SendRing for KernelRing {
         if entries.iter().all(|entry| entry.opcode != buffer::SET_PSV) {
             entries.drain(..entries.len().saturating_sub(self.outstanding as usize));
         }
-        Ok(Some(buffer::count_requests(&entries)))
+        Ok(Some((buffer, entries)))
     }
 }

@@ -18,7 +18,7 @@ use crate::target::layout::offsets;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult,
 };
-use crate::trace::{Ring, RingUnit};
+use crate::trace::{Request, Ring, RingUnit};
 
 const MODULE: &str = "mlx5_core";
 
@@ -225,5 +225,20 @@ impl SendRing for NetdevRing {
         let buffer = buffers.open(memory, self.queue.address + fields.buffer)?;
         let requests = buffer::work_requests(memory, &buffer, self.blocks, None)?;
         Ok(requests.as_deref().map(buffer::count_requests))
+    }
+
+    fn oldest_request(
+        &mut self,
+        memory: &dyn KernelMemory,
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let (fields, buffers) = &*self.fields;
+        let ring = buffers
+            .open(memory, self.queue.address + fields.buffer)
+            .ok()?;
+        let requests = buffer::work_requests(memory, &ring, self.blocks, None).ok()??;
+        Some((
+            super::request::oldest(memory, &ring, &requests, None)?.0,
+            None,
+        ))
     }
 }

@@ -13,11 +13,11 @@ use crate::rdma::ib_core::{Qp, QpType, SIGNAL_ON_REQUEST};
 use crate::rdma::ring_buffer::{MAX_SCAN, OVERFULL, Odometer, Pages, RingBuffer};
 use crate::rdma::{
     Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing, Visibility,
+    Outstanding, Receives, RingReading, SendRing, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
-use crate::trace::{QpState, Qpn, Ring, Side, WcStatus};
+use crate::trace::{Opcode, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
 
 const MODULE: &str = "rdma_rxe";
 
@@ -52,6 +52,11 @@ offsets! {
         next_to_acknowledge: "rxe_qp.comp.psn",
         peer: "rxe_qp.pri_av.grh.dgid",
         armed_for: "rxe_cq.notify",
+        cqn: "rxe_cq.elem.index",
+        length: "rxe_send_wqe.dma.length",
+        srq: "rxe_qp.ibqp.srq",
+        shared: "rxe_srq.ibsrq",
+        shared_queue: "rxe_srq.rq.queue",
     }
 }
 
@@ -59,6 +64,8 @@ offsets! {
 const PRODUCER_INDEX: u64 = 128;
 const CONSUMER_INDEX: u64 = 256;
 const FIRST_ENTRY: u64 = 384;
+const WR_OPCODE: usize = 12;
+const FENCED: u8 = 1;
 const SIGNALED: u8 = 1 << 1;
 const ARM_SOLICITED: u64 = 1;
 const WC_STATUS: usize = 8;
@@ -83,7 +90,12 @@ impl Fields {
             &mut f.send_queue,
             &mut f.recv_queue,
         ];
-        let optional = [&mut f.next_to_send, &mut f.next_to_acknowledge, &mut f.peer];
+        let optional = [
+            &mut f.next_to_send,
+            &mut f.next_to_acknowledge,
+            &mut f.peer,
+            &mut f.srq,
+        ];
         for field in of_qp.into_iter().chain(optional.into_iter().flatten()) {
             field.offset = field.offset.saturating_sub(f.ib_qp.offset);
         }
@@ -102,6 +114,23 @@ impl Fields {
             ring: Ring::wrapping(head, tail, slots.entries).ok_or(OVERFULL)?,
             slots,
         })
+    }
+}
+
+/// From an `ib_wr_opcode`.
+fn opcode(raw: u32) -> Opcode {
+    match raw {
+        0 => Opcode::RdmaWrite,
+        1 => Opcode::RdmaWriteWithImm,
+        2 => Opcode::Send,
+        3 => Opcode::SendWithImm,
+        4 => Opcode::RdmaRead,
+        5 => Opcode::AtomicCmpAndSwp,
+        6 => Opcode::AtomicFetchAndAdd,
+        7 => Opcode::LocalInv,
+        9 => Opcode::SendWithInv,
+        0x20 => Opcode::RegMr,
+        _ => Opcode::Other,
     }
 }
 
@@ -209,6 +238,54 @@ impl SendRing for SendQueue {
             signaled: signaled.len() as u32,
         }))
     }
+
+    fn oldest_request(
+        &mut self,
+        memory: &dyn KernelMemory,
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let (f, Queue { ring, slots }) = (&*self.fields, self.last.as_ref()?);
+        let signaling = memory.field(self.qp.identity.address, f.signaling).ok()?;
+        let decode = |_, bytes: &[u8]| {
+            let word = |at: usize| Some(bytes.get(at..at + 4)?.get_u32_le());
+            let (opcode, flags) = (
+                opcode(word(WR_OPCODE)?),
+                *bytes.get(f.flags.offset as usize)?,
+            );
+            let moves_data = !matches!(opcode, Opcode::LocalInv | Opcode::RegMr | Opcode::Other);
+            let length = f
+                .length
+                .filter(|_| moves_data)
+                .and_then(|own| word(own.offset as usize));
+            let signaled = signaling != u64::from(SIGNAL_ON_REQUEST) || flags & SIGNALED != 0;
+            let request =
+                Request::new(opcode, length.map(u64::from), signaled, flags & FENCED != 0);
+            Some((request, Some(KernelAddress(bytes.get(..8)?.get_u64_le()))))
+        };
+        slots
+            .decode(memory, ring.tail, ring.outstanding.min(1), decode)
+            .ok()?
+            .pop()
+    }
+
+    fn receives(&mut self, memory: &dyn KernelMemory) -> Option<Receives> {
+        let (f, qp) = (&*self.fields, self.qp.identity.address);
+        let (queue, kind) = match self.qp.has_srq {
+            true => (
+                memory.follow(memory.follow(qp, f.srq?)? - f.shared?, f.shared_queue?)?,
+                ReceiveRing::Shared,
+            ),
+            false => (memory.follow(qp, f.recv_queue)?, ReceiveRing::Own),
+        };
+        let Queue { ring, slots } = f.queue(memory, queue).ok()?;
+        // Its indexes wrap, so only the first slot tells a whole number of laps from none.
+        let is_written = |_, slot: &[u8]| slot.iter().any(|byte| *byte != 0).then_some(());
+        let was_used = ring.head != 0 || !slots.decode(memory, 0, 1, is_written).ok()?.is_empty();
+        let empty = (was_used && ring.outstanding == 0).then_some(kind);
+        Some(Receives {
+            posted: ring.head,
+            empty,
+        })
+    }
 }
 
 struct Cq {
@@ -294,6 +371,9 @@ impl CompletionQueue for Cq {
     fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification> {
         let armed_for = memory.optional(self.address, self.fields.armed_for)?;
         Ok(Notification {
+            cqn: memory
+                .optional(self.address, self.fields.cqn)?
+                .map(|cqn| cqn as u32),
             armed: (armed_for == Some(0)).then_some(false),
             polled_directly: armed_for == Some(ARM_SOLICITED),
             ..Notification::default()

@@ -5,11 +5,16 @@ use crate::detect::{Evidence, Finding};
 use crate::render::names::{self, counted};
 use crate::trace::{DeviceFault, SATURATED, codes};
 
-const TO_VENDOR: &str = "send a trace (-o) to the adapter's vendor.";
+pub const TO_VENDOR: &str = "send a trace (-o) to the adapter's vendor.";
 
-fn port_name(finding: &Finding) -> String {
+/// With what a switch knows it by.
+pub fn port_name(finding: &Finding) -> String {
     let (device, port) = finding.subject.port().unwrap_or_default();
-    names::with_port(device, port.or(Some(1)))
+    let link = finding.evidence.link.as_ref();
+    let guid = link
+        .and_then(|link| link.guid.as_ref())
+        .map(|guid| format!(" (GUID {guid})"));
+    names::with_port(device, port.or(Some(1))) + &guid.unwrap_or_default()
 }
 
 pub fn switch_side(finding: &Finding) -> String {
@@ -88,8 +93,15 @@ pub fn port_down(finding: &Finding) -> Story {
     let state = link
         .and_then(|link| link.state.as_deref())
         .unwrap_or("DOWN");
-    let cause =
-        format!("The port is {state}, and queues were using it, so their peers are not to blame.");
+    let cause = match link.and_then(|link| link.configured.as_ref()) {
+        Some(netdevs) => format!(
+            "The port is {state}, which leaves {} up and with no carrier.",
+            netdevs.join(", ")
+        ),
+        None => format!(
+            "The port is {state}, and queues were using it, so their peers are not to blame."
+        ),
+    };
     match state {
         "DOWN" => story([Some(cause)], switch_side(finding)),
         _ => story(

@@ -2,17 +2,61 @@
 //! evidence shows. The text may hold names from outside, which each output must make safe.
 
 mod adapter;
+mod consumer;
 mod queue;
+mod waits;
 
 pub use self::adapter::port;
+#[allow(unused_imports)]
+pub use self::consumer::serves;
 use super::names::{self, counted};
-use crate::detect::{Finding, Outcome, Verdict};
+use crate::detect::{Decision, Finding, Outcome, Scope, Summary, Verdict};
 
 pub struct Prose {
     pub headline: String,
     pub evidence: Vec<String>,
     /// Begins by saying whether it is read-only or disruptive.
     pub next: String,
+}
+
+const A_TRACE: &str = "a trace (-o)";
+
+impl Prose {
+    /// For the reader of a report, who has the evidence in hand.
+    #[allow(dead_code)]
+    pub fn next_in_report(&self) -> String {
+        self.next.replace(A_TRACE, "this report")
+    }
+}
+
+/// Whether this node is at fault, and so whether to drain it.
+pub fn decision(summary: &Summary) -> String {
+    let own = || {
+        summary
+            .findings
+            .iter()
+            .filter(|own| own.scope == Scope::Node)
+    };
+    let gravest = own().max_by_key(|own| (own.outcome == Outcome::Ongoing, own.gravity()));
+    let words = match (summary.decision(), gravest) {
+        (Decision::Drain, Some(own)) if own.outcome == Outcome::Ongoing => {
+            &format!("this node is at fault (finding {}). Drain it.", own.id.0)
+        }
+        (Decision::Drain, _) => {
+            "this node was at fault, though that is over. Drain it unless the cause is mended."
+        }
+        (Decision::Keep, _) if summary.findings.is_empty() => {
+            "nothing shows this node at fault. Do not drain it."
+        }
+        (Decision::Keep, _) => "this node is not at fault; a peer or a job is. Do not drain it.",
+        (Decision::Unknown, _) if summary.scopes.contains(&Scope::Unknown) => {
+            "this node is neither shown to be at fault nor cleared. Do not drain it on this alone."
+        }
+        (Decision::Unknown, _) => {
+            "this node cannot be cleared, since not all of it was seen. Do not drain it on this alone."
+        }
+    };
+    format!("Decision: {words}")
 }
 
 pub fn headline(finding: &Finding) -> String {
@@ -38,6 +82,12 @@ pub fn headline(finding: &Finding) -> String {
         Verdict::DrainStuck => format!("still not flushed after {age}"),
         Verdict::DeviceStalled => format!("no completions on any queue for {age}"),
         Verdict::PortDown => format!("its port has not been active for {age}"),
+        Verdict::PeerNotReady => format!("its peer has had no buffer for it for {age}"),
+        Verdict::ReceiveStarved => {
+            format!("senders are refused, and no receive has been posted for {age}")
+        }
+        Verdict::CqOverrun => "its completion queue has overflowed".to_owned(),
+        Verdict::ConsumerDown => format!("no connection for {age}"),
         Verdict::TxTimeout => match evidence.unobserved_ms {
             Some(span) => format!(
                 "the kernel's watchdog timed out somewhere in {} that were not observed",
@@ -74,6 +124,9 @@ pub fn ending(finding: &Finding) -> Option<String> {
             return Some(format!("{} is past that now", names::subject(finding)));
         }
         Outcome::Recovered => "recovered",
+        Outcome::Destroyed if finding.verdict == Verdict::ConsumerDown => {
+            "gave up, or was disconnected,"
+        }
         Outcome::Flushed => "was flushed, which is no recovery,",
         Outcome::Reset if finding.info().is_some_and(|info| info.netdev.is_some()) => {
             "was reopened with empty rings, which is no recovery,"
@@ -99,7 +152,19 @@ pub fn prose(finding: &Finding) -> Prose {
         Verdict::DeviceFatal => adapter::device_fatal(&finding.evidence),
         Verdict::PortDown => adapter::port_down(finding),
         Verdict::PciProbeFailed => adapter::no_driver(finding),
+        Verdict::PeerNotReady => waits::peer_not_ready(finding),
+        Verdict::ReceiveStarved => waits::receive_starved(finding),
+        Verdict::CqOverrun => waits::cq_overrun(finding),
+        Verdict::ConsumerDown => consumer::consumer_down(finding),
     };
+    evidence.splice(..0, consumer::holds_up(finding));
+    let details = [
+        waits::request,
+        waits::counters,
+        waits::flap,
+        waits::dated_by,
+    ];
+    evidence.extend(details.iter().filter_map(|tell| tell(&finding.evidence)));
     evidence.extend(finding.evidence.repeats.map(|repeats| {
         format!(
             "The earlier times lasted {} in all, and at most {}.",

@@ -1,12 +1,12 @@
 //! The evidence for a finding about one queue, and what to do next.
 
 use super::adapter::{silence_of_port, switch_side};
-use super::{Story, said, story};
+use super::{Story, said, story, waits};
 use crate::detect::{DumpEvidence, Evidence, Finding, Scope};
 use crate::render::names::{self, counted};
 use crate::trace::{CqState, ProcessState, QueueInfo, Side};
 
-fn ring(evidence: &Evidence) -> Option<String> {
+pub fn ring(evidence: &Evidence) -> Option<String> {
     let ring = names::ring(&evidence.ring?);
     Some(match evidence.signaled_outstanding {
         Some(signaled) => format!("{ring}, with {}.", counted(signaled, "signaled request")),
@@ -35,12 +35,12 @@ fn waiting(evidence: &Evidence) -> Option<String> {
     ))
 }
 
-fn owner(finding: &Finding) -> String {
+pub fn owner(finding: &Finding) -> String {
     let owner = finding.info().and_then(names::owner);
     owner.unwrap_or("its consumer".to_owned())
 }
 
-fn peer(finding: &Finding) -> String {
+pub fn peer(finding: &Finding) -> String {
     let peer = finding.info().and_then(|info| names::text(&info.peer));
     peer.unwrap_or("the peer".to_owned())
 }
@@ -60,7 +60,9 @@ pub fn no_completions(finding: &Finding) -> Story {
             format!("It follows from finding {}.", parent.0),
             format!("(read-only): see finding {}.", parent.0),
         ),
-        None if finding.info().is_some_and(QueueInfo::may_retry) => retrying(finding),
+        None if finding.info().is_some_and(QueueInfo::may_retry) => {
+            waits::party(finding).unwrap_or_else(|| retrying(finding))
+        }
         None => silence_of_port(finding),
     };
     story([ring(&finding.evidence), said(cq), Some(cause)], next)

@@ -1,12 +1,12 @@
-//! How long each queue's outstanding work has waited, as far as the kernel's own dates tell. A
-//! live run needs none of this, since it can wait and look again.
+//! How long a queue's outstanding work has waited, as far as the kernel's own dates tell.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
 
 use crate::rdma::block::BlockQueues;
 use crate::rdma::netdev::TxQueue;
-use crate::sampler::queue::Queue;
-use crate::sampler::{Pass, Sampler};
+use crate::sampler::Pass;
+use crate::sampler::queue::OpenQueue;
+use crate::target::KernelAddress;
 use crate::target::layout::offsets;
 use crate::trace::{BootTime, Dating, Record};
 
@@ -19,28 +19,41 @@ offsets! {
 
 const NO_CPU: u64 = u32::MAX as u64;
 
-impl Sampler {
-    /// Follows a pass.
-    pub fn date_outstanding(&self, pass: &Pass, records: &mut Vec<Record>) {
-        let (vmlinux, symbols) = (&pass.readers.layouts.vmlinux, &pass.readers.symbols);
-        let sends = SendFields::resolve(&vmlinux.layout(SendFields::FIELDS.paths(), false)).ok();
-        let block = LazyCell::new(|| BlockQueues::list(pass.memory, vmlinux, symbols));
-        for queue in self.table.queues.values() {
-            let Ok(ring) = &queue.ring else { continue };
-            let sample = ring.sample();
-            let dated = match queue.source.tx_queue() {
-                _ if !sample.awaits_progress() || queue.info.user => None,
-                Some(tx_queue) => last_send(pass, sends, tx_queue).zip(Some(Dating::LastSend)),
-                None => oldest_request(pass, block.as_ref(), queue, sample.signaled)
-                    .zip(Some(Dating::BlockRequest)),
-            };
-            records.extend(dated.map(|(since, by)| Record::Outstanding {
-                t: pass.t,
-                id: queue.id,
-                since,
-                by,
-            }));
-        }
+pub struct Ages<'a> {
+    pass: &'a Pass<'a>,
+    sends: Option<SendFields>,
+    block: OnceCell<Option<BlockQueues>>,
+}
+
+impl<'a> Ages<'a> {
+    pub fn new(pass: &'a Pass) -> Self {
+        let layout = (pass.readers.layouts.vmlinux).layout(SendFields::FIELDS.paths(), false);
+        let (sends, block) = (SendFields::resolve(&layout).ok(), OnceCell::new());
+        Self { pass, sends, block }
+    }
+
+    pub fn date(&self, queue: &OpenQueue) -> Option<Record> {
+        let (pass, readers) = (self.pass, self.pass.readers);
+        let list = || BlockQueues::list(pass.memory, &readers.layouts.vmlinux, &readers.symbols);
+        let (since, by) = match queue.source.tx_queue() {
+            _ if queue.info.user => return None,
+            Some(tx_queue) => (last_send(pass, self.sends, tx_queue)?, Dating::LastSend),
+            None => {
+                let context = pass.core()?.qp_context(pass.memory, queue.source.qp()?)?;
+                let block = self.block.get_or_init(list).as_ref()?;
+                (
+                    oldest_request(pass, block, context, queue.signaled?)?,
+                    Dating::BlockRequest,
+                )
+            }
+        };
+        Some(Record::Outstanding {
+            t: pass.t,
+            id: queue.id,
+            since,
+            by,
+            is_lower_bound: true,
+        })
     }
 }
 
@@ -56,14 +69,13 @@ fn last_send(pass: &Pass, fields: Option<SendFields>, queue: TxQueue) -> Option<
 /// are the newest requests', and an older request may only be waiting for its target.
 fn oldest_request(
     pass: &Pass,
-    block: Option<&BlockQueues>,
-    queue: &Queue,
-    signaled: Option<u32>,
+    block: &BlockQueues,
+    context: KernelAddress,
+    signaled: u32,
 ) -> Option<BootTime> {
-    let context = pass.core()?.qp_context(pass.memory, queue.source.qp()?)?;
-    let issued = block?.issued(pass.memory, context).ok()?.into_iter();
+    let issued = block.issued(pass.memory, context).ok()?.into_iter();
     let mut issued: Vec<_> = issued.map(|at| pass.jiffies.boot_time(at)).collect();
     issued.sort_unstable();
-    let oldest = issued.len().saturating_sub(signaled? as usize);
+    let oldest = issued.len().saturating_sub(signaled as usize);
     issued.get(oldest).copied()
 }

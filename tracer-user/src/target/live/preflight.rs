@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use nix::sys::mman::{MlockAllFlags, mlockall};
 
-use super::sysfs::read_text;
+use super::sysfs::{self, read_text};
 
 pub const NO_DEVICE: &str = "this node has no RDMA device; if it has a card, load its driver (as in \"modprobe mlx5_ib\") and run \"dmesg | qptrace explain\"";
 
@@ -25,7 +25,16 @@ pub fn check() -> Result<()> {
 /// Whether the devices that the user asked for, or any at all, are among those `present`.
 pub fn check_devices(asked_for: &[String], present: &[String]) -> Result<()> {
     ensure!(!present.is_empty(), NO_DEVICE);
-    match asked_for.iter().find(|name| !present.contains(name)) {
+    let is_present = |name: &str| {
+        let device = name.rsplit_once(['/', ':']).map(|(device, _)| device);
+        present
+            .iter()
+            .any(|own| own == name || Some(own.as_str()) == device)
+    };
+    match asked_for
+        .iter()
+        .find(|name| !is_present(name) && !sysfs::is_rdma_interface(name))
+    {
         Some(name) => bail!(
             "this node has no RDMA device {name} (it has {})",
             present.join(", ")

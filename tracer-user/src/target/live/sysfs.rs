@@ -8,6 +8,7 @@ use crate::target::{HostFacts, LoadedModules, PciFunction, build_id};
 use crate::trace::Module;
 
 pub const DEVICES: &str = "/sys/class/infiniband";
+pub const INTERFACES: &str = "/sys/class/net";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 const MODULES: &str = "/sys/module";
 
@@ -21,7 +22,7 @@ pub fn link_name(link: &Path) -> Option<String> {
     Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
 }
 
-fn names(directory: &str) -> Vec<String> {
+pub fn names(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     let mut names: Vec<_> = names.collect();
@@ -31,6 +32,13 @@ fn names(directory: &str) -> Vec<String> {
 
 pub fn rdma_devices() -> Vec<String> {
     names(DEVICES)
+}
+
+pub fn is_rdma_interface(name: &str) -> bool {
+    Path::new(INTERFACES)
+        .join(name)
+        .join("device/infiniband")
+        .exists()
 }
 
 pub fn pci_functions() -> Vec<PciFunction> {

@@ -1,32 +1,33 @@
 //! What sysfs knows of an adapter only by asking it. With dead firmware such a read blocks for a
 //! minute, in a state that no signal ends, so a helper process makes it and nobody waits for that.
 
+mod ethtool;
+mod readings;
+
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Write};
-use std::path::Path;
+use std::io::{self, BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::target::live::clock;
-use crate::target::live::sysfs::DEVICES;
-use crate::target::live::sysfs::read_text;
-use crate::trace::PortReading;
+pub use self::readings::serve;
+use crate::trace::{Adapter, Link, PortReading};
 
 /// The hidden command that runs [`serve`].
 pub const COMMAND: &str = "ask-adapter";
 /// A sick adapter is asked about a port no more often than this, however many queues stop.
 const BETWEEN_QUESTIONS: Duration = Duration::from_secs(5);
-const BETWEEN_READINGS: Duration = Duration::from_millis(100);
+/// How long the end of a run waits for answers.
+const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
-    /// The device, and its firmware and board.
-    Versions(String, [Option<String>; 2]),
+    /// These two have only what memory does not tell.
+    Adapter(Adapter),
+    Link(Link),
     Port(PortReading),
 }
 
@@ -44,8 +45,9 @@ impl Helpers {
         }
     }
 
-    /// Has `port` read twice, or with no port the adapter's versions, and does not wait for it.
-    pub fn ask(&mut self, device: &str, port: Option<u32>) {
+    /// Has a port's counters read, or with no port the adapter described, and does not wait for it.
+    /// Tells whether it has asked.
+    pub fn ask(&mut self, device: &str, port: Option<u32>) -> bool {
         let key = (device.to_owned(), port);
         let is_recent = |(at, helper): &(Instant, JoinHandle<()>)| {
             !helper.is_finished() || at.elapsed() < BETWEEN_QUESTIONS
@@ -54,17 +56,26 @@ impl Helpers {
             && let Ok(helper) = start(device, port, self.answers.0.clone())
         {
             self.questions.insert(key, (Instant::now(), helper));
+            return true;
         }
+        false
     }
 
     pub fn answers(&self) -> impl Iterator<Item = Answer> {
         self.answers.1.try_iter()
     }
 
-    /// Whether a port's reading may still come.
-    pub fn await_ports(&self) -> bool {
-        let mut questions = self.questions.iter();
-        questions.any(|((_, port), (_, helper))| port.is_some() && !helper.is_finished())
+    /// Gives the questions that are out a moment to be answered.
+    pub fn await_answers(&self) {
+        let deadline = Instant::now() + GRACE;
+        let is_out = || {
+            self.questions
+                .values()
+                .any(|(_, helper)| !helper.is_finished())
+        };
+        while is_out() && Instant::now() < deadline {
+            thread::sleep(GRACE / 25);
+        }
     }
 }
 
@@ -95,32 +106,4 @@ fn start(device: &str, port: Option<u32>, answers: Sender<Answer>) -> io::Result
             }
             let _ = helper.wait();
         })
-}
-
-/// The helper's side.
-pub fn serve(device: &str, port: Option<u32>) -> io::Result<()> {
-    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let directory = Path::new(DEVICES).join(device);
-    let device = device.to_owned();
-    let answer = |answer| writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?);
-    let Some(port) = port else {
-        let versions = ["fw_ver", "board_id"].map(|name| read_text(directory.join(name)));
-        return answer(Answer::Versions(device, versions));
-    };
-    let read = |name| read_text(directory.join(format!("ports/{port}/{name}")));
-    let counter = |name| read(name)?.parse().ok();
-    // It reads as "4: ACTIVE".
-    let state = read("state").and_then(|text| Some(text.rsplit(' ').next()?.to_owned()));
-    for pause in [Duration::ZERO, BETWEEN_READINGS] {
-        thread::sleep(pause);
-        answer(Answer::Port(PortReading {
-            port_xmit_wait: counter("counters/port_xmit_wait"),
-            port_xmit_data: counter("counters/port_xmit_data"),
-            t: clock::now(),
-            device: device.clone(),
-            port,
-            state: state.clone(),
-        }))?;
-    }
-    Ok(())
 }

@@ -1,0 +1,96 @@
+//! LNet's driver for RDMA. It is built outside the kernel and has no BTF, so a NID is searched for
+//! near its connection, and proved by holding the address that the QP is connected to.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use super::reader::{Connection, ConsumerSpec, Node, Reader};
+use crate::trace::{Peer, Serves, ServiceKind};
+
+pub const SPEC: ConsumerSpec = ConsumerSpec {
+    module: "ko2iblnd",
+    fields: &[],
+    client_list: None,
+    open: |_, _| Some(Box::new(Lustre)),
+};
+
+/// A connection points to its peer, and the peer has its NID, within so many words.
+const WORDS: usize = 8;
+const O2IB: u8 = 5;
+
+/// The number of the network, if these bytes are a NID of this address.
+fn network(nid: [u8; 8], address: Ipv4Addr) -> Option<u16> {
+    match nid {
+        // Up to Lustre 2.15, one number.
+        [d, c, b, a, low, high, O2IB, 0] if [a, b, c, d] == address.octets() => {
+            Some(u16::from_le_bytes([low, high]))
+        }
+        // Since then, a struct in the network's byte order.
+        [0, O2IB, high, low, a, b, c, d] if [a, b, c, d] == address.octets() => {
+            Some(u16::from_be_bytes([high, low]))
+        }
+        _ => None,
+    }
+}
+
+struct Lustre;
+
+impl Reader for Lustre {
+    fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves> {
+        let Some(Peer::Address(IpAddr::V4(address))) = qp.peer else {
+            return None;
+        };
+        let words = |at| node.memory.pointers(at, WORDS).unwrap_or_default();
+        let mut near = words(qp.context.or(qp.cq_context)?)
+            .into_iter()
+            .flat_map(words);
+        let number = near.find_map(|word| network(word.0.to_le_bytes(), address))?;
+        let number = Some(number)
+            .filter(|number| *number != 0)
+            .map(|own| own.to_string());
+        Some(Serves {
+            server: Some(format!("{address}@o2ib{}", number.unwrap_or_default())),
+            ..Serves::new(ServiceKind::Lustre)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::KernelAddress;
+    use crate::target::fake::FakeMemory;
+
+    fn found(nid: [u8; 8], peer: &str) -> Option<String> {
+        let memory = FakeMemory::default();
+        let [connection, scheduler, far_end] = [(); 3].map(|()| memory.allocate(256));
+        memory.set_pointer(connection, scheduler);
+        memory.set_pointer(connection + 8, far_end);
+        memory.write(far_end + 16, &nid);
+        let qp = Connection {
+            qp: KernelAddress(0),
+            context: Some(connection),
+            cq_context: None,
+            peer: peer.parse().ok(),
+        };
+        Lustre
+            .serves(
+                &Node {
+                    memory: &memory,
+                    mounts: None,
+                },
+                &qp,
+            )?
+            .server
+    }
+
+    #[test]
+    fn a_nid_is_found_in_either_form_if_it_has_the_peers_address() {
+        let as_number = 0x0005_0002_c000_0207_u64.to_le_bytes();
+        assert_eq!(found(as_number, "192.0.2.7").unwrap(), "192.0.2.7@o2ib2");
+        assert_eq!(
+            found([0, 5, 0, 0, 192, 0, 2, 7], "192.0.2.7").unwrap(),
+            "192.0.2.7@o2ib"
+        );
+        assert_eq!(found(as_number, "192.0.2.8"), None);
+    }
+}

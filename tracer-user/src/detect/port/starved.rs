@@ -1,0 +1,106 @@
+//! `receive-starved`: connected QPs have no buffer posted, while their port refuses senders.
+//! Many protocols leave a QP without one until they expect a message, so neither is enough alone.
+
+use std::collections::BTreeMap;
+
+use super::{Port, PortMoment};
+use crate::detect::finding::*;
+use crate::detect::findings::Findings;
+use crate::detect::{Detector, Queue};
+use crate::trace::counters::Sign;
+use crate::trace::{BootTime, QueueId};
+
+const NAMED_QUEUES: usize = 8;
+
+#[derive(Default)]
+pub struct Starved {
+    finding: Option<FindingId>,
+    last_finding: Option<FindingId>,
+}
+
+impl Port {
+    /// `empty` are its queues that have had no buffer for `--stall-after`. `ending` is how the last
+    /// of them ceased to be so.
+    fn judge_starved(
+        &mut self,
+        empty: &[&Queue],
+        ending: Outcome,
+        at: &PortMoment,
+        findings: &mut Findings,
+    ) {
+        let (t, starved) = (at.t, &mut self.starved);
+        let clocks = || empty.iter().filter_map(|queue| queue.no_receives);
+        let Some((since, is_shared)) = clocks().min_by_key(|(since, _)| since.t) else {
+            return findings.end(&mut starved.finding, ending, t);
+        };
+        match self.counters.still_show(Sign::Refusal, since.t) {
+            Some(true) => {}
+            Some(false) => return findings.end(&mut starved.finding, Outcome::Recovered, t),
+            None => return findings.age(starved.finding, t),
+        }
+        let id = *starved.finding.get_or_insert_with(|| {
+            let finding = Finding::new(Verdict::ReceiveStarved, Scope::Unknown, t).begun(since);
+            findings.open_again(&mut starved.last_finding, finding)
+        });
+        findings.revise(id, |finding| {
+            finding.subject = match empty {
+                [queue] => Subject::Queue(queue.id, Box::new((*queue.info).clone())),
+                _ => Subject::Device(at.device.to_owned(), Some(at.number)),
+            };
+            // A kernel consumer's peer may be sending more than it was given credit for.
+            finding.scope = match empty.iter().all(|queue| queue.info.user) {
+                true => Scope::Job,
+                false => Scope::Unknown,
+            };
+            let lqpns = empty.iter().filter_map(|queue| queue.info.lqpn);
+            finding.evidence.without_receives = Some(WithoutReceives {
+                queues: empty.len(),
+                lqpns: lqpns.take(NAMED_QUEUES).collect(),
+                shared_queue: is_shared,
+            });
+            finding.evidence.counters = self.counters.moved(since.t, at.settings.rc_stall_after());
+        });
+        findings.age(Some(id), t);
+    }
+}
+
+impl Detector {
+    pub(in crate::detect) fn judge_receives(&mut self, t: BootTime) {
+        let (queues, settings) = (&self.queues, &self.header.settings);
+        let mut by_port = BTreeMap::<_, (Vec<_>, Outcome)>::new();
+        for queue in self.without_receives.iter().filter_map(|id| queues.get(id)) {
+            let port = by_port.entry((&queue.info.device, queue.info.port_or_first()));
+            let (empty, ending) = port.or_insert((Vec::new(), Outcome::Recovered));
+            match queue.no_receives {
+                Some((since, _)) if t.since(since.t) >= settings.stall_after() => empty.push(queue),
+                None if queue.is_closed => *ending = Outcome::Destroyed,
+                _ => {}
+            }
+        }
+        let mut named = Vec::new();
+        for ((device, number), (empty, ending)) in by_port {
+            let adapter = self.adapters.get_mut(device);
+            let Some(port) = adapter.and_then(|own| own.ports.get_mut(&number)) else {
+                continue;
+            };
+            let at = PortMoment {
+                t,
+                settings,
+                device,
+                number,
+                fatal: None,
+            };
+            port.judge_starved(&empty, ending, &at, &mut self.findings);
+            named.extend(
+                port.starved
+                    .finding
+                    .and_then(|id| self.findings.get(id)?.queue()),
+            );
+        }
+        let is_empty = |id: &QueueId| queues.get(id).is_some_and(|own| own.no_receives.is_some());
+        self.without_receives.retain(is_empty);
+        for id in named {
+            self.with_queue(id, t, |queue, _, _| queue.has_had_finding = true);
+        }
+    }
+}

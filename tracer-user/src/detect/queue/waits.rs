@@ -1,0 +1,65 @@
+//! What second looks add to a queue: since when it has waited, for which request, and whether it
+//! has a buffer to receive into.
+
+use std::time::Duration;
+
+use super::{Moment, Queue};
+use crate::detect::findings::Findings;
+use crate::detect::progress::Since;
+use crate::trace::{BootTime, Dating, ReceiveRing, Request};
+
+impl Queue {
+    /// The longest that its ring was seen to be due to move without moving. A wait that began and
+    /// ended between two samples counts as none.
+    pub fn longest_wait(&self, now: BootTime) -> Option<Duration> {
+        let running = self.progress.ring.map(|since| now.since(since.t));
+        let longest = running.unwrap_or_default().max(self.longest_ended_wait);
+        self.was_ever_read.then_some(longest)
+    }
+
+    /// `before` is the ring's clock as it was before the sample or the end that may have stopped it.
+    pub(super) fn end_wait(&mut self, before: Option<Since>, last_seen: Option<BootTime>) {
+        if before != self.progress.ring {
+            let wait = before.zip(last_seen).map(|(from, to)| to.since(from.t));
+            self.longest_ended_wait = self.longest_ended_wait.max(wait.unwrap_or_default());
+            (self.request, self.dated_by, self.was_asked_about) = (None, None, false);
+        }
+    }
+
+    /// Someone else knows that what stood at our first look has stood since then.
+    pub(in crate::detect) fn take_date(
+        &mut self,
+        since: Since,
+        by: Dating,
+        at: &Moment,
+        findings: &mut Findings,
+    ) {
+        if at.settings.instant {
+            return self.instant.get_or_insert_default().dated = Some((since.t, by));
+        }
+        // The kernel dates requests, which says nothing of when their completions were written.
+        if !self.progress.backdate(since, by == Dating::Watch) {
+            return;
+        }
+        self.dated_by = Some(by);
+        findings.revise_if(self.stall, |finding| {
+            if finding.count == 1 && since.t < finding.since {
+                (finding.since, finding.evidence.dated_by) = (since.t, Some(by));
+                finding.age_is_lower_bound = since.is_lower_bound;
+            }
+        });
+    }
+
+    pub(in crate::detect) fn take_request(&mut self, request: Request) {
+        self.request = self.progress.ring.and(Some(Box::new(request)));
+    }
+
+    pub(in crate::detect) fn take_receives(&mut self, empty: Option<ReceiveRing>, at: &Moment) {
+        let now = Since {
+            t: at.t,
+            is_lower_bound: at.last_pass.is_none(),
+        };
+        let since = self.no_receives.map_or(now, |(since, _)| since);
+        self.no_receives = empty.map(|ring| (since, ring == ReceiveRing::Shared));
+    }
+}

@@ -1,0 +1,204 @@
+//! The helper's side: reads what it was asked for, and prints each answer as soon as it has it.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::{Answer, ethtool};
+use crate::target::live::clock;
+use crate::target::live::sysfs::{DEVICES, INTERFACES, names, read_text};
+use crate::trace::counters::COUNTERS;
+use crate::trace::{Adapter, Link, Peer, PortReading};
+
+/// The last is longer than the longest pause that a receiver may ask for with an RNR NAK.
+const PAUSES: [Duration; 3] = [
+    Duration::ZERO,
+    Duration::from_millis(100),
+    Duration::from_millis(700),
+];
+/// A port's table has room for hundreds, and is filled from the start.
+const GIDS_READ: usize = 32;
+
+fn answer(answer: &Answer) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::to_string(answer)?)
+}
+
+/// Reads a port's counters, or with no port describes the adapter.
+pub fn serve(device: &str, port: Option<u32>) -> io::Result<()> {
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let directory = Path::new(DEVICES).join(device);
+    let port_of = |number| Port {
+        device,
+        number,
+        directory: directory.join(format!("ports/{number}")),
+    };
+    if let Some(port) = port.map(port_of) {
+        return PAUSES.into_iter().try_for_each(|pause| {
+            thread::sleep(pause);
+            answer(&Answer::Port(port.reading()))
+        });
+    }
+    answer(&Answer::Adapter(adapter(device, &directory)))?;
+    let numbers = names(directory.join("ports"));
+    let mut ports = numbers
+        .iter()
+        .filter_map(|number| number.parse().ok())
+        .map(port_of);
+    ports.try_for_each(|port| answer(&Answer::Link(port.link())))
+}
+
+fn adapter(device: &str, directory: &Path) -> Adapter {
+    let read = |name: &str| read_text(directory.join(name));
+    let pci_link = |which| {
+        let speed = read(&format!("device/{which}_link_speed"))?;
+        let speed = speed.trim_end_matches(" PCIe");
+        let width = read(&format!("device/{which}_link_width"))?;
+        speed.ends_with("GT/s").then(|| format!("{speed} x{width}"))
+    };
+    let iommu = match directory.join("device/iommu_group").exists() {
+        true => read("device/iommu_group/type"),
+        false => read("device/vendor").and(Some("none".to_owned())),
+    };
+    Adapter {
+        device: device.to_owned(),
+        firmware: read("fw_ver"),
+        board: read("board_id"),
+        pci_link: pci_link("current"),
+        pci_link_max: pci_link("max"),
+        iommu,
+        ..Adapter::default()
+    }
+}
+
+/// From `100 Gb/sec (4X EDR)`. Old kernels name no speed for the slowest.
+fn rate(text: &str) -> Option<(u64, u8, String)> {
+    let (gigabits, lanes) = text.strip_suffix(')')?.split_once(" Gb/sec (")?;
+    let (width, speed) = lanes.split_once('X')?;
+    let speed = Some(speed.trim()).filter(|speed| !speed.is_empty());
+    let megabits = (gigabits.parse::<f64>().ok()? * 1000.0) as u64;
+    Some((
+        megabits,
+        width.parse().ok()?,
+        speed.unwrap_or("SDR").to_owned(),
+    ))
+}
+
+struct Port<'a> {
+    device: &'a str,
+    number: u32,
+    directory: PathBuf,
+}
+
+impl Port<'_> {
+    fn read(&self, name: &str) -> Option<String> {
+        read_text(self.directory.join(name))
+    }
+
+    fn is_ethernet(&self) -> bool {
+        self.read("link_layer")
+            .is_some_and(|layer| layer == "Ethernet")
+    }
+
+    /// The interfaces that share its cable.
+    fn netdevs(&self) -> Vec<String> {
+        let is_ours = |netdev: &String| {
+            let index = read_text(Path::new(INTERFACES).join(netdev).join("dev_port"));
+            index == Some((self.number - 1).to_string())
+        };
+        let mut own = names(self.directory.join("../../device/net"));
+        own.retain(is_ours);
+        own.extend(
+            self.read("gid_attrs/ndevs/0")
+                .filter(|netdev| !own.contains(netdev)),
+        );
+        own
+    }
+
+    fn link(&self) -> Link {
+        let gids = (0..GIDS_READ).map(|index| self.read(&format!("gids/{index}"))?.parse().ok());
+        // An entry that is not in use has a prefix at most.
+        let gids = gids
+            .flatten()
+            .filter(|gid: &Ipv6Addr| gid.to_bits() as u64 != 0);
+        let (gids, netdevs): (Vec<_>, _) = (gids.collect(), self.netdevs());
+        let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+        let own = interfaces.filter(|own| netdevs.contains(&own.interface_name));
+        let own = own.filter_map(|interface| {
+            let socket = interface.address?;
+            let v4 = socket.as_sockaddr_in().map(|own| IpAddr::from(own.ip()));
+            v4.or_else(|| Some(socket.as_sockaddr_in6()?.ip().into()))
+        });
+        let addresses = gids.iter().map(Ipv6Addr::to_canonical).chain(own);
+        let mut addresses: Vec<_> = addresses.map(Peer::Address).collect();
+        addresses.sort();
+        addresses.dedup();
+        let (rate, lid) = (
+            self.read("rate").as_deref().and_then(rate),
+            self.read("lid"),
+        );
+        let lid = lid.and_then(|lid| u16::from_str_radix(lid.strip_prefix("0x")?, 16).ok());
+        let guid = gids.first().filter(|_| !self.is_ethernet());
+        Link {
+            device: self.device.to_owned(),
+            port: self.number,
+            rate_mbps: rate.as_ref().map(|rate| rate.0),
+            width: rate.as_ref().map(|rate| rate.1),
+            speed: rate.map(|rate| rate.2),
+            lid: lid.filter(|lid| (1..0xc000).contains(lid)),
+            guid: guid.map(|gid| format!("{:#018x}", gid.to_bits() as u64)),
+            addresses,
+            ..Link::default()
+        }
+    }
+
+    fn reading(&self) -> PortReading {
+        let number = |place: &str, name: &str| self.read(&format!("{place}/{name}"))?.parse().ok();
+        // It reads as "4: ACTIVE".
+        let state = self
+            .read("state")
+            .and_then(|text| Some(text.rsplit(' ').next()?.to_owned()));
+        let of_port = COUNTERS.iter().filter_map(|(name, _)| {
+            let count = number("hw_counters", name).or_else(|| number("counters", name))?;
+            Some(((*name).to_owned(), count))
+        });
+        let mut counters = BTreeMap::from_iter(of_port);
+        // This holds `rtnl_lock`, so it is left to an adapter that has just answered.
+        if state.is_some() && self.is_ethernet() {
+            let netdev = self.netdevs().into_iter().next();
+            let statistics = netdev.and_then(|netdev| ethtool::statistics(&netdev).ok());
+            let statistics = statistics.into_iter().flatten();
+            counters.extend(
+                statistics.filter(|(name, _)| crate::trace::counters::sign_of(name).is_some()),
+            );
+        }
+        PortReading {
+            port_xmit_wait: number("counters", "port_xmit_wait"),
+            port_xmit_data: number("counters", "port_xmit_data"),
+            t: clock::now(),
+            device: self.device.to_owned(),
+            port: self.number,
+            state,
+            counters,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::rate;
+
+    #[test]
+    fn a_rate_gives_its_width_and_its_speed() {
+        assert_eq!(
+            rate("100 Gb/sec (4X EDR)"),
+            Some((100_000, 4, "EDR".into()))
+        );
+        assert_eq!(rate("2.5 Gb/sec (1X)"), Some((2_500, 1, "SDR".into())));
+        assert_eq!(rate("fast"), None);
+    }
+}
