@@ -1,26 +1,35 @@
 //! Finds any of a few hundred words in a line. Nearly all the time on a large log is spent here.
 
-use aho_corasick::automaton::Automaton;
+use aho_corasick::Anchored;
+use aho_corasick::automaton::{Automaton, StateID};
 use aho_corasick::dfa::DFA;
-use aho_corasick::{Anchored, Input};
 
 /// More of a word than this tells little more, and the parts of a line overlap by as much.
 pub const LONGEST: usize = 12;
 const PARTS: usize = 4;
 
-pub struct Anchors(DFA);
+/// A line is taken to follow a space, so that a word that begins with one is found at its start.
+pub struct Anchors {
+    words: DFA,
+    start: StateID,
+    line_start: StateID,
+}
 
 impl Anchors {
     pub fn new(words: &[String]) -> Self {
-        let automaton = DFA::builder().prefilter(false).build(words);
-        Self(automaton.expect("a few hundred words fit an automaton"))
+        let words = DFA::builder().prefilter(false).build(words);
+        let words = words.expect("a few hundred words fit an automaton");
+        let start = words.start_state(Anchored::No);
+        let start = start.expect("it is built to search anywhere");
+        Self {
+            line_start: words.next_state(Anchored::No, start, b' '),
+            start,
+            words,
+        }
     }
 
     /// Each step of an automaton waits for the one before, so it walks several parts side by side.
     pub fn any_in(&self, line: &[u8]) -> bool {
-        let Ok(start) = self.0.start_state(Anchored::No) else {
-            return true;
-        };
         let length = line
             .len()
             .min(line.len().saturating_sub(LONGEST).div_ceil(PARTS) + LONGEST);
@@ -28,31 +37,52 @@ impl Anchors {
             let at = (part * length.saturating_sub(LONGEST)).min(line.len() - length);
             &line[at..at + length]
         });
-        let mut states = [start; PARTS];
+        let mut states = [self.start; PARTS];
+        states[0] = self.line_start;
         (0..length).any(|at| {
             for (state, part) in states.iter_mut().zip(parts) {
-                *state = self.0.next_state(Anchored::No, *state, part[at]);
+                *state = self.words.next_state(Anchored::No, *state, part[at]);
             }
-            states
-                .iter()
-                .any(|state| self.0.is_special(*state) && self.0.is_match(*state))
+            states.iter().any(|state| self.ends_word(*state))
         })
     }
 
     /// Each word found, as its index and its place.
     pub fn all_in<'a>(&'a self, line: &'a [u8]) -> impl Iterator<Item = (usize, usize)> + 'a {
-        let found = self
-            .0
-            .try_find_overlapping_iter(Input::new(line))
-            .into_iter()
-            .flatten();
-        found.map(|found| (found.pattern().as_usize(), found.start()))
+        let states = line.iter().scan(self.line_start, |state, byte| {
+            *state = self.words.next_state(Anchored::No, *state, *byte);
+            Some(*state)
+        });
+        let ends = (1_usize..)
+            .zip(states)
+            .filter(|(_, state)| self.ends_word(*state));
+        ends.flat_map(move |(end, state)| {
+            (0..self.words.match_len(state)).map(move |index| {
+                let word = self.words.match_pattern(state, index);
+                (
+                    word.as_usize(),
+                    end.saturating_sub(self.words.pattern_len(word)),
+                )
+            })
+        })
+    }
+
+    fn ends_word(&self, state: StateID) -> bool {
+        self.words.is_special(state) && self.words.is_match(state)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_s_start_stands_for_a_space() {
+        let anchors = Anchors::new(&[" ibs".into(), "s1f0".into()]);
+        assert!(anchors.any_in(b"ibs2") && !anchors.any_in(b"libs"));
+        let found: Vec<_> = anchors.all_in(b"ibs1f0 libs ibs").collect();
+        assert_eq!(found, [(0, 0), (1, 2), (0, 11)]);
+    }
 
     #[test]
     fn a_word_is_found_at_every_place_in_a_line_of_any_length() {

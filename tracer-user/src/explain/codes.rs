@@ -41,6 +41,22 @@ pub fn wc_status_of_text(text: &str) -> Option<i64> {
         .map(|(status, _)| status)
 }
 
+/// The status that a constant stands for, such as the `RETRY_EXC` of `IBV_WC_RETRY_EXC_ERR`, or qedr's.
+pub fn wc_status_of_name(name: &str) -> Option<i64> {
+    let found = WC_STATUS_NAMES.iter().find(|(_, known)| *known == name);
+    found.map(|(status, _)| *status)
+}
+
+#[rustfmt::skip]
+pub const WC_STATUS_NAMES: &[(i64, &str)] = &[
+    (1, "LOC_LEN"), (2, "LOC_QP_OP"), (4, "LOC_PROT"), (5, "WR_FLUSH"), (6, "MW_BIND"), (7, "BAD_RESP"), (8, "LOC_ACCESS"),
+    (9, "REM_INV_REQ"), (10, "REM_ACCESS"), (11, "REM_OP"), (12, "RETRY_EXC"), (13, "RNR_RETRY_EXC"), (16, "REM_ABORT"),
+    (19, "FATAL"), (20, "RESP_TIMEOUT"), (21, "GENERAL"),
+    (1, "LOCAL_LENGTH"), (2, "LOCAL_QP_OPERATION"), (4, "LOCAL_PROTECTION"), (5, "WORK_REQUEST_FLUSHED"),
+    (6, "MEMORY_MGT_OPERATION"), (7, "BAD_RESPONSE"), (9, "REMOTE_INVALID_REQUEST"), (10, "REMOTE_ACCESS"),
+    (11, "REMOTE_OPERATION"), (12, "TRANSPORT_RETRY_CNT"), (13, "RNR_NAK_RETRY_CNT"),
+];
+
 /// The status that means the same as an error of libfabric's EFA provider.
 pub fn efa_wc_status(text: &str) -> Option<i64> {
     #[rustfmt::skip]
@@ -48,6 +64,7 @@ pub fn efa_wc_status(text: &str) -> Option<i64> {
         (5, "Flushed"), (12, "Unresponsive"), (12, "Unreachable"), (13, "Receiver not ready"), (13, "Destination resource"),
         (11, "Bad queue pair"), (11, "Invalid receiver queue"), (10, "Remote memory"), (16, "Connection was reset"),
         (4, "Local memory"), (4, "Invalid local key"), (4, "Invalid LKEY"), (1, "Message too long"),
+        (11, "No valid address handle"), (9, "Remote scatter"), (2, "Internal q"), (2, "Internal QP"),
     ];
     BEGINNINGS
         .iter()

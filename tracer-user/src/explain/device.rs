@@ -10,16 +10,14 @@ pub const RDMA_DRIVERS: [&str; 25] = [
     "mana", "hns_roce", "hns_roce_hw_v2",
 ];
 #[rustfmt::skip]
-const IBDEV_STEMS: [&str; 17] = [
+const IBDEV_STEMS: [&str; 18] = [
     "mlx5_bond_", "mlx5_", "mlx4_", "mthca", "hfi1_", "qib", "bnxt_re", "cxgb4_", "irdma", "i40iw", "qedr", "hns_",
-    "erdma_", "efa_", "mana_", "rxe", "siw",
+    "erdma_", "efa_", "mana_", "ionic_", "rxe", "siw",
 ];
 
 pub fn is_rdma_driver(name: &str) -> bool {
-    RDMA_DRIVERS.contains(&name)
-        || name.starts_with("mlx5_core.")
-        || name.starts_with("mlx5_ib.")
-        || name.starts_with("bnxt_re.")
+    // On the auxiliary bus, a driver is its module and a suffix.
+    RDMA_DRIVERS.contains(&name.split('.').next().unwrap_or(name))
 }
 
 /// `ib0`, `ib0.8001`, `ibp59s0`, `ibs1f0`, `mlx5_ib0` and `hfi1_ib0`.
@@ -32,10 +30,21 @@ pub fn is_ipoib_name(name: &str) -> bool {
 }
 
 fn is_ibdev(name: &str) -> bool {
-    IBDEV_STEMS
-        .iter()
-        .filter_map(|stem| name.strip_prefix(stem))
-        .any(|number| !number.is_empty() && number.bytes().all(|b| b.is_ascii_digit()))
+    // rdma-core renames a device after its slot: `rocep75s0`, `rdmap16s27`, `iwp3s0f1`.
+    let is_slot = |rest: &str| {
+        matches!(
+            rest.as_bytes(),
+            [b'p' | b'P' | b's' | b'o', b'0'..=b'9', ..]
+        )
+    };
+    let mut slots = ["roce", "rdma", "iw", "opa"]
+        .into_iter()
+        .filter_map(|stem| name.strip_prefix(stem));
+    slots.any(is_slot)
+        || IBDEV_STEMS
+            .iter()
+            .filter_map(|stem| name.strip_prefix(stem))
+            .any(|number| !number.is_empty() && number.bytes().all(|b| b.is_ascii_digit()))
 }
 
 pub fn names_rdma_device(facts: &Facts) -> bool {

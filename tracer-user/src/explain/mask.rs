@@ -54,6 +54,7 @@ pub fn is_known_phrase(text: &str) -> bool {
         });
         formats
             .chain(decoded.flatten())
+            .chain(codes::WC_STATUS_NAMES.iter().map(|(_, name)| *name))
             .chain(device::RDMA_DRIVERS)
             .chain([PRINTED_WORDS, "missing interrupt"])
             .flat_map(words)

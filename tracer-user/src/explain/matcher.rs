@@ -171,6 +171,7 @@ impl Matcher {
         facts.merge(&own);
         let fits = match rule.needs {
             Needs::Nothing | Needs::Complaint => true,
+            Needs::NoChatter => !families::is_chatter(text.get(..span.end)?),
             Needs::Device => device::names_device(&facts),
             Needs::RdmaDevice => device::names_rdma_device(&facts),
         };

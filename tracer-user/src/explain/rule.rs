@@ -110,6 +110,8 @@ pub enum Needs {
     RdmaDevice,
     /// A word of complaint, anywhere in the message.
     Complaint,
+    /// No level of log at which libraries tell of what they try and can do without.
+    NoChatter,
 }
 
 /// One message format.
@@ -157,6 +159,11 @@ impl Rule {
 
     pub const fn if_it_complains(mut self) -> Self {
         self.needs = Needs::Complaint;
+        self
+    }
+
+    pub const fn unless_chatter(mut self) -> Self {
+        self.needs = Needs::NoChatter;
         self
     }
 

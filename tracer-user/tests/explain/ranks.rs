@@ -109,6 +109,16 @@ fn a_name_and_an_address_are_not_called_one_host_without_evidence() {
 }
 
 #[test]
+fn a_rank_s_own_failure_accounts_for_the_others_losing_it_only_if_it_came_first() {
+    let died = "gpu1:40:77 [0] alloc.h:90 NCCL WARN Cuda failure 'out of memory'\n";
+    let lost = "gpu2:40:77 [0] socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer gpu1<4000>\n";
+    let explanation = explain([died, lost].concat());
+    assert_eq!(explanation["rdma_related"], false);
+    assert_eq!(explanation["diagnosis"]["host"], "gpu1");
+    assert!(explain([lost, died].concat())["rdma_related"].is_null());
+}
+
+#[test]
 fn a_rank_that_died_first_is_told_of() {
     let died = "24: torch.OutOfMemoryError: CUDA out of memory.\n";
     let log = job(&[(1, 3), (2, 3), (4, 3)], |rank, text| {

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 
 use self::cause::{Verdict, diagnose};
 use self::common::{Addresses, Witness};
-use self::reading::Reading;
+use self::reading::{Concern, Reading};
 use crate::explain::events::EventLog;
 use crate::explain::events::boot::Boot;
 use crate::explain::events::fold::FoldedEvent;
@@ -20,6 +20,7 @@ use crate::explain::explanation::{
     Adapter, AdapterRole, Confidence, Diagnosis, Event, Explanation, Impact, InCommon, Quotation,
     Relation, Shared, Step,
 };
+use crate::explain::families::nccl;
 use crate::explain::framing::MAX_LINE_BYTES;
 
 const MAX_ADAPTERS: usize = 1024;
@@ -103,6 +104,7 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
             });
         judged.push((events.collect::<Vec<_>>(), verdict, witness));
     }
+    put_ranks_after_the_one_that_failed(&mut judged);
     judged.sort_by_key(|(_, verdict, witness)| {
         let began = witness.span.map_or(i64::MAX, |span| (span.0 * 1e3) as i64);
         (
@@ -217,6 +219,27 @@ pub fn conclude(mut log: EventLog, mut totals: Totals) -> Explanation {
         complete: is_complete,
         has_unread_input: totals.unread,
         warnings: totals.warnings,
+    }
+}
+
+/// Once a rank has failed outside RDMA, that accounts for what the others say of having lost it.
+fn put_ranks_after_the_one_that_failed(judged: &mut [(Vec<Event>, Verdict, Witness)]) {
+    let origins = judged
+        .iter()
+        .map(|(events, verdict, _)| &events[verdict.first]);
+    let failure = origins
+        .filter(|event| event.kind == nccl::FAILURE.name)
+        .min_by_key(|event| event.line);
+    let Some((file, line)) = failure.map(|event| (event.file.clone(), event.line)) else {
+        return;
+    };
+    for (events, verdict, _) in judged {
+        let follows = |event: &Event| {
+            event.kind == nccl::COMM_ERROR.name && event.file == file && event.line > line
+        };
+        if events.iter().all(follows) {
+            verdict.gravity = (Concern::Other, 0);
+        }
     }
 }
 

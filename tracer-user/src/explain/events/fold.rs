@@ -18,9 +18,9 @@ const MAX_TEXT_BYTES: usize = 240;
 
 /// Events that differ in one of these are different events.
 #[rustfmt::skip]
-pub const IDENTITY: [&str; 17] = [
+pub const IDENTITY: [&str; 18] = [
     "netdev", "pci", "ibdev", "controller", "scsi_host", "ulp", "net", "wc_status", "class", "faulting_function", "warn_function",
-    "blocked_in", "stalled_function", "syndrome", "wc_status_text", "provider_error", "local_gid",
+    "blocked_in", "stalled_function", "syndrome", "wc_status_text", "wc_status_name", "provider_error", "local_gid",
 ];
 /// Facts that say how long the trouble had lasted, and their units in seconds.
 const DURATIONS: [(&str, f64); 9] = [

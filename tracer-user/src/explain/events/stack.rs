@@ -226,7 +226,10 @@ impl Trace {
     fn take_content(&mut self, text: &str, formats: &mut Formats) -> bool {
         self.in_interrupt |= text.contains("<IRQ>");
         if let Some((_, facts)) = formats.pointer.find(text) {
-            self.pointer = self.pointer.take().or_else(|| frame_of(&facts));
+            // Among a warning's frames, it shows the code that an interrupt happened to stop.
+            if self.report != Report::Warning || self.frames.is_empty() {
+                self.pointer = self.pointer.take().or_else(|| frame_of(&facts));
+            }
         } else if let Some((_, facts)) = formats.find_frame(text) {
             if !facts.has("unreliable") && self.frames.len() < MAX_FRAMES {
                 self.frames.extend(frame_of(&facts));

@@ -92,8 +92,8 @@ pub static RULES: &[Rule] = &[
     aside(&SDMA, "descq_head:", r"descq_head: {descq_head:d} descq_tail: {descq_tail:d}( freecnt: {freecnt:d})?"),
     aside(&SDMA, "sdmadesc[ desc0: aidx:", r"sdmadesc\[%d\]|desc0:|aidx: "),
 
-    event(&PROBE, "probe", r"{driver:w}: probe of ({pci:p}|%s) failed with error {errno:d}"),
-    event(&PROBE, "probe", r"probe with driver {driver:w} failed with error {errno:d}"),
+    event(&PROBE, "probe", r"{driver=[\w-]+}(\.\w+)?: probe of ({pci:p}|%s) failed with error {errno:d}"),
+    event(&PROBE, "probe", r"probe with driver {driver=[\w-]+}(\.\w+)? failed with error {errno:d}"),
     echo(&PROBE, "mlx5_", r"{failed_function=mlx5_(load_one|init_one|pci_init|load|function_setup)} failed with error code {errno:d}"),
     // Drivers try optional files, and carry on without them.
     context("firmware", r"Direct firmware load for %s failed|firmware: failed to load").on_rdma_device(),
@@ -291,7 +291,9 @@ fn probe(r: &mut Reading) {
         return firmware_steps(r);
     }
     r.note("The driver did not take the adapter, so it has no RDMA device. A mismatch of driver and firmware does this, as does a lack of PCI resources.");
-    r.look("Compare the driver's version and the firmware's[ ({fw_version})] with the vendor's list of supported pairs.");
+    r.look(
+        "Compare the driver's and firmware's versions with the vendor's list of supported pairs.",
+    );
     r.look("See whether the adapter got its memory regions: lspci -v -s {pci}");
 }
 

@@ -34,8 +34,10 @@ pub static RULES: &[Rule] = &[
     event(&WC_ERROR, "Processed", r"FP: CQ Processed Req wr_id\[%d\] = %x with status {bnxt_status:x}"),
     event(&PROBE, "Couldn't", r"{failed_step=Couldn't open port} {port:d}").on_rdma_device(),
     event(&PROBE, "bnxt_re", r"{failed_step=Failed to register with (IB|netedev)}").on_rdma_device(),
+    detail(&PROBE, "Couldn't", r"{failed_step=Couldn't create ib_mad \w+}").on_rdma_device(),
 
     event(&MANA_TIMEOUT, "HWC:", r"HWC: Request timed out(!|: {waited_ms:d} ms)"),
+    event(&MANA_TIMEOUT, "mana~", r"Command {opcode:x} timed out: {waited_ms:d} ms").on_rdma_device(),
     event(&MANA_TIMEOUT, "HWC test_eq", r"Timeout when (setting up|tearing down) HWC|test_eq timed out on queue"),
     aside(&MANA_TIMEOUT, "mana", r"Failed to (send (mana )?message|query \w+|fence RQ)|query timed out").on_rdma_device(),
     event(&MANA_FAILED, "HWC:", r"HWC: Failed hw_channel req: {status:x}"),
@@ -45,6 +47,7 @@ pub static RULES: &[Rule] = &[
     event(&HNS_FAILED, "Cmdq", r"Cmdq IO error, opcode = {opcode:x}, return = {status:d}"),
     event(&WC_ERROR, "cqe~status", r"error cqe status {syndrome:x}:"),
     event(&QP_ASYNC, "work~queue", r"(?i:{event=local work queue} {qpn:x} catast error|{event=invalid request|local access violation} (local )?work queue {qpn:x} error)").on_device(),
+    event(&QP_ASYNC, "catas", r"{event=SRQ catas error}").on_device(),
     event(&CQ_OVERRUN, "AEQ", r"{cqn=AEQ} overflow!").on_device(),
     event(&DEVICE_FATAL, "RoCE~client", r"In reset process RoCE (client uninit|reinit failed)"),
 
@@ -52,6 +55,7 @@ pub static RULES: &[Rule] = &[
     echo(&EFA_TIMEOUT, "(polling) register~timed", r"Wait for completion \(polling\) timeout|Reading register timed out").on_rdma_device(),
     event(&EFA_FAILED, "(opcode", r"Failed to (process|submit) command {command:w} \(opcode {opcode:d}\)( comp_status {status:d})? err {errno:d}").on_rdma_device(),
 
+    event(&WC_ERROR, "CQE_REQ_STS_", r"_CQE_REQ_STS_{wc_status_name=[A-Z_]+}_ERR\.( CQ icid=%x,)? QP icid={qpn:x}"),
     event(&DEVICE_FATAL, "Fatal", r"(iw_cxgb4:? ?)?{pci:p}: Fatal (Error$|error - DB overflow)"),
     event(&DEVICE_FATAL, "freeze", r"Aborted freeze recovery|Entering SPC freeze").on_rdma_device(),
 ];

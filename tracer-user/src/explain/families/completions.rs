@@ -35,6 +35,7 @@ pub static RULES: &[Rule] = &[
     event(&WC_ERROR, "rpcrdma_", r"RPC: {ulp=rpcrdma}_\w+: .{0,50}status {wc_status:d}"),
     event(&WC_ERROR, "RDS/ disconnecting", r"{operation=send|recv|frmr} completion (on )?(<%s?,{peer:a}(, ?%d)*>|<?\S+( %d>)?) (had )?status {wc_status:d}( ?\({wc_status_text:t}\))?(,? vendor.err {vendor_err:x})?").with("ulp", "rds"),
     event(&WC_ERROR, "rtrs_", r"{ulp=rtrs}_(client|server)\b.{0,120}?[Ff]ailed( IB_WR_{operation=\w+})?: {wc_status_text=WR flushed|[A-Za-z ]{1,40}(error|exceeded)}"),
+    event(&WC_ERROR, "rtrs_", r"{ulp=rtrs}_server\b.{0,120}?: {wc_status_text=[A-Za-z ]{1,40}} \(wr_cqe: %s type: %d, vendor_err: {vendor_err:x}"),
     event(&WC_ERROR, "smb_direct:", r"{ulp=ksmbd}: smb_direct: {operation=Send|Recv|read/write} error\. (opcode = %d, )?status ?= ?'?{wc_status_text=[A-Za-z ]{1,40}?} ?\({wc_status:d}\)"),
     aside(&WC_ERROR, "ksmbd:", r"{ulp=ksmbd}: (smb_direct: (Send|Recv) completed\.|Failed to send message: {errno:d})"),
     event(&WC_ERROR, "wc->status=", r"{operation=send|recv}_done:%d wc->status={wc_status=[1-9]\d*}").with("ulp", "cifs"),
@@ -57,6 +58,11 @@ fn printed_status(r: &Reading) -> Option<i64> {
             r.facts
                 .text("wc_status_text")
                 .and_then(codes::wc_status_of_text)
+        })
+        .or_else(|| {
+            r.facts
+                .text("wc_status_name")
+                .and_then(codes::wc_status_of_name)
         })
 }
 

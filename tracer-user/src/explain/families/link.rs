@@ -11,6 +11,7 @@ use crate::explain::rule::{Kind, Layer, Rule, aside, context, event};
 pub static PORT_DOWN: Kind = Kind::new("port-down", Layer::Link, port_down);
 static MODULE: Kind = Kind::new("mlx5-module-error", Layer::Link, module);
 static TEMPERATURE: Kind = Kind::new("mlx5-temperature", Layer::Environment, temperature);
+static MLX4_TEMPERATURE: Kind = Kind::new("mlx4-temperature", Layer::Environment, temperature);
 
 /// Interfaces are set up, and bounce, within this time of a boot.
 const STARTING_S: f64 = 300.0;
@@ -36,6 +37,7 @@ pub static RULES: &[Rule] = &[
 
     event(&TEMPERATURE, "temperature", r"High temperature on sensors with bit set {sensors=(0x)?[0-9a-f]+ (0x)?[0-9a-f]+}"),
     aside(&TEMPERATURE, "Sensor~name", r"Sensor name\[%d\]: {sensor_name:w}"),
+    event(&MLX4_TEMPERATURE, "mlx4_", r"Temperature Threshold was reached! Threshold: {threshold_c:d} celsius"),
 ];
 
 fn name(facts: &Facts) -> &str {

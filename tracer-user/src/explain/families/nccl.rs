@@ -8,17 +8,17 @@ use crate::explain::explanation::{AdapterRole::*, Confidence::*};
 use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
 
 pub static COMM_ERROR: Kind = Kind::new("job-comm-error", Layer::Consumer, comm_error);
-static FAILURE: Kind = Kind::new("job-failure", Layer::Consumer, failure);
+pub static FAILURE: Kind = Kind::new("job-failure", Layer::Consumer, failure);
 
 /// An error completion, as each release from 2.3 on has worded it.
 macro_rules! completion {
     ($before:literal) => {
         concat!(
             $before,
-            r"NET/IB\S* ?: ?Got completion (from peer {peer:a}\S* )?with (error |status=(\w+\()?){wc_status:d}\)?,? ",
+            r"NET/IB\S* ?: ?Got completion (from peer ({peer:a}(\x25[\w.-]+)?(<%d>)? |.{0,120}?))?with (error |status=(\w+\()?){wc_status:d}\)?,? ",
             r"opcode[ =](\w+\()?{wc_opcode:d}\)?,? ((len|reqSize)[ =]%d,? )?vendor[ _]err[ =]{vendor_err:d}",
             r"( (\(|req_type=)?{operation=Send|Recv|Flush|IPut|Unused}\)?)?",
-            r"( localGid {local_gid=[0-9a-f:.]+} remoteGids? ?{remote_gid=[0-9a-f:.]+})?( hca {ibdev:w})?"
+            r"( localGid {local_gid=[0-9a-f:.]*[0-9a-f]} remoteGids? ?{remote_gid=[0-9a-f:.]+})?( hca {ibdev:w})?"
         )
     };
 }
@@ -30,8 +30,8 @@ pub static RULES: &[Rule] = &[
     echo(&WC_ERROR, "vendor", completion!("")).with("ulp", "NCCL"),
     context("devIndex=", r"NET/IB: (\w+: )?Got (CQE|completion) with error \(devIndex"),
     aside(&WC_ERROR, "communicator", r"communicator encountered a fatal error").with("ulp", "NCCL"),
-    event(&QP_MODIFY, "ibv_modify_qp", r"Call to ibv_modify_qp failed with (error |%d ){error_text=[A-Z][a-z]+( [a-z]+){0,4}?}( errno %d|, on dev {ibdev:w}:%d, curr state \w+, next state {qp_state:w}(, local GID index %d, local GID {local_gid=[0-9a-f:.]+}, remote GID {remote_gid=[0-9a-f:.]+})?|\W*$)").with("ulp", "NCCL"),
-    event(&CALL_FAILED, "ibv_", r"Call to {call=(ibv|mlx5dv)_\w+}(\(\))? (failed|returned)( with error {error_text=[A-Z][a-z]+( [a-z]+){0,4}?}( errno|\W*$))?").with("ulp", "NCCL"),
+    event(&QP_MODIFY, "ibv_modify_qp", r"Call to ibv_modify_qp failed with (error |%d ){error_text=[A-Z][a-z]+( [a-z]+){0,4}?}( errno %d|, on dev {ibdev:w}:%d, curr state \w+, next state {qp_state:w}(, local GID index %d, local GID {local_gid=[0-9a-f:.]+}, remote GID {remote_gid=[0-9a-f:.]+})?|\W*$)").with("ulp", "NCCL").unless_chatter(),
+    event(&CALL_FAILED, "ibv_ mlx5dv_", concat!(r"Call to {call=(ibv|mlx5dv)_\w+}(\(\))? (failed|returned)", strerror!())).with("ulp", "NCCL").unless_chatter(),
     event(&CALL_FAILED, "Unable", r"NET/IB ?: Unable to {call=open|query} device {ibdev:w}").with("ulp", "NCCL"),
     context("OOB", r"NET/IB\S* ?: Using .*OOB [\w.-]+:{address:a}"),
     context("Bootstrap", r"NCCL INFO Bootstrap ?: Using (\[%d\])?[\w.-]+:{address:a}"),
@@ -46,7 +46,8 @@ pub static RULES: &[Rule] = &[
     event(&FAILURE, "oom-kill oom_kill", r"slurmstepd.{0,40}Detected %d oom.kill event").with("problem", "it ran out of memory"),
     event(&FAILURE, "shared~memory", r"WARN .{0,30}{problem=(Error while|failed to) (creating|attaching to|extend) shared memory}"),
     event(&FAILURE, "Duplicate~GPU", r"{problem=Duplicate GPU detected}"),
-    event(&FAILURE, "socketStartConnect socketPollConnect", r"WARN socket(Start|Poll)Connect: [Cc]onnect to {peer:a}").with("problem", "a TCP connection could not be made"),
+    event(&FAILURE, "Cuda~ HIP", r"WARN (Cuda|HIP) failure").with("problem", "a call to the GPU's runtime failed"),
+    event(&FAILURE, "socketStartConnect socketPollConnect Connect~to", r"WARN (socket(Start|Poll)Connect:?|Net :) (([Cc]onnect )?to {peer:a}|exceeded|connect returned)").with("problem", "a TCP connection could not be made"),
 ];
 
 fn comm_error(r: &mut Reading) {
@@ -57,7 +58,7 @@ fn comm_error(r: &mut Reading) {
         return r.note("NCCL says that it uses TCP sockets, not RDMA.");
     }
     r.concern = Concern::Unknown;
-    r.note("Every rank says this once another has failed or fallen behind, whatever the reason.");
+    r.note("A rank says this once another has failed or fallen behind, whatever the reason.");
     r.look("Give the output of all ranks, from a run with NCCL_DEBUG=WARN or UCX_LOG_LEVEL=warn.");
     r.look("While the job hangs, see on each node which queues stand still: qptrace scan");
 }

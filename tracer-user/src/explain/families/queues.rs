@@ -44,11 +44,11 @@ pub static RULES: &[Rule] = &[
     event(&POST_RECV, "drain", r"failed to drain (shared )?recv queue: {errno:d}"),
 
     event(&CQ_OVERRUN, "overrun", r"CQ overrun on CQN {cqn:x}"),
-    event(&CQ_OVERRUN, "syndrome", r"CQ error on CQN {cqn:x}, syndrome {syndrome=0x1}\b"),
+    event(&CQ_OVERRUN, "syndrom", r"CQ error on CQN {cqn:x}, syndrome? {syndrome=0x1}\b"),
     event(&CQ_OVERRUN, "overflow", r"CQ {cqn:x} overflow").on_device(),
-    event(&QP_ASYNC, "syndrome", r"CQ error on CQN {cqn:x}, syndrome {syndrome:x}").with("event", "CQ error"),
+    event(&QP_ASYNC, "syndrom", r"CQ error on CQN {cqn:x}, syndrome? {syndrome:x}").with("event", "CQ error"),
     event(&QP_ASYNC, "violation", r"{event=CQ access violation} on CQN {cqn:x}"),
-    event(&QP_ASYNC, "mlx5_", r"{ibdev:w}/%d: QP {qpn:d} error: {event:t} \({syndrome:x} {hw_syndrome_type:x} {hw_syndrome:x}\)"),
+    event(&QP_ASYNC, "mlx5_ :~QP~", r"{ibdev:w}/%d: QP {qpn:d} error: {event:t} \({syndrome:x} {hw_syndrome_type:x} {hw_syndrome:x}\)"),
     event(&QP_ASYNC, "Unexpected", r"Unexpected event type {hw_event:d} on (QP {qpn:x}|CQ {cqn:x}|SRQ {srqn:x}|WQ %x)"),
     event(&QP_ASYNC, "bogus", r"[Aa]sync event (%x )?for bogus (QP {qpn:x}|CQ {cqn:x}|SRQ {srqn:x}|resource {qpn:x})"),
     event(&QP_ASYNC, "iser nvme rtrs ib_srp", r"({ulp=isert?|ib_srpt?|nvmet_rdma}\b.{0,60})?(QP|qp) event:? {event=[A-Za-z ]{1,30}error} \({ib_event:d}\)"),
@@ -56,6 +56,7 @@ pub static RULES: &[Rule] = &[
     event(&QP_ASYNC, "rpcrdma", r"{ulp=rpcrdma}: {event=[A-Za-z ]{1,30}error} on (device {ibdev:w}|connection)"),
     event(&QP_ASYNC, "wrid.hi", r"AE (cqid {cqn:x} )?qpid {qpn=(0x)?[0-9a-f]+} opcode {opcode:d} status {status:x}"),
     event(&QP_ASYNC, "ae_id", r"abnormal ae_id = {ae_id:x} bool qp=%d,? qp_id = {qpn:d}"),
+    event(&QP_ASYNC, "fatal~QP", r"fatal QP event: {event=SQ in error but not flushed}, qp: {qpn:d}"),
     event(&QP_ASYNC, "Fatal", r"Fatal error \({ib_event:d}\) on MAD QP \({qpn:d}\)"),
 
     event(&QP_MODIFY, "modify", r"{netdev:w}: [Ff]ailed to modify (tx )?(QP|qp)( to (state: )?{qp_state:w})?( state)?((:|, ret =) {errno:e})?").on_rdma_device(),
@@ -63,6 +64,7 @@ pub static RULES: &[Rule] = &[
     event(&QP_MODIFY, "modify", r"modify QP {qpn:x} to {qp_state:w} failed"),
     event(&QP_MODIFY, "modify", r"modify QP %d->%d returned (status {fw_status:x}|{errno:d})"),
     event(&QP_MODIFY, "modify", r"Failed to modify HW QP"),
+    event(&QP_MODIFY, "modify", r"modify_qp timed out waiting for suspend\. qp_id = {qpn:d}"),
     echo(&QP_MODIFY, "Couldn't", r"Couldn't change QP{qpn:d} state to {qp_state:w}: {errno:d}"),
     event(&QP_MODIFY, "op_mod", r"{command=\w*2[A-Z]+_QP}\({opcode:x}\) op_mod\(%x\) failed, status {fw_status_text:t}\({fw_status:x}\), syndrome \({syndrome:x}\)(, err\({errno:d}\))?"),
     detail(&QP_MODIFY, "ipoib_init_qp", r"{netdev:w}: ipoib_init_qp returned {errno:d}"),
@@ -80,13 +82,17 @@ fn post_recv(r: &mut Reading) {
 fn refused(r: &mut Reading, side: &str) {
     // The kernel's are negative, and libibverbs' positive.
     let errno = r.facts.number("errno").map(|errno| -errno.saturating_abs());
+    let errno = errno.or(r
+        .facts
+        .is("error_text", "Cannot allocate memory")
+        .then_some(ENOMEM));
     if errno == Some(ENOMEM) || r.facts.is("queue", "full") {
         r.derive("queue_full", true);
         r.say(&format!(
             "the {side} queue of {{consumer}} was full[: posting failed with {{error}}]"
         ));
         r.blame(Victim, Possible);
-        r.note("Here {errno} means that the queue had no free slot. It does not mean that memory ran out.");
+        r.note("Here {errno|ENOMEM} means that the queue had no free slot. It does not mean that memory ran out.");
         if side == "send" {
             r.note("A slot is freed when a later signaled request completes. Either the consumer posts or signals wrongly for this queue's size, or completions stopped; the log alone cannot tell which.");
             r.look("While it is stuck, tell the two apart (unsignaled-full or no-completions): qptrace scan");
@@ -96,7 +102,7 @@ fn refused(r: &mut Reading, side: &str) {
         }
     } else {
         r.say(&format!(
-            "{{consumer}}: posting a {side} failed[ with {{error}}]"
+            "{{consumer}}: posting a {side} failed[ with {{error}}][: {{error_text}}]"
         ));
         r.note(match errno {
             Some(-5) => "The drivers return -5 once the adapter is in its error state. Look for what put it there.",

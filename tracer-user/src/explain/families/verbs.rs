@@ -1,4 +1,4 @@
-//! Programs that use libibverbs directly: SPDK, perftest and rdma-core's own, and what any may print.
+//! Programs that use libibverbs directly: perftest and rdma-core's own, and what any may print.
 
 use super::adapter::firmware_steps;
 use super::completions::{MLX5_ERROR_CQE, WC_ERROR};
@@ -7,7 +7,7 @@ use super::link::PORT_DOWN;
 use super::queues::{POST_RECV, POST_SEND, QP_ASYNC, QP_MODIFY};
 use crate::explain::diagnose::reading::Reading;
 use crate::explain::explanation::{AdapterRole::*, Confidence::*};
-use crate::explain::rule::{Kind, Layer, Rule, aside, context, detail, echo, event};
+use crate::explain::rule::{Kind, Layer, Rule, aside, context, echo, event};
 
 pub static CALL_FAILED: Kind = Kind::new("verbs-call-failed", Layer::Queue, call_failed);
 pub static DEVICE_FATAL: Kind = Kind::new("device-fatal", Layer::Adapter, device_fatal);
@@ -16,8 +16,20 @@ pub static DEVICE_FATAL: Kind = Kind::new("device-fatal", Layer::Adapter, device
 macro_rules! async_event {
     ($event:literal) => {
         concat!(
-            r"(({ibdev=\w+}:{port:d} )?(Got (non-fatal )?)?[Aa]sync (error |fatal )?event( on {ibdev=[a-z]\w+}(:%d)?| on [A-Z]+\b[^:]*)? ?: |Error number: %d \()",
+            r"(({ibdev=\w+}:{port:d} )?(Got (non-fatal )?)?[Aa]sync (error |fatal |QP )?event( for unknown QP| on {ibdev=[a-z]\w+}(:%d)?| on [A-Z]+\b[^:]*)? ?: |Error number: %d \()",
             $event
+        )
+    };
+}
+
+/// A call of libibverbs or librdmacm that failed, in the words of any program.
+macro_rules! failed_call {
+    ($name:literal) => {
+        concat!(
+            r"({ulp=NCCL|UCX} (WARN|ERROR) .{0,60}?)?\b",
+            $name,
+            r"(\(.{0,120}?\))?( to dst addr %s)? (failed|returned -?[1-9])",
+            strerror!()
         )
     };
 }
@@ -30,35 +42,39 @@ pub static RULES: &[Rule] = &[
     event(&DEVICE_FATAL, ASYNC, async_event!("(local catastrophic error|IBV_EVENT_DEVICE_FATAL)")),
     event(&PORT_DOWN, ASYNC, async_event!("(port error|IBV_EVENT_PORT_ERR)")).with("was_active", "yes"),
     aside(&PORT_DOWN, ASYNC, async_event!("port {link_state=active}")),
-    event(&QP_ASYNC, ASYNC, async_event!("{event=CQ error|[A-Za-z ]{0,30}work queue( catastrophic)? error|SRQ catastrophic error|path migration request error|WQ fatal|IBV_EVENT_(QP|CQ|SRQ)_\\w*(ERR|FATAL)}( on QPN {qpn:x})?")),
+    event(&QP_ASYNC, ASYNC, async_event!("{event=CQ error|[A-Za-z ]{0,30}work queue( catastrophic)? error|SRQ catastrophic error|path migration request error|WQ fatal|DCT (access error|key violation|request error)|IBV_EVENT_(QP|CQ|SRQ)_\\w*(ERR|FATAL)}( on QPN {qpn:x})?")),
     context(ASYNC, async_event!("(client reregistration|(GID table|LID|SM|P_Key) change|communication established|last WQE reached|SRQ limit reached|send queue drained|SRQ-attached QP)")),
     context("GID~table", r"NET/IB : %s GID table changed"),
 
-    event(&WC_ERROR, "Error~on~CQ WC~error", r"(Error on CQ|WC error,) .{0,100}?\btype ({operation=[A-Z]+}|%d), (opcode {wc_opcode:d}, )?status: \({wc_status:d}\)").with("ulp", "SPDK"),
-    event(&WC_ERROR, "CQ~error~on", r"CQ error on (CQ|Queue Pair) .{0,80}?\({wc_status:d}\): ").with("ulp", "SPDK"),
-    aside(&WC_ERROR, "Destroying~qpair", r"Destroying qpair when queue depth is %d").with("ulp", "SPDK"),
-    event(&POST_SEND, "Failed~to~post", r"Failed to post (WRs on send queue,|a send for the qpair %s with) errno {errno:d}").with("ulp", "SPDK"),
-    event(&POST_RECV, "Failed~to~post", r"Failed to post (WRs on receive queue,|a recv for the \w+ %s with) errno {errno:d}").with("ulp", "SPDK"),
     event(&CONNECT, "RDMA_CM_EVENT_", r"RDMA_CM_EVENT_REJECTED( \(%d\) from CM event channel \(status =|, (error|status):?) {reject_status:d}"),
     event(&CONNECT, "RDMA_CM_EVENT_", r"(received|event:?) RDMA_CM_EVENT_{cm_event=(ADDR|ROUTE|CONNECT)_ERROR|UNREACHABLE|REJECTED}(.{0,40}?{errno:e})?"),
-    detail(&CONNECT, "*ERROR*", r"\*ERROR\*: (\[.{0,200}\] ?)?RDMA {step=(address|route) resolution|connect} error").with("ulp", "SPDK"),
-    detail(&super::nccl::COMM_ERROR, "CQ~transport", r"{problem=CQ transport error} {errno:d}"),
 
-    echo(&WC_ERROR, "Completion~with", r"Completion with error at {side=client|server}").with("ulp", "perftest"),
     event(&WC_ERROR, "syndrom", r"Failed status(-[\w ]+ \(| ){wc_status:d}\)?: wr_id %d syndrom {vendor_err:x}").with("ulp", "perftest"),
+    echo(&WC_ERROR, "Completion~with", r"Completion with error at {side=client|server}").with("ulp", "perftest"),
+    event(&WC_ERROR, "send~CQ", r"Poll send CQ error status={wc_status:d}").with("ulp", "perftest"),
+    event(&CONNECT, "blka", r"Unexpected CM event bl blka 8\b").with("ulp", "perftest").with("cm_event", "REJECTED"),
+    event(&CONNECT, "blka", r"Unexpected CM event bl blka").with("ulp", "perftest"),
+    event(&WC_ERROR, "ibv_", r"ibv_poll_cq failed, status: {wc_status=[1-9]\d?}\b"),
     event(&WC_ERROR, "wr_id", r"Failed status [\w ]+ \({wc_status:d}\) for wr_id"),
     event(&WC_ERROR, "cq~completion", r"cq completion failed status {wc_status:d}"),
     event(&PORT_DOWN, "Port~number", r"Port number {port:d} state is {port_state=Down|Init|Armed}").with("was_active", "unknown"),
-    event(&QP_MODIFY, "modify~QP", r"Failed to modify QP (%d )?to {qp_state=INIT|RTR|RTS}"),
+    event(&QP_MODIFY, "modify modifing", concat!(r"([Ff]ailed to modify|[Ee]rror modify?ing) (\w+ ){0,2}(QP|qp|DCT)(\[%x\]| %x)? to (IBV_QPS_)?{qp_state=INIT|RTR|RTS}", strerror!())).unless_chatter(),
+    event(&QP_MODIFY, "ibv_", failed_call!("ibv_modify_qp")).unless_chatter(),
+    event(&POST_SEND, "ibv_", failed_call!("ibv_(post_send|wr_complete)")).unless_chatter(),
+    event(&POST_RECV, "ibv_", failed_call!("ibv_post_(srq_)?recv")).unless_chatter(),
+    event(&CONNECT, "rdma_", failed_call!("{step=rdma_(resolve_addr|resolve_route|connect|accept)}")).unless_chatter(),
+    event(&CALL_FAILED, "ibv_ rdma_", failed_call!(r"{call=ibv_(reg_mr\w*|create_(qp|cq|srq|ah)|alloc_pd|poll_cq)|rdma_create_qp}")).unless_chatter(),
     event(&POST_SEND, "Couldn't", r"Couldn't post send"),
     event(&POST_RECV, "Couldn't", r"Couldn't post (recv|receive)"),
     event(&CALL_FAILED, "Couldn't Unable", r"(Couldn't|Unable to) {call=(allocate|register) MR|create (QP|CQ|SRQ)}\b"),
     event(&CALL_FAILED, "libibverbs:", r"libibverbs: Fatal: {call=couldn't allocate device}"),
-    context("libibverbs:", r"libibverbs: Warning: (couldn't (open config directory|load driver)|no userspace device-specific driver)"),
+    context("libibverbs:", r"libibverbs: Warning: (couldn't (open config directory|load driver|stat)|no userspace device-specific driver)"),
 
     // ibv_wc_status_str(), from whoever prints it.
     event(&WC_ERROR, "counter~exceeded", r"{wc_status_text=(transport|RNR) retry counter exceeded}"),
     event(&WC_ERROR, "Request~Flushed", r"{wc_status_text=Work Request Flushed Error}"),
+    event(&WC_ERROR, "access~error protection~error length~error operation~error request~error", r"(?i:complet|status|wr_id|opcode|\bwc\b|\bcqe?\b).{0,400}\b{wc_status_text=(local|remote) (access|protection|length|(QP )?operation|invalid request) error}").unless_chatter(),
+    event(&WC_ERROR, "IBV_WC_", r"\bIBV_WC_{wc_status_name=[A-Z_]+}_ERR\b").unless_chatter(),
 ];
 
 fn call_failed(r: &mut Reading) {
