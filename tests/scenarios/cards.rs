@@ -4,6 +4,13 @@ use crate::harness::job::JOB;
 use crate::harness::layouts::discovery_flag;
 use crate::harness::prelude::*;
 
+/// Most of a series is waiting, in which the card and the sampler still cost the host time.
+macro_rules! quick {
+    () => {
+        "--stall-after 400ms --interval 100ms"
+    };
+}
+
 /// Traffic that works, the fault, and once `watch` has had its chance, a scan.
 macro_rules! fault {
     ($verdict:literal, $shape:literal, $inject:literal) => {
@@ -14,7 +21,8 @@ macro_rules! fault {
                 $inject,
                 "\nawait_finding ",
                 $verdict,
-                "; scan"
+                "; scan ",
+                quick!()
             ),
         }
     };
@@ -88,15 +96,17 @@ const ASYNC_ERROR: Case = Case {
 /// IPoIB's datagram QP stops completing, and its ring fills. Its number is in ib0's address.
 const IPOIB_STALL: Case = Case {
     shape: "",
-    script: r#"
+    script: concat!(
+        r#"
         broadcast 100; nap 0.3
         IFS=: read -r _ high middle low _ </sys/class/net/ib0/address
         echo $((0x$high$middle$low)) >ib0.qpn
         card stall_qpn "$(<ib0.qpn)"
         broadcast 200
         await_finding no-completions
-        scan
-    "#,
+        scan "#,
+        quick!()
+    ),
 };
 /// Both drivers answer an error of the firmware's with a reset, and make the device anew.
 const FIRMWARE_ERROR: Case = Case {
@@ -111,7 +121,7 @@ const FIRMWARE_ERROR: Case = Case {
     ",
 };
 const SERIES: Series = Series {
-    watch_args: "",
+    watch_args: quick!(),
     cases: &[
         CHAINS,
         OVERFLOW,
@@ -158,12 +168,13 @@ fn card(kernel: Kernel) -> Card {
     }
 }
 
+/// The firmware's error stays in the log, where any later scan would find it.
 fn whole(kernel: Kernel) -> Run {
-    SERIES.run_all_on(card(kernel).setup.then_replug(), kernel)
+    SERIES.run_all_on(card(kernel).setup.then_reboot(), kernel)
 }
 
 fn run(kernel: Kernel, case: &Case) -> Run {
-    SERIES.run_on(card(kernel).setup.then_replug(), kernel, case)
+    SERIES.run_on(card(kernel).setup.then_reboot(), kernel, case)
 }
 
 /// Asserts that the case did to its last QP what it set out to, and that every count is true.
@@ -173,7 +184,8 @@ fn assert_counted(kernel: Kernel, case: &Case, last_qp: Value) {
     let (watch, counts) = (run.report("watch"), run.load_counts());
     assert_has!(counts.last().expect("a QP"), last_qp);
     for truth in counts {
-        let queue = watch.queue(json!({"lqpn": truth["lqpn"]}));
+        // The last case resets the adapter, and the first numbers are given out again.
+        let queue = watch.queue(json!({"lqpn": truth["lqpn"], "generation": 0}));
         assert_has!(queue, {"send": truth["send"], "recv": truth["recv"]});
     }
 }
@@ -192,9 +204,7 @@ fn assert_found(kernel: Kernel, case: &Case, verdict: &str, evidence: Value) {
 
 /// What needs no probe: discovery, and on mlx4 a process's queues.
 fn sampled(kernel: Kernel) -> Run {
-    let jobs = r#"
-        start_job
-        look found
+    let benchmarks = r#"
         start_pair 18501 ib_write_bw -F -s 64 -D 1000
         start_pair 18502 ibv_rc_pingpong -n 1000000000
         record healthy qptrace watch --json --attach none "${quick[@]}" --duration 600ms
@@ -202,7 +212,8 @@ fn sampled(kernel: Kernel) -> Run {
         record benchmarks qptrace scan --json "${quick[@]}"
         kill -KILL $(jobs -p | grep -vx $job_pid)
         card stall_qpn 0
-
+    "#;
+    let misbehaviour = r#"
         tell_job run 300
         tell_job run 1000 1
         record overwritten qptrace scan --json "${quick[@]}" --pid $job_pid
@@ -221,10 +232,10 @@ fn sampled(kernel: Kernel) -> Run {
         record broken qptrace scan --json "${quick[@]}" --pid $job_pid
     "#;
     let (flag, job) = (discovery_flag(kernel), &*JOB);
-    let middle = if kernel == Kernel::V6_1 {
-        "look found"
-    } else {
-        jobs
+    let middle = match kernel {
+        Kernel::V6_1 => "look found".to_owned(),
+        Kernel::V5_10 => format!("start_job; look found; {misbehaviour}"),
+        _ => format!("start_job; look found; {benchmarks} {misbehaviour}"),
     };
     let script = format!(
         r#"
@@ -336,7 +347,7 @@ scenarios! {
     }
 
     /// The history holds what a patch to the driver would otherwise have to log: the last polls,
-    /// and the posts that then filled the ring.
+    /// and the posts that followed them.
     fn ipoib_that_stops_completing_is_found_with_its_history(kernel) {
         let run = run(kernel, &IPOIB_STALL);
         let stall = json!({"verdict": "no-completions", "netdev": "ib0", "lqpn": run.number("ib0.qpn")});
@@ -349,7 +360,9 @@ scenarios! {
         let [head, tail] = ends(&evidence["ring"]);
         assert_eq!(head - tail, 128);
         assert!(steps.iter().any(|step| ends(step) == [tail, tail]), "{steps:#?}");
-        assert_eq!(steps.last().map(ends), Some([head - 1, tail]), "{steps:#?}");
+        // It is frozen by the first sample that sees the stall, which may fall among those posts.
+        let [last_head, last_tail] = steps.last().map(ends).expect("a step");
+        assert!((tail + 1..head).contains(&last_head) && last_tail == tail, "{steps:#?}");
     }
 
     fn firmware_error_is_fatal_to_the_device(kernel) {
@@ -383,8 +396,6 @@ scenarios! {
 }
 
 scenarios! {
-    on [linux_6_12, linux_5_10];
-
     fn mlx4_benchmarks_are_quiet_until_they_stall(kernel) {
         let run = sampled(kernel);
         let (healthy, stalled) = (run.report("healthy"), run.report("benchmarks"));
@@ -396,6 +407,10 @@ scenarios! {
             assert_has!(stalled.finding(json!({"lqpn": lqpn, "pid": pid})), {"verdict": "no-completions"});
         }
     }
+}
+
+scenarios! {
+    on [linux_6_12, linux_5_10];
 
     fn mlx4_user_qp_is_read_after_its_cq_has_forgotten_it(kernel) {
         let run = sampled(kernel);

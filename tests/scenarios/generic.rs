@@ -6,7 +6,7 @@ use crate::harness::prelude::*;
 fn on_siw(kernel: Kernel) -> Run {
     let module = kernel.siw_module().expect("siw builds");
     let script = r#"
-        modprobe -a ib_core iw_cm libcrc32c dummy sch_netem
+        modprobe -a ib_uverbs iw_cm libcrc32c dummy sch_netem
         echo 4096 4096 4096 >/proc/sys/net/ipv4/tcp_wmem
         ip link add d0 type dummy && link_up d0
         start_siw() {

@@ -109,11 +109,17 @@ static bool run_firmware(void)
 	return run_hcr(&dialect);
 }
 
-/* A request's opcode and size are in the one before it. */
+/*
+ * A request's opcode and size are in the one before it. After a request that
+ * it refused, the driver links the next one to itself. A real card still has
+ * them from the doorbell, which this one cannot watch.
+ */
 static void fetch_send(const struct qp *qp, struct work_request *request)
 {
 	const u8 *link = send_wqe_at(qp, qp->sq_consumed - 1);
 
+	if (!(BE32(link, 4) & 0x3f))
+		link = send_wqe_at(qp, qp->sq_consumed);
 	request->opcode = BE32(link, 0) & 0x1f;
 	request->size = (BE32(link, 4) & 0x3f) * SEGMENT_SIZE;
 	request->slots = 1;
