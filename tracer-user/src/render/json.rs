@@ -8,7 +8,8 @@ use super::prose;
 use crate::detect::{Decision, Finding, PortSummary, QueueStatus, Summary, Unobserved};
 use crate::explain::Explanation;
 use crate::trace::{
-    Adapter, BootTime, Counts, CqTotal, Latency, Event, Header, Hook, Module, QueueInfo, Ring, UnboundCard, millis,
+    Adapter, BootTime, Counts, CqTotal, Event, Header, Hook, Latency, Module, QueueInfo, Ring,
+    UnboundCard, millis,
 };
 
 const SCHEMA: u32 = 1;
