@@ -110,6 +110,9 @@ static void write_eqe(const struct eq *eq, const struct event *event)
 		eqe->data.comp.cqn = number;
 	else if (event->type == EVENT_COMMAND)
 		eqe->data.cmd.vector = number;
+	else if (event->type == EVENT_CQ_ERROR)
+		eqe->data.cq_err = (struct mlx5_eqe_cq_err){
+			.cqn = number, .syndrome = MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN };
 	else if (event->type == EVENT_PORT)
 		eqe->data.port.port = 1 << 4;
 	else

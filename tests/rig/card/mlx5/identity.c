@@ -10,6 +10,10 @@ MODULE_PARM_DESC(enhanced, "mlx5: offer enhanced IPoIB");
 module_param(ethernet, bool, 0444);
 MODULE_PARM_DESC(ethernet, "mlx5: have an Ethernet port, without RoCE");
 
+static unsigned int guid = 1;
+module_param(guid, uint, 0444);
+MODULE_PARM_DESC(guid, "mlx5: the port's number on the fabric, which is its LID and ends its GUID");
+
 #define CAP(field, value) MLX5_SET(cmd_hca_cap, cap, field, value)
 #define ETH_CAP(field, value) MLX5_SET(per_protocol_networking_offload_caps, cap, field, value)
 #define TABLE_CAP(field, value) \
@@ -24,6 +28,8 @@ static void general_caps(void *cap)
 	CAP(eth_net_offloads, ethernet);
 	CAP(nic_flow_table, enhanced || ethernet);
 	CAP(vport_counters, 1);
+	CAP(out_of_seq_cnt, 1);
+	CAP(retransmission_q_counters, 1);
 	CAP(rc, 1);
 	CAP(ud, 1);
 	CAP(xrc, 1);
@@ -94,6 +100,21 @@ static void query_caps(int type, void *cap)
 	}
 }
 
+static void read_counters(int group, void *set)
+{
+	switch (group) {
+	case MLX5_INFINIBAND_PORT_COUNTERS_GROUP:
+		MLX5_SET(ib_port_cntrs_grp_data_layout, set, port_xmit_wait, waited_ticks);
+		MLX5_SET(ib_port_cntrs_grp_data_layout, set, symbol_error_counter, counted.symbol_errors);
+		MLX5_SET(ib_port_cntrs_grp_data_layout, set, link_downed_counter, counted.link_downs);
+		break;
+	case MLX5_IEEE_802_3_COUNTERS_GROUP:
+		MLX5_SET(eth_802_3_cntrs_grp_data_layout, set, a_pause_mac_ctrl_frames_received_low,
+			 waited_ticks);
+		break;
+	}
+}
+
 static void read_register(u16 id, void *request, void *reg)
 {
 	switch (id) {
@@ -106,9 +127,7 @@ static void read_register(u16 id, void *request, void *reg)
 		MLX5_SET(ptys_reg, reg, ib_proto_oper, 64);
 		break;
 	case MLX5_REG_PPCNT:
-		if (MLX5_GET(ppcnt_reg, request, grp) == MLX5_INFINIBAND_PORT_COUNTERS_GROUP)
-			MLX5_SET(ppcnt_reg, reg, counter_set.ib_port_cntrs_grp_data_layout.port_xmit_wait,
-				 waited_ticks);
+		read_counters(MLX5_GET(ppcnt_reg, request, grp), MLX5_ADDR_OF(ppcnt_reg, reg, counter_set));
 		break;
 	case MLX5_REG_PVLC:
 		MLX5_SET(pvlc_reg, reg, vl_hw_cap, 4);
@@ -123,12 +142,12 @@ static void query_port(void *port)
 	MLX5_SET(hca_vport_context, port, vport_state, port_up ? active : down);
 	MLX5_SET(hca_vport_context, port, port_state, port_up ? active : down);
 	MLX5_SET(hca_vport_context, port, port_physical_state, port_up ? link_up : polling);
-	MLX5_SET(hca_vport_context, port, lid, 1);
+	MLX5_SET(hca_vport_context, port, lid, guid);
 	MLX5_SET(hca_vport_context, port, sm_lid, 1);
 	MLX5_SET(hca_vport_context, port, cap_mask1_field_select, ~0U);
-	MLX5_SET64(hca_vport_context, port, port_guid, GUID(1));
-	MLX5_SET64(hca_vport_context, port, node_guid, GUID(1));
-	MLX5_SET64(hca_vport_context, port, system_image_guid, GUID(1));
+	MLX5_SET64(hca_vport_context, port, port_guid, GUID(guid));
+	MLX5_SET64(hca_vport_context, port, node_guid, GUID(guid));
+	MLX5_SET64(hca_vport_context, port, system_image_guid, GUID(guid));
 }
 
 static void query_ethernet_port(void *port)
@@ -167,7 +186,7 @@ void answer_query(u16 opcode, void *in, void *out)
 	case MLX5_CMD_OP_QUERY_HCA_VPORT_GID:
 		((__be64 *)answer)[0] = cpu_to_be64(0xfe80ULL << 48);
 		((__be64 *)answer)[1] =
-			cpu_to_be64(GUID(MLX5_GET(query_hca_vport_gid_in, in, gid_index) + 1));
+			cpu_to_be64(GUID(MLX5_GET(query_hca_vport_gid_in, in, gid_index) + guid));
 		break;
 	case MLX5_CMD_OP_QUERY_HCA_VPORT_PKEY:
 		if (!MLX5_GET(query_hca_vport_pkey_in, in, pkey_index))
@@ -176,6 +195,11 @@ void answer_query(u16 opcode, void *in, void *out)
 	case MLX5_CMD_OP_QUERY_VPORT_COUNTER:
 		MLX5_SET64(query_vport_counter_out, out, transmitted_ib_unicast.octets, sent_bytes);
 		MLX5_SET64(query_vport_counter_out, out, transmitted_ib_unicast.packets, executed_wqes);
+		break;
+	case MLX5_CMD_OP_QUERY_Q_COUNTER:
+		MLX5_SET(query_q_counter_out, out, out_of_buffer, counted.refused);
+		MLX5_SET(query_q_counter_out, out, rnr_nak_retry_err, counted.rnr_naks);
+		MLX5_SET(query_q_counter_out, out, local_ack_timeout_err, counted.ack_timeouts);
 		break;
 	case MLX5_CMD_OP_QUERY_SPECIAL_CONTEXTS:
 		MLX5_SET(query_special_contexts_out, out, resd_lkey, LOCAL_LKEY);

@@ -47,6 +47,7 @@ int create_cq(void *in)
 	struct cq *cq = new_cq();
 
 	cq->log_size = MLX5_GET(cqc, context, log_cq_size);
+	cq->detects_overrun = !MLX5_GET(cqc, context, oi);
 	cq->eqn = ((u8 *)context)[23]; /* c_eqn, whose name differs between kernels */
 	cq->polled_record = phys_to_virt(MLX5_GET64(cqc, context, dbr_addr));
 	cq->arm_record = cq->polled_record + 1;
