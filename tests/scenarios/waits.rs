@@ -72,6 +72,14 @@ fn kernel_consumers(kernel: Kernel) -> Run {
         load leak 1; qp 0 post 16; settle; qp 0 post 1
         record shared qptrace scan --json
         stop_load
+        start_load cq_size=3 poll_ctx=3
+        load post 8; nap 0.1
+        record overrun qptrace scan --json --stall-after 200ms
+        stop_load
+        start_load cq_size=3 poll_ctx=3
+        load post 2; nap 0.1
+        record roomy qptrace scan --json --stall-after 200ms
+        stop_load
         start_load
         card stall_lid 2; load post 3
         record unanswered qptrace scan --json
@@ -123,6 +131,12 @@ scenarios! {
                 });
             }
         }
+    }
+
+    fn an_overrun_is_not_held_against_a_later_cq_of_the_same_number(kernel) {
+        let run = kernel_consumers(kernel);
+        assert_has!(run.report("overrun").finding(json!({"parent": null})), {"verdict": "cq-overrun", "scope": "node"});
+        run.report("roomy").assert_healthy();
     }
 
     fn a_kernel_consumers_leak_names_its_completion_function_and_drains_nobody(kernel) {

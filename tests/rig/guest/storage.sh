@@ -17,7 +17,6 @@ start_nfs_server() {
   echo "all /run/export $never $options 65534 65534 0" >/proc/net/rpc/nfsd.export/channel
   printf '%s\n' "all 1 \\x00000000 $never /run/export" >/proc/net/rpc/nfsd.fh/channel
   echo "0 $never 0" >/proc/net/rpc/auth.unix.gid/channel
-  echo Y >$nfsd/v4_end_grace
 }
 
 stop_nfs_server() { echo 0 >$nfsd/threads; }
