@@ -158,7 +158,12 @@ pub fn install(packages: &[&str]) -> Result<()> {
 /// Builds `qptrace` and returns its path, unless `QPTRACE_BIN` names one to use as it is.
 pub fn build_qptrace() -> Result<PathBuf> {
     if let Some(path) = env::var_os("QPTRACE_BIN") {
-        return fs::canonicalize(path).context("cannot find the file that QPTRACE_BIN names");
+        let path = fs::canonicalize(path).context("cannot find the file that QPTRACE_BIN names")?;
+        anyhow::ensure!(
+            path.ends_with("qptrace"),
+            "a guest finds QPTRACE_BIN only if it is named qptrace"
+        );
+        return Ok(path);
     }
     // Naming a test gives the dependencies the features of `cargo test`, so the two share one build.
     cargo()
