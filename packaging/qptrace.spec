@@ -31,6 +31,8 @@ if [ -d /run/systemd/system ]; then
   systemctl daemon-reload || :
   if [ "$1" != 0 ]; then systemctl try-restart qptrace.service || :; fi
 fi
+# Left there, it would raise QptraceNotSampling for ever.
+if [ "$1" = 0 ]; then rm -f /var/lib/prometheus/node-exporter/qptrace.prom; fi
 
 %files
 %defattr(-,root,root,-)

@@ -2,10 +2,14 @@
 groups:
   - name: qptrace
     rules:
-      # A watch that has ended leaves its last findings in the file; they are no longer news.
+      # These two go by a finding's own age, and not by "for": a scrape that lands in a short stall
+      # is seen until the next. A watch that has ended leaves findings that are no longer news.
       - alert: RdmaNodeFault
         expr: |
-          qptrace_ongoing_findings{severity="error", scope="node"} > 0
+          (
+            qptrace_ongoing_finding_age_seconds{severity="error", scope="node"} >= 30
+            or qptrace_ongoing_finding_age_seconds{verdict=~"device-fatal|pci-probe-failed"}
+          )
           and on (instance) qptrace_running == 1
         labels:
           severity: critical
@@ -15,14 +19,40 @@ groups:
 
       - alert: RdmaQueueStuck
         expr: |
-          sum without (severity) (qptrace_ongoing_findings{scope=~"peer|unknown"}) > 0
+          max without (severity) (qptrace_ongoing_finding_age_seconds{scope=~"peer|unknown"}) >= 60
           and on (instance) qptrace_running == 1
-        for: 1m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} {{ $labels.device }}: {{ $labels.verdict }}"
           description: The cause may be a peer or the path. Give the traces of all such nodes to "qptrace report".
+
+      # The watchdog resets a dead queue every few seconds, so none of its stalls grows old.
+      - alert: RdmaNodeKeepsStalling
+        expr: |
+          increase(qptrace_stalled_seconds_total{scope="node"}[5m]) >= 60
+          and increase(qptrace_stalls_total{scope="node"}[5m]) >= 3
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.device }}: stalled for a minute of the last five"
+          description: The fault is on this node. Run "qptrace report /var/log/qptrace" there.
+
+      - alert: RdmaStallsRecur
+        expr: increase(qptrace_stalls_total{scope!="job"}[1h]) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.device }}: repeated stalls of scope {{ $labels.scope }}"
+          description: Run "qptrace report /var/log/qptrace" there, for the list of incidents.
+
+      - alert: RdmaLinkFlapping
+        expr: increase(qptrace_port_outages_total[1h]) >= 2
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }}: the link keeps going down"
+          description: Check the cable and the switch's port.
 
       # These may be over between two scrapes.
       - alert: RdmaTroubleSeen

@@ -181,10 +181,7 @@ scenarios! {
     fn the_services_command_records_by_host_and_time_and_attaches_nothing(kernel) {
         let run = MLX5.run(kernel, &format!(r#"
             start_load
-            command=$(sed -n 's/^ExecStart=//p' "$WORKSPACE/packaging/qptrace.service")
-            LOGS_DIRECTORY=logs bash -c "exec $command" >watch.out 2>watch.err &
-            watch_pid=$!
-            await 30 holds watch.err watching
+            start_service
             footprint >footprint
             {STALL}
             await 10 holds watch.out 'no completions'
@@ -194,7 +191,8 @@ scenarios! {
         assert_has!(replay.only_finding(), {"verdict": "no-completions"});
         let [host, started] = ["host", "started"].map(|name| replay.summary[name].as_str().expect("text"));
         let started = started.replace(['-', ':', '.'], "");
-        assert_eq!(files_in(&run, "logs"), [format!("logs/qptrace-{host}-{started}.jsonl.zst")]);
+        assert_eq!(files_in(&run, "logs"), ["index", "jsonl.zst"].map(|end| format!("logs/qptrace-{host}-{started}.{end}")));
+        assert!(run.text("metrics/qptrace.prom").contains("qptrace_stalls_total"));
         assert!(!["kprobe", "link"].iter().any(|kind| run.text("footprint").contains(kind)));
     }
 }

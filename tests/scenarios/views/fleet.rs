@@ -28,8 +28,35 @@ fn guest(kernel: Kernel, host: &str, stalls_after: u32) -> Run {
     )
 }
 
+/// The peer itself, which loses its interrupts after all of those have stalled.
+fn server(kernel: Kernel) -> Run {
+    FRESH_BOOT.run(
+        kernel,
+        "
+        hostname oss07
+        start_mlx5 guid=7
+        date -s @1799999995 >/dev/null
+        start_watch --attach none
+        until ((EPOCHSECONDS >= 1800000005)); do nap 0.1; done
+        card drop_irq 1
+        broadcast 3
+        await_finding missed-interrupt
+        stop_watch
+        ",
+    )
+}
+
 scenarios! {
     on [linux_6_12];
+
+    fn the_peer_whose_own_fault_explains_the_others_leads_and_is_called_by_name(kernel) {
+        let runs = [guest(kernel, "node-b", 0), guest(kernel, "node-c", 2), server(kernel)];
+        let traces = runs.each_ref().map(|run| run.dir.join("watch.jsonl").display().to_string());
+        let text = printed(&runs[0], &[&["report"], &traces.each_ref().map(String::as_str)[..]].concat());
+        let answer = "oss07: its own fault (missed-interrupt, scope node). node-b and node-c wait on it.\n";
+        assert!(text.starts_with(answer), "{text}");
+        assert_says(&text, &["node-b stopped first", "lead to oss07 (fe80::2:c903:0:7)", "SEVERITY  SCOPE"]);
+    }
 
     fn a_merge_names_the_guest_that_stalled_first_and_the_shared_peer(kernel) {
         let runs = [("node-a", 4), ("node-b", 0), ("node-c", 2)].map(|(host, delay)| guest(kernel, host, delay));

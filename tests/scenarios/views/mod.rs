@@ -5,6 +5,7 @@
 mod browser;
 mod exports;
 mod fleet;
+mod history;
 mod metrics;
 mod page;
 mod top;

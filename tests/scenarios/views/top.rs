@@ -21,6 +21,8 @@ fn driven(kernel: Kernel) -> Run {
         await_screen evidence 'Verdict'
         press End
         await_screen recorder '(post|poll) +[0-9]'
+        press '?'
+        await_screen help 'Ctrl-L +redraw'
         press Enter s
         await_screen sorted 'sort: fill'
         press / q p l o Enter
@@ -75,7 +77,7 @@ scenarios! {
         let row = first_row(&run, "stalled");
         assert_says(&row, &[&format!("lqpn {} qpload stalled ", run.load_qpn(1)), " 20% ", "▇"]);
         assert!(first_row(&run, "sorted").contains("stalled"));
-        assert_says(&run.text("stalled.screen"), &["1 stalled", "no completions for", "q quit"]);
+        assert_says(&run.text("stalled.screen"), &["1 stalled", "no completions for", "mlx5_0/1 ACTIVE, 100 Gb/s (4X", "? help  q quit"]);
     }
 
     fn enter_shows_the_evidence_and_the_history(kernel) {
@@ -100,6 +102,12 @@ scenarios! {
             assert_says(&screen, &["1 finding", "ended with 1"]);
             assert!(!screen.contains("q quit"), "{screen}");
         }
+    }
+
+    fn the_closing_table_fits_80_columns(kernel) {
+        let screen = driven(kernel).text("quit.screen");
+        let mut rows = screen.lines().skip_while(|line| !line.starts_with("QUEUE")).skip(1).take_while(|line| !line.is_empty());
+        assert!(rows.clone().count() >= 4 && rows.all(|row| row.contains("mlx5_0")), "{screen}");
     }
 
     fn no_color_and_the_c_locale_get_plain_text(kernel) {

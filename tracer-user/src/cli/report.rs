@@ -1,26 +1,33 @@
-//! `qptrace report`: replay or export saved traces.
+//! `qptrace report`: list, replay, cut or export saved traces.
+
+mod choice;
+mod inputs;
+mod output;
+mod ticket;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
+use self::choice::Choice;
+use self::inputs::Inputs;
+use self::output::{Format, Style, Vacancy};
+pub use self::ticket::Ticket;
 use super::progress::Progress;
 use super::results::Results;
-use super::{Quiet, Status, say, warn};
-use crate::fleet::{Fleet, Unreadable};
-use crate::redact::Redactor;
-use crate::render::csv::Csv;
-use crate::render::html::Html;
+use super::{Blind, Quiet, Status, say, warn};
+use crate::fleet::{Digest, Fleet, History, Unreadable};
+use crate::render::history;
 use crate::render::names::counted;
-use crate::render::perfetto::Perfetto;
-use crate::render::report::{Json, Text};
-use crate::render::view::{Replayed, View};
+use crate::render::report::Silent;
+use crate::render::view::Replayed;
 use crate::session::replay::Player;
-use crate::trace::OutputPath;
-use crate::trace::reader::{NoTrace, Reader};
-use crate::trace::runs::Found;
+use crate::trace::reader::Extent;
+use crate::trace::runs::{Run, Selection};
+
+/// A larger run is told after the list only if that is asked for, as it takes seconds to replay.
+const TOLD_UNASKED: u64 = 2 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,10 +35,13 @@ pub struct Args {
     /// also the log of its crash
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
+    /// Print only the dated list of incidents
+    #[arg(long, conflicts_with_all = ["format", "crash_log"])]
+    list: bool,
     /// What to write [default: what the name after -o ends in, or else text]
     #[arg(long, conflicts_with = "json")]
     format: Option<Format>,
-    /// Write to this file, which only its owner can read, and not to standard output
+    /// Write to this file, which only its owner can read; a name in .jsonl.zst cuts the selection out as a trace
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Overwrite that file if it exists, unless it is a trace or an input
@@ -44,39 +54,32 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     crash_log: Option<PathBuf>,
     #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
     results: Results,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Html,
-    Csv,
-    Perfetto,
-}
-
 impl Args {
-    fn format(&self) -> Format {
-        let suffix = self
-            .output
-            .as_ref()
-            .and_then(|path| Some(path.extension()?.to_str()?.to_lowercase()));
-        self.format.unwrap_or(match suffix.as_deref() {
-            Some("html" | "htm") => Format::Html,
-            Some("csv") => Format::Csv,
-            Some("pftrace" | "perfetto-trace") => Format::Perfetto,
-            _ => Format::Text,
-        })
+    fn file(&self) -> Option<&Path> {
+        (self.output.as_deref()).filter(|path| *path != Path::new("-"))
     }
 
-    fn view<'a>(&self, out: &'a mut dyn Write, is_fleet: bool) -> Box<dyn View + 'a> {
-        match self.format() {
-            _ if self.results.json => Box::new(Json(out)),
-            Format::Text => Box::new(Text::new(out, self.results.all, is_fleet)),
-            Format::Html => Box::new(Html::new(out, self.redact)),
-            Format::Csv => Box::new(Csv::new(out)),
-            Format::Perfetto => Box::new(Perfetto::new(out)),
-        }
+    fn format(&self) -> Result<Format> {
+        let format = match (self.format, self.file()) {
+            _ if self.results.json => Format::Json,
+            (Some(format), _) => format,
+            (None, Some(path)) => Format::of_name(path)?.unwrap_or(Format::Text),
+            (None, None) => Format::Text,
+        };
+        ensure!(
+            !self.list || matches!(format, Format::Text | Format::Json),
+            "--list writes text or --json, and the name after -o asks for something else"
+        );
+        ensure!(
+            !(format == Format::Perfetto && self.file().is_none() && io::stdout().is_terminal()),
+            "a Perfetto trace is binary; name a file for it, as in -o stall.pftrace"
+        );
+        Ok(format)
     }
 
     fn status(&self, run: &Replayed) -> Status {
@@ -89,165 +92,271 @@ impl Args {
     }
 }
 
-struct Inputs {
-    found: Found,
-    crash_log: Option<PathBuf>,
-    is_crash_log_guessed: bool,
-}
-
-impl Inputs {
-    fn sort(args: &Args) -> Result<Self> {
-        let mut found = Found::at(&args.files);
-        // A file that is named like a trace and is none is damaged.
-        let may_be_log = |(path, error): &(PathBuf, anyhow::Error)| {
-            error.downcast_ref() == Some(&NoTrace::NotJson)
-                && path.is_file()
-                && (path.file_name()).is_some_and(|name| !name.to_string_lossy().contains(".jsonl"))
-        };
-        let logs = found
-            .unreadable
-            .iter()
-            .filter(|file| may_be_log(file))
-            .count();
-        let is_crash_log_guessed = (logs, found.runs.len(), &args.crash_log) == (1, 1, &None);
-        let guessed = (found.unreadable)
-            .extract_if(.., |file| is_crash_log_guessed && may_be_log(file))
-            .next();
-        let crash_log = args.crash_log.clone().or(guessed.map(|(path, _)| path));
-        if found.runs.is_empty() {
-            let say =
-                |(path, error): &(PathBuf, _)| format!("cannot read {}: {error:#}", path.display());
-            bail!(
-                "{}",
-                Vec::from_iter(found.unreadable.iter().map(say)).join("; ")
-            );
-        }
-        ensure!(
-            crash_log.is_none() || found.runs.len() == 1,
-            "--crash-log belongs to one trace, and these are {}",
-            found.runs.len()
-        );
-        Ok(Self {
-            found,
-            crash_log,
-            is_crash_log_guessed,
-        })
-    }
-
-    fn is_fleet(&self) -> bool {
-        self.found.runs.len() + self.found.unreadable.len() > 1
-    }
-
-    /// The files that will be read.
-    fn paths(&self) -> impl Iterator<Item = &Path> {
-        let pieces = self.found.runs.iter().flat_map(|run| &run.pieces);
-        (pieces.map(|piece| piece.path.as_path())).chain(self.crash_log.as_deref())
-    }
-
-    fn all_paths(&self) -> impl Iterator<Item = &Path> {
-        let unreadable = self.found.unreadable.iter().map(|(path, _)| path.as_path());
-        self.paths().chain(unreadable)
-    }
-
-    /// One node's messages may name another node.
-    fn redactor(&self) -> Redactor {
-        let mut redactor = Redactor::default();
-        (self.found.runs.iter()).for_each(|run| redactor.learn_host(&run.header.host));
-        self.all_paths().for_each(|path| redactor.learn_file(path));
-        redactor
-    }
-}
-
-fn output(args: &Args, inputs: &Inputs, progress: &Progress) -> Result<Box<dyn Write>> {
-    let Some(path) = args.output.as_ref().filter(|path| *path != Path::new("-")) else {
-        let is_terminal = io::stdout().is_terminal();
-        ensure!(
-            !(is_terminal && args.format() == Format::Perfetto),
-            "a Perfetto trace is binary; name a file for it, as in -o stall.pftrace"
-        );
-        let out = Quiet(io::stdout().lock());
-        return Ok(match is_terminal {
-            true => Box::new(progress.around(out)),
-            false => Box::new(out),
-        });
-    };
-    let cannot_create = || format!("cannot create {}", path.display());
-    let place = OutputPath::resolve(path).with_context(cannot_create)?;
-    if let Some(old) = place.file() {
-        let is_old = |input: &Path| {
-            (input.metadata())
-                .is_ok_and(|input| (input.dev(), input.ino()) == (old.dev(), old.ino()))
-        };
-        ensure!(
-            Reader::open(path).is_err() && !inputs.all_paths().any(is_old),
-            "-o would overwrite {}, which is a trace or an input; name another file",
-            path.display()
-        );
-    }
-    // `mktemp` leaves an empty file, in which there is nothing to lose.
-    let overwrite = args.force || place.file().is_some_and(|old| old.len() == 0);
-    let file = place.create(overwrite).with_context(cannot_create)?;
-    Ok(Box::new(Quiet(file)))
-}
-
 pub fn run(args: Args) -> Result<Status> {
-    let inputs = Inputs::sort(&args)?;
+    let format = args.format()?;
+    let inputs = Inputs::sort(&args.files, args.crash_log.clone())?;
+    ensure!(
+        format != Format::Trace || inputs.crash_log.is_none(),
+        "a trace cannot hold the log of a crash; give that file beside it, or write a page with -o ticket.html"
+    );
     let progress = Progress::of_files(inputs.paths());
-    let mut out = BufWriter::new(output(&args, &inputs, &progress)?);
-    let mut view = args.view(&mut out, inputs.is_fleet());
-    let statuses = write(&args, inputs, &progress, view.as_mut());
-    drop(view);
-    let flushed = statuses.and_then(|statuses| Ok(out.flush().map(|()| statuses)?));
-    Ok(Status::gravest(flushed.context("cannot write the report")?))
+    let mut report = Report {
+        player: Player {
+            redactor: args.redact.then(|| inputs.redactor()),
+            track: &|file| Box::new(progress.around(file)),
+            warn: &|warning| {
+                progress.erase();
+                warn(warning);
+            },
+        },
+        input_paths: inputs.all_paths().map(Path::to_owned).collect(),
+        args: &args,
+        format,
+        progress: &progress,
+        unreadable: Vec::new(),
+        statuses: Vec::new(),
+    };
+    report.tell_of_inputs(&inputs);
+    let made = report.make(inputs);
+    progress.erase();
+    made.map(|()| Status::gravest(report.statuses))
 }
 
-fn write(
-    args: &Args,
-    inputs: Inputs,
-    progress: &Progress,
-    view: &mut dyn View,
-) -> Result<Vec<Status>> {
-    let mut player = Player {
-        view,
-        redactor: args.redact.then(|| inputs.redactor()),
-        track: &|file| Box::new(progress.around(file)),
-        warn: &|warning| {
-            progress.erase();
-            warn(warning);
-        },
-    };
-    if let Some(log) = (inputs.crash_log.as_ref()).filter(|_| inputs.is_crash_log_guessed) {
-        let name = player.shown(log.display().to_string());
-        say(&format!(
-            "{name} is no trace; reading it as the kernel's log of the same boot"
-        ));
+struct Report<'a> {
+    args: &'a Args,
+    format: Format,
+    player: Player<'a>,
+    progress: &'a Progress,
+    input_paths: Vec<PathBuf>,
+    unreadable: Vec<Unreadable>,
+    statuses: Vec<Status>,
+}
+
+impl Report<'_> {
+    fn tell_of_inputs(&mut self, inputs: &Inputs) {
+        if let Some(log) = (inputs.crash_log.as_ref()).filter(|_| inputs.is_crash_log_guessed) {
+            let name = self.player.shown(log.display().to_string());
+            say(&format!(
+                "{name} is no trace; reading it as the kernel's log of the same boot"
+            ));
+        }
+        if let [first, ..] = &inputs.found.strays[..] {
+            let count = counted(inputs.found.strays.len(), "other file");
+            let example = (!self.args.redact).then(|| format!(", such as {}", first.display()));
+            say(&format!(
+                "passing over {count} beside the traces{}",
+                example.unwrap_or_default()
+            ));
+        }
+        for (path, error) in &inputs.found.unreadable {
+            let file = self.player.shown(path.display().to_string());
+            let reason = format!("{error:#}");
+            warn(&format!("cannot read {file}: {reason}"));
+            self.statuses.push(Status::BadInput);
+            self.unreadable.push(Unreadable { file, reason });
+        }
     }
-    if let [first, ..] = &inputs.found.strays[..] {
-        let count = counted(inputs.found.strays.len(), "other file");
-        let example = (!args.redact).then(|| format!(", such as {}", first.display()));
-        say(&format!(
-            "passing over {count} beside the traces{}",
-            example.unwrap_or_default()
-        ));
+
+    fn make(&mut self, inputs: Inputs) -> Result<()> {
+        let (args, indexes) = (self.args, inputs.indexes());
+        let leads_with_list = args.list
+            || (inputs.is_history() && matches!(self.format, Format::Text | Format::Html));
+        let mut runs = inputs.found.runs;
+        let survey = || self.survey(&runs, &indexes);
+        let mut history = (leads_with_list || args.choice.incident.is_some())
+            .then(survey)
+            .transpose()?;
+        let selection = args.choice.selection(history.as_ref())?;
+        if let Some(history) = &mut history {
+            if args.list {
+                choice::check_devices(&selection, history, &runs)?;
+            }
+            history.narrow(args.choice.incident, &selection);
+        }
+        for (run, index) in runs.iter_mut().zip(&indexes) {
+            run.extent = index.as_ref().and_then(|index| extent(index, &selection));
+        }
+        let runs = self.choose(runs, &selection, history.as_ref());
+        let mut history = history.filter(|_| leads_with_list);
+        for digest in history.iter_mut().flat_map(|history| &mut history.runs) {
+            self.player.redact(digest);
+        }
+        if runs.is_empty() && (history.is_none() || self.format == Format::Html) {
+            let nothing =
+                anyhow!("these traces hold nothing of that time; --list shows what they cover");
+            return Err(Blind(nothing).into());
+        }
+        if self.format == Format::Trace {
+            return self.cut(runs);
+        }
+        let mut out = self.output(args.file())?;
+        let written = match &history {
+            Some(history) if self.format != Format::Html => {
+                self.list(&mut out, history, runs, &selection)
+            }
+            history => self.play(
+                &mut out,
+                runs,
+                history.as_ref(),
+                inputs.crash_log.as_deref(),
+            ),
+        };
+        written
+            .and_then(|()| Ok(out.flush()?))
+            .context("cannot write the report")
     }
-    let is_fleet = inputs.is_fleet();
-    let (mut statuses, mut nodes, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
-    for (path, error) in &inputs.found.unreadable {
-        let (file, reason) = (
-            player.shown(path.display().to_string()),
-            format!("{error:#}"),
+
+    /// A run with no index is replayed for its digest.
+    fn survey(&self, runs: &[Run], indexes: &[Option<Digest>]) -> Result<History> {
+        let mut player = Player {
+            redactor: None,
+            warn: &|_| {},
+            ..self.player
+        };
+        let digests = runs.iter().zip(indexes).map(|(run, index)| {
+            if let Some(index) = index {
+                return Ok(index.clone());
+            }
+            let run = run
+                .again()
+                .context("a pipe has no list of incidents; save the trace in a file")?;
+            Ok(player.play(&mut Silent, 0, run, None)?.digest)
+        });
+        Ok(History::new(digests.collect::<Result<_>>()?))
+    }
+
+    /// The runs to replay, cut down to the selection.
+    fn choose(&self, runs: Vec<Run>, selection: &Selection, history: Option<&History>) -> Vec<Run> {
+        let is_listed = self.format == Format::Text && history.is_some();
+        let only: Option<Vec<_>> = match history {
+            _ if self.args.list => Some(Vec::new()),
+            // The other nodes of a fleet show who was well.
+            Some(history) if self.args.choice.incident.is_some() => (history.incidents.first())
+                .filter(|_| history.hosts().len() == 1)
+                .map(|incident| incident.runs().collect()),
+            Some(history) if is_listed && selection.is_all() && !self.args.results.all => {
+                let gravest = history.gravest().map(|incident| incident.runs().collect());
+                let told: Vec<_> = gravest.unwrap_or(vec![runs.len() - 1]);
+                let pieces = told.iter().flat_map(|run| &runs[*run].pieces);
+                let size: u64 = pieces
+                    .flat_map(|piece| piece.path.metadata())
+                    .map(|file| file.len())
+                    .sum();
+                Some(if size <= TOLD_UNASKED {
+                    told
+                } else {
+                    Vec::new()
+                })
+            }
+            _ => None,
+        };
+        let is_chosen =
+            |(index, _): &(usize, Run)| only.as_ref().is_none_or(|only| only.contains(index));
+        let chosen = runs.into_iter().enumerate().filter(is_chosen);
+        chosen
+            .filter_map(|(_, run)| run.select(selection))
+            .collect()
+    }
+
+    fn vacancy(&self, path: &Path) -> Result<Vacancy> {
+        let inputs = self.input_paths.iter().map(PathBuf::as_path);
+        Vacancy::at(path, self.args.force, inputs)
+    }
+
+    fn output(&self, path: Option<&Path>) -> Result<BufWriter<Box<dyn Write>>> {
+        let stdout = || Quiet(io::stdout().lock());
+        Ok(BufWriter::new(match path {
+            Some(path) => Box::new(Quiet(self.vacancy(path)?.create()?)),
+            None if io::stdout().is_terminal() => Box::new(self.progress.around(stdout())),
+            None => Box::new(stdout()),
+        }))
+    }
+
+    fn list(
+        &mut self,
+        mut out: &mut dyn Write,
+        history: &History,
+        runs: Vec<Run>,
+        selection: &Selection,
+    ) -> Result<()> {
+        // Where a selection is replayed, that tells more exactly what it holds.
+        if selection.is_all() || runs.is_empty() {
+            let (has_found, covers) = (
+                |scope| history.has_found(scope),
+                |scope| history.covers(scope),
+            );
+            (self.statuses).push(self.args.results.status_by(has_found, covers));
+        }
+        if self.format == Format::Json {
+            return Ok(history::json(&mut out, history)?);
+        }
+        history::text(&mut out, history)?;
+        let is_told = !runs.is_empty();
+        if is_told {
+            writeln!(out)?;
+            out.flush()?;
+            self.play(out, runs, Some(history), None)?;
+        }
+        if self.args.choice.incident.is_none() && !(is_told && history.incidents.is_empty()) {
+            writeln!(out, "\n{}", history::hint(history))?;
+        }
+        Ok(())
+    }
+
+    fn play(
+        &mut self,
+        out: &mut dyn Write,
+        runs: Vec<Run>,
+        history: Option<&History>,
+        crash_log: Option<&Path>,
+    ) -> Result<()> {
+        let is_fleet = history.is_none() && runs.len() + self.unreadable.len() > 1;
+        let style = Style {
+            format: self.format,
+            path: self.args.file(),
+            all_rows: self.args.results.all,
+            is_fleet,
+            is_redacted: self.args.redact,
+            history,
+        };
+        let (mut view, mut nodes) = (style.view(out)?, Vec::new());
+        for (index, run) in runs.into_iter().enumerate() {
+            let replayed = self.player.play(view.as_mut(), index, run, crash_log)?;
+            self.statuses.push(self.args.status(&replayed));
+            nodes.push(replayed.node);
+        }
+        self.progress.erase();
+        let fleet = is_fleet.then(|| Fleet::new(nodes, std::mem::take(&mut self.unreadable)));
+        Ok(view.finish(fleet.as_ref())?)
+    }
+
+    /// A trace is of one run, so each gets a file.
+    fn cut(&mut self, runs: Vec<Run>) -> Result<()> {
+        ensure!(
+            self.args.file().is_some() || runs.len() == 1,
+            "standard output takes one run, and the selection has {}; give -o a file",
+            runs.len()
         );
-        warn(&format!("cannot read {file}: {reason}"));
-        statuses.push(Status::BadInput);
-        unreadable.push(Unreadable { file, reason });
+        let name = |number| self.args.file().map(|path| output::numbered(path, number));
+        let paths: Vec<_> = (1..=runs.len()).map(name).collect();
+        for path in paths.iter().flatten() {
+            self.vacancy(path)?;
+        }
+        for (run, path) in runs.into_iter().zip(paths) {
+            let mut out = self.output(path.as_deref())?;
+            let written = self.play(&mut out, vec![run], None, None);
+            (written.and_then(|()| Ok(out.flush()?))).context("cannot write the trace")?;
+            path.inspect(|path| say(&format!("saved the trace as {}", path.display())));
+        }
+        Ok(())
     }
-    for (index, run) in inputs.found.runs.into_iter().enumerate() {
-        let replayed = player.play(index, run, inputs.crash_log.as_deref())?;
-        statuses.push(args.status(&replayed));
-        nodes.push(replayed.node);
-    }
-    progress.erase();
-    let fleet = is_fleet.then(|| Fleet::new(nodes, unreadable));
-    player.view.finish(fleet.as_ref())?;
-    Ok(statuses)
+}
+
+/// The trace of a run that has not ended cleanly may reach further than its index.
+fn extent(index: &Digest, selection: &Selection) -> Option<Extent> {
+    let is_reached = selection.since.is_some_and(|since| since <= index.span().1);
+    (index.ended_cleanly || is_reached).then_some(Extent {
+        wall_offset_ns: Some(index.wall_offset_ns),
+        last_pass: Some(index.last_pass),
+    })
 }

@@ -25,12 +25,24 @@ impl Results {
     }
 
     pub fn status(&self, summary: &Summary) -> Status {
-        if summary.scopes.iter().any(|scope| self.counts(*scope)) {
-            Status::Findings
-        } else if Scope::VARIANTS
+        self.status_by(
+            |scope| summary.scopes.contains(&scope),
+            |scope| summary.covers(scope),
+        )
+    }
+
+    pub fn status_by(
+        &self,
+        has_found: impl Fn(Scope) -> bool,
+        covers: impl Fn(Scope) -> bool,
+    ) -> Status {
+        let mut scopes = Scope::VARIANTS
             .iter()
-            .all(|scope| !self.counts(*scope) || summary.covers(*scope))
-        {
+            .copied()
+            .filter(|scope| self.counts(*scope));
+        if scopes.clone().any(has_found) {
+            Status::Findings
+        } else if scopes.all(covers) {
             Status::Clean
         } else {
             Status::Unobserved

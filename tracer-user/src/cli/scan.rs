@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
+use super::report::Ticket;
 use super::results::Results;
 use super::{Status, vmcore};
 use crate::session::{Options, Update};
@@ -22,6 +23,9 @@ pub struct Args {
     /// Also report watchdog timeouts and fatal errors of the last D that are over; 0 is none
     #[arg(long, value_name = "D", default_value = "10m", value_parser = arguments::duration)]
     recent: Duration,
+    /// In what -o saves, replace names and addresses with aliases
+    #[arg(long, requires = "output")]
+    redact: bool,
     #[command(flatten)]
     results: Results,
     #[command(flatten)]
@@ -31,17 +35,30 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    let destination = args.recording.destination();
+    let mut destination = args.recording.destination();
+    let ticket = Ticket::in_place_of(&mut destination, args.redact)?;
+    let is_named = ticket.is_none();
     let mut options = args.sampling.options(&Probing::NONE, destination.is_some());
     options.settings.recent_ms = Some(millis(args.recent));
-    if let Some(path) = &args.vmcore {
-        return vmcore::scan(path, options, destination, &args.results);
-    }
-    super::check_node()?;
-    live::block_on(scan(args, options, destination))
+    let status = match &args.vmcore {
+        Some(path) => vmcore::scan(path, options, destination, is_named, &args.results)?,
+        None => {
+            super::check_node()?;
+            live::block_on(scan(args, options, destination, is_named))?
+        }
+    };
+    Ok(Status::gravest(
+        ticket.map(Ticket::write).into_iter().chain([status]),
+    ))
 }
 
-async fn scan(args: Args, options: Options, destination: Option<Destination>) -> Result<Status> {
+/// `is_named` tells whether the user named the trace, and so is told what became of it.
+async fn scan(
+    args: Args,
+    options: Options,
+    destination: Option<Destination>,
+    is_named: bool,
+) -> Result<Status> {
     let mut live = Live::new(args.results)?;
     let present = sysfs::rdma_devices();
     match preflight::check_devices(&args.sampling.devices, &present) {
@@ -62,5 +79,7 @@ async fn scan(args: Args, options: Options, destination: Option<Destination>) ->
         () = session.wishes_to_end() => {}
         () = live.interrupts.next() => {}
     }
-    live.conclude(session.finish(None).await?).await
+    let mut ended = session.finish(None).await?;
+    (ended.trace.take_if(|_| !is_named)).map(|trace| trace.finish());
+    live.conclude(ended).await
 }

@@ -38,6 +38,13 @@ pub fn run(args: Args) -> Result<Status> {
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
         "top needs a terminal; over ssh, add -t, and in a script, use \"qptrace watch\" or \"qptrace scan\""
     );
+    ensure!(
+        !args
+            .recording
+            .destination()
+            .is_some_and(|to| to.is_stdout()),
+        "top draws on standard output; give -o a file or a directory"
+    );
     super::check_node()?;
     live::block_on(top(args))
 }

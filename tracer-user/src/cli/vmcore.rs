@@ -11,7 +11,7 @@ use super::results::Results;
 use super::{Blind, Quiet, Status, say, warn};
 use crate::explain::{Explainer, Explanation};
 use crate::render::story::Story;
-use crate::render::{json, text};
+use crate::render::{json, table, text};
 use crate::session::{self, Options, dump::Scanned};
 use crate::target::Target;
 use crate::target::dump::{self, Dump};
@@ -35,10 +35,11 @@ pub fn scan(
     path: &Path,
     options: Options,
     destination: Option<Destination>,
+    is_named: bool,
     results: &Results,
 ) -> Result<Status> {
     let dump = open(path)?;
-    let log = session::dump::explain_log(&dump);
+    let mut log = session::dump::explain_log(&dump);
     let mut out = BufWriter::new(Quiet(io::stdout().lock()));
     let target = match session::dump::open(dump) {
         Ok(target) => target,
@@ -60,9 +61,12 @@ pub fn scan(
     scanned.warnings.iter().for_each(|warning| warn(warning));
     if let Some(saved) = scanned.ended.trace.take().map(|trace| trace.finish()) {
         saved.warnings.iter().for_each(|warning| warn(warning));
-        for path in &saved.paths {
+        for path in saved.paths.iter().filter(|_| is_named) {
             say(&format!("saved the trace as {}", path.display()));
         }
+    }
+    if let Some(log) = &mut log {
+        session::replay::LogClock::default().give_wall_times(log, scanned.ended.detector.header());
     }
     let told = tell(&mut out, &scanned, log.as_ref(), results);
     told.and_then(|()| out.flush())
@@ -84,7 +88,7 @@ fn tell(
         return json::summary(out, &summary, log);
     }
     Story::default().tell(out, header, ended.detector.now(), news)?;
-    text::summary(out, &summary, results.all)?;
+    text::summary(out, &summary, results.all, table::terminal_width())?;
     text::kernel_log(out, log)
 }
 

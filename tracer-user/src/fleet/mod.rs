@@ -1,6 +1,9 @@
 //! Many nodes' runs on one clock: their incidents, and in the gravest of those, which node stopped
 //! first and what the stalled queues share.
 
+mod blame;
+mod digest;
+mod history;
 mod node;
 
 use std::cmp::Reverse;
@@ -9,6 +12,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+pub use self::blame::Culprit;
+pub use self::digest::{Chronicle, Digest, Entry};
+pub use self::history::{History, Listed};
 pub use self::node::*;
 
 pub struct Fleet {
@@ -51,6 +57,8 @@ pub enum Doubt {
 
 pub struct Peer<'a> {
     pub address: &'a str,
+    /// The host that has this address, if its trace is here.
+    pub host: Option<&'a str>,
     pub hosts: BTreeSet<&'a str>,
     pub queues: usize,
 }
@@ -122,11 +130,13 @@ impl Fleet {
         (self.nodes.iter()).filter_map(|node| Some((node, self.episodes(node).next()?)))
     }
 
-    /// Each run's [`Node::index`], in the order in which to tell them: the gravest, then the rest.
+    /// Each run's [`Node::index`], in the order in which to tell them: that whose fault explains most,
+    /// the gravest, then the rest.
     pub fn reading_order(&self) -> Vec<usize> {
         let gravest = self.incidents.first().map(|lead| lead.gravest_index);
         let mut order: Vec<_> = self.nodes.iter().map(|node| node.index).collect();
-        order.sort_by_key(|index| Some(*index) != gravest);
+        let culprit = self.culprits().first().map(|culprit| culprit.node.index);
+        order.sort_by_key(|index| (Some(*index) != culprit, Some(*index) != gravest));
         order
     }
 
@@ -178,6 +188,7 @@ impl Fleet {
             let Some(address) = address else { continue };
             let peer = peers.entry(address).or_insert_with(|| Peer {
                 address,
+                host: self.host_of(address),
                 hosts: BTreeSet::new(),
                 queues: 0,
             });

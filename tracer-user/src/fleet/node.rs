@@ -1,13 +1,13 @@
 //! What a fleet's report keeps of one run.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::detect::{Detector, Finding, Unobserved};
-use crate::trace::Header;
+use crate::detect::{Detector, Finding, Scope, Severity, Unobserved};
+use crate::trace::{Header, Peer};
 
 /// Findings belong to one incident while each begins within this of the one before.
 pub const INCIDENT_GAP: Duration = Duration::from_secs(3600);
@@ -19,6 +19,8 @@ pub struct Node {
     /// Its place among the runs, as they were played.
     pub index: usize,
     pub host: String,
+    /// What a peer's queue may call it: its addresses, GIDs and LIDs.
+    pub names: BTreeSet<String>,
     /// Its first pass, and its last.
     pub started: Timestamp,
     pub ended: Timestamp,
@@ -42,6 +44,8 @@ pub struct Episode {
     /// Of those that began together, one that no other explains.
     pub first: Finding,
     pub gravest: Finding,
+    /// The gravest error of scope `node`.
+    pub own_fault: Option<Finding>,
     /// How many queues stopped or failed, by peer.
     pub stopped_queues: BTreeMap<Option<String>, usize>,
 }
@@ -59,8 +63,13 @@ impl Node {
         episodes.sort_by_key(|episode| Reverse((episode.gravest.gravity(), episode.since)));
         episodes.truncate(EPISODES);
         episodes.sort_by_key(|episode| episode.since);
+        let names = summary.links.iter().flat_map(|port| {
+            let addresses = port.link.addresses.iter().cloned();
+            addresses.chain(port.link.lid.map(Peer::Lid))
+        });
         Self {
             index,
+            names: names.map(|name| name.to_string()).collect(),
             host: header.host.clone(),
             started: header.wall_time(detector.first_pass()),
             ended,
@@ -75,8 +84,10 @@ impl Node {
 
 impl Episode {
     fn of(findings: &[&Finding], header: &Header, run_ended: Timestamp) -> Option<Self> {
-        let queues =
-            (findings.iter()).filter_map(|finding| Some((finding.queue()?, &finding.info()?.peer)));
+        // A consumer that has no queue left counts as one.
+        let queues = findings
+            .iter()
+            .filter_map(|finding| Some((finding.queue().ok_or(finding.id), &finding.info()?.peer)));
         let mut stopped_queues = BTreeMap::new();
         for peer in queues.collect::<BTreeMap<_, _>>().into_values() {
             *stopped_queues
@@ -85,7 +96,13 @@ impl Episode {
         }
         let ends = findings.iter().map(|finding| finding.ended);
         let gravest = (findings.iter()).min_by_key(|finding| Reverse(finding.gravity()))?;
+        let own_faults = (findings.iter())
+            .filter(|finding| (finding.scope, finding.severity) == (Scope::Node, Severity::Error));
         Some(Self {
+            own_fault: own_faults
+                .min_by_key(|fault| Reverse(fault.gravity()))
+                .copied()
+                .cloned(),
             since: header.wall_time(findings.first()?.since),
             last_onset: header.wall_time(findings.last()?.since),
             until: (ends.map(|end| end.map_or(run_ended, |end| header.wall_time(end)))).max()?,

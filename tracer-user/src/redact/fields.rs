@@ -19,10 +19,11 @@ pub enum Treatment {
 
 /// A map's keys and values go by the name of the map.
 const KEPT_RECORD_FIELDS: &str = "\
-    board build_id call cause driver error_statuses event fatal_errors firmware kernel kind \
-    layout modules name owner pci_address pci_id post_errnos probe process qp_state qp_type side \
+    board build_id call cause completion_function controller counters disks driver error_statuses \
+    event fatal_errors firmware iommu kernel kind layout modules name opcode owner pci_address \
+    pci_id pci_link pci_link_max post_errnos probe process qp_state qp_type side speed \
     state status tool_version type unit version";
-const RECORD_DEVICES: &str = "device ipoib netdev others timeouts to";
+const RECORD_DEVICES: &str = "configured device ipoib netdev others timeouts to";
 
 const KEPT_FACTS: &str = "\
     abort_status ae_id assert_callra assert_exit_ptr assert_var0 block_device blocked_in bnxt_status buf0 call collective \
@@ -35,7 +36,7 @@ const KEPT_FACTS: &str = "\
     syndrome tag task timed_out_command tx_queue vendor_err vendor_id vendor_syndrome \
     warn_function work work_module";
 const FACT_DEVICES: &str = "ibdev netdev";
-const HOSTS: &str = "address host local_gid peer remote_gid";
+const HOSTS: &str = "address addresses host local_gid peer remote_gid server";
 
 fn lists(names: &str, name: &str) -> bool {
     names.split(' ').any(|listed| listed == name)

@@ -36,6 +36,14 @@ impl Redactor {
         self.names.show(Treatment::Host, host);
     }
 
+    pub fn host(&mut self, host: &str) -> String {
+        self.names.show(Treatment::Host, host)
+    }
+
+    pub fn device(&mut self, device: &str) -> String {
+        self.names.show(Treatment::Device, device)
+    }
+
     /// Files are often named after hosts.
     pub fn learn_file(&mut self, path: &Path) {
         self.names.learn_file(path.display().to_string());
@@ -65,6 +73,7 @@ impl Redactor {
             .chain(kept)
             .chain(wrapped.into_iter().flatten());
         header.command_line = line.map(str::to_owned).collect();
+        header.redacted = true;
         Ok(header)
     }
 

@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::moments::Moments;
 use super::terminal::printable;
 use super::view::{Replayed, View, gravest_first};
-use super::{fleet, json, prose};
+use super::{fleet, json, names, prose};
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
 use crate::fleet::Fleet;
-use crate::trace::{BootTime, QpType, Qpn, QueueId, Record, RingUnit, Sample};
+use crate::trace::{BootTime, QpType, Qpn, QueueId, QueueInfo, Record, RingUnit, Sample, millis};
 
 /// Text from outside. A spreadsheet would run a cell that begins like a formula.
 struct Inert<'a>(Cow<'a, str>);
@@ -28,6 +28,10 @@ impl Serialize for Inert<'_> {
 
 fn inert(text: &Option<String>) -> Option<Inert<'_>> {
     text.as_deref().map(|text| Inert(text.into()))
+}
+
+fn served(info: &QueueInfo) -> Option<Inert<'static>> {
+    Some(Inert(prose::serves(info.serves.as_ref()?).into()))
 }
 
 #[derive(Default, Serialize)]
@@ -66,6 +70,14 @@ struct Row<'a> {
     stalled_ms: Option<u64>,
     message: Option<Inert<'a>>,
     count: Option<u32>,
+    serves: Option<Inert<'a>>,
+    longest_wait_ms: Option<u64>,
+    latency_samples: Option<u64>,
+    latency_p50_ns: Option<u64>,
+    latency_p99_ns: Option<u64>,
+    latency_max_ns: Option<u64>,
+    send_cqn: Option<u32>,
+    send_cq_completed: Option<u64>,
 }
 
 impl<'a> Row<'a> {
@@ -81,10 +93,13 @@ impl<'a> Row<'a> {
             kind,
             ..Self::default()
         };
-        let Some(info) = queue.and_then(|id| Some(&detector.queue(id)?.info)) else {
+        let Some(queue) = queue.and_then(|id| detector.queue(id)) else {
             return row;
         };
+        let info = &queue.info;
         Self {
+            serves: served(info),
+            longest_wait_ms: queue.longest_wait(t).map(millis),
             device: Some(Inert(info.device.as_str().into())),
             port: info.port,
             lqpn: info.lqpn,
@@ -104,7 +119,14 @@ impl<'a> Row<'a> {
 
     fn with_sample(self, sample: &'a Sample) -> Self {
         let (ring, send, recv) = (sample.ring, &sample.counts.send, &sample.counts.recv);
+        let (latency, cq) = (sample.latency.as_ref(), sample.send_cq_total.as_ref());
         Self {
+            latency_samples: latency.map(|latency| latency.samples),
+            latency_p50_ns: latency.map(|latency| latency.p50_ns),
+            latency_p99_ns: latency.map(|latency| latency.p99_ns),
+            latency_max_ns: latency.map(|latency| latency.max_ns),
+            send_cqn: cq.map(|cq| cq.cqn),
+            send_cq_completed: cq.map(|cq| cq.completed),
             head: ring.map(|ring| ring.head),
             tail: ring.map(|ring| ring.tail),
             outstanding: ring.map(|ring| ring.outstanding),
@@ -126,6 +148,10 @@ impl<'a> Row<'a> {
         Self {
             device: finding.device().map(|device| Inert(device.into())),
             lqpn: finding.info().and_then(|info| info.lqpn),
+            peer: (finding.info().and_then(|info| names::text(&info.peer)))
+                .map(|peer| Inert(peer.into())),
+            serves: finding.info().and_then(served),
+            longest_wait_ms: None,
             finding: Some(finding.id.0),
             parent: finding.parent.map(|parent| parent.0),
             verdict: Some(finding.verdict),

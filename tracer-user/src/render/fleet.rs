@@ -1,5 +1,6 @@
 //! What many nodes' traces say together, in words and as JSON.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
@@ -10,13 +11,20 @@ use super::prose;
 use super::table::table;
 use super::terminal::printable;
 use crate::detect::Finding;
-use crate::fleet::{Doubt, Fleet, Incident, Node, gap};
+use crate::fleet::{Culprit, Doubt, Fleet, Incident, Node, Peer, gap};
 
 const NAMED_HOSTS: usize = 4;
 const NAMED_PEERS: usize = 3;
 const NAMED_INCIDENTS: usize = 10;
 const ROWS: usize = 20;
-const COLUMNS: [&str; 4] = ["NODE", "STOPPED", "LATER BY", "FIRST FINDING"];
+pub const COLUMNS: [&str; 6] = [
+    "Node",
+    "Stopped",
+    "Later by",
+    "Severity",
+    "Scope",
+    "First finding",
+];
 
 fn some_of(hosts: &BTreeSet<&str>) -> String {
     let named = hosts
@@ -25,20 +33,43 @@ fn some_of(hosts: &BTreeSet<&str>) -> String {
         .copied()
         .collect::<Vec<_>>()
         .join(", ");
-    match hosts.len().saturating_sub(NAMED_HOSTS) {
-        0 => named,
-        more => format!("{named} and {more} more"),
+    match (
+        hosts.len().saturating_sub(NAMED_HOSTS),
+        named.rsplit_once(", "),
+    ) {
+        (0, Some((others, last))) => format!("{others} and {last}"),
+        (0, None) => named,
+        (more, _) => format!("{named} and {more} more"),
     }
 }
 
-fn graded(finding: &Finding) -> String {
+/// Its headline, with its peer called by the name of its host.
+fn named(fleet: &Fleet, finding: &Finding) -> String {
+    let (headline, peer) = (
+        prose::headline(finding),
+        finding.info().and_then(|info| names::text(&info.peer)),
+    );
+    match peer
+        .as_ref()
+        .and_then(|peer| Some((peer, fleet.host_of(peer)?)))
+    {
+        Some((peer, host)) => headline.replacen(&format!(" to {peer}"), &format!(" to {host}"), 1),
+        None => headline,
+    }
+}
+
+fn graded(fleet: &Fleet, finding: &Finding) -> String {
     let (verdict, scope) = (finding.verdict.name(), finding.scope.name());
-    let (headline, outcome) = (prose::headline(finding), finding.outcome.name());
+    let (headline, outcome) = (named(fleet, finding), finding.outcome.name());
     format!("{headline} ({verdict}, scope {scope}, {outcome})")
 }
 
-fn gravest(incident: &Incident) -> String {
-    format!("{}: {}", incident.gravest_host, graded(&incident.gravest))
+fn gravest(fleet: &Fleet, incident: &Incident) -> String {
+    format!(
+        "{}: {}",
+        incident.gravest_host,
+        graded(fleet, &incident.gravest)
+    )
 }
 
 /// Who stopped first.
@@ -51,6 +82,9 @@ fn order(fleet: &Fleet) -> String {
             false => format!("No findings on {all}, but not everything could be observed"),
         };
     };
+    if hosts.len() == 1 {
+        return gravest(fleet, lead);
+    }
     let stopped = lead.hosts.len();
     let when = match onset.first.age_is_lower_bound {
         true => "at or before",
@@ -73,13 +107,62 @@ fn outweighing(fleet: &Fleet) -> Option<&Incident> {
     (fleet.incidents.first()).filter(|lead| lead.gravest.gravity() > onset.first.gravity())
 }
 
-pub fn headline(fleet: &Fleet) -> String {
-    outweighing(fleet).map_or_else(|| order(fleet), gravest)
+fn wait(hosts: &BTreeSet<&str>) -> String {
+    let verb = if hosts.len() == 1 { "waits" } else { "wait" };
+    format!("{} {verb}", some_of(hosts))
 }
 
-/// What follows the headline: how sure the order is, what the queues share, and other incidents.
+/// Only a peer's address ties another node's stall to the culprit's fault.
+fn blame(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
+    let Culprit {
+        node,
+        fault,
+        waiting,
+    } = culprits.first()?;
+    fleet.nodes.iter().find(|other| other.host != node.host)?;
+    let own = format!(
+        "{}: its own fault ({}, scope node)",
+        node.host,
+        fault.verdict.name()
+    );
+    let mut others: BTreeSet<_> = fleet
+        .peers()
+        .into_iter()
+        .flat_map(|peer| peer.hosts)
+        .collect();
+    others.retain(|host| culprits.iter().all(|culprit| culprit.node.host != *host));
+    Some(match (waiting.is_empty(), others.is_empty()) {
+        (false, _) => format!("{own}. {} on it", wait(waiting)),
+        (true, false) => format!("{own}. {} on a peer", wait(&others)),
+        (true, true) => own,
+    })
+}
+
+pub fn headline(fleet: &Fleet) -> String {
+    (blame(fleet, &fleet.culprits()))
+        .or_else(|| outweighing(fleet).map(|lead| gravest(fleet, lead)))
+        .unwrap_or_else(|| order(fleet))
+}
+
+/// What follows the headline: the faults, how sure the order is, what the queues share, and other
+/// incidents.
 pub fn reasons(fleet: &Fleet) -> Vec<String> {
-    let mut lines = Vec::from_iter(outweighing(fleet).map(|_| format!("{}.", order(fleet))));
+    let (culprits, mut lines) = (fleet.culprits(), Vec::new());
+    if let Some((first, others)) = culprits.split_first() {
+        lines.push(format!(
+            "{}: {}.",
+            first.node.host,
+            graded(fleet, first.fault)
+        ));
+        let others: BTreeSet<_> = others.iter().map(|other| &*other.node.host).collect();
+        lines.extend(
+            (!others.is_empty())
+                .then(|| format!("Also at fault by their own evidence: {}.", some_of(&others))),
+        );
+    }
+    lines.push(format!("{}.", order(fleet)));
+    let headline = format!("{}.", headline(fleet));
+    lines.retain(|line| *line != headline);
     let mut stopped = fleet.stopped();
     if let Some((first, onset)) = stopped.next()
         && let Some((node, next)) = stopped.find(|(node, _)| node.host != first.host)
@@ -102,13 +185,14 @@ pub fn reasons(fleet: &Fleet) -> Vec<String> {
         format!("{why}: {}.", some_of(hosts))
     }));
     lines.extend(peers(fleet));
+    lines.extend(next_step(fleet, &culprits));
     let others = fleet.incidents.iter().skip(1);
     lines.extend(others.clone().take(NAMED_INCIDENTS).map(|other| {
         let (since, nodes) = (other.since, counted(other.hosts.len(), "node"));
         format!(
             "Another incident, at {since:.3} on {nodes}, first on {}. Its gravest finding is on {}.",
             other.first_host,
-            gravest(other)
+            gravest(fleet, other)
         )
     }));
     if let more @ 1.. = others.len().saturating_sub(NAMED_INCIDENTS) {
@@ -134,7 +218,7 @@ fn peers(fleet: &Fleet) -> Vec<String> {
                 peer.queues,
                 known + unknown,
                 counted(peer.hosts.len(), "node"),
-                peer.address
+                called(peer)
             )
         })
         .collect();
@@ -149,36 +233,83 @@ fn peers(fleet: &Fleet) -> Vec<String> {
             counted(unknown, "stopped queue")
         ));
     }
-    if let Some(peer) = peers.first().filter(|peer| peer.hosts.len() > 1) {
-        lines.push(format!(
-            "Next (read-only): run \"qptrace scan\" on {}, and check the path to it.",
-            peer.address
-        ));
-    }
     lines
 }
 
-fn row(fleet: &Fleet, node: &Node) -> Vec<String> {
-    let why = node.unobserved.as_ref().map(|why| match &why.device {
+fn called(peer: &Peer) -> String {
+    (peer.host).map_or(peer.address.to_owned(), |host| {
+        format!("{host} ({})", peer.address)
+    })
+}
+
+fn next_step(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
+    if let Some(culprit) = culprits
+        .first()
+        .filter(|culprit| !culprit.waiting.is_empty())
+    {
+        return Some(format!(
+            "Next: mend {}, whose report follows first. Draining the nodes that wait on it mends nothing.",
+            culprit.node.host
+        ));
+    }
+    let peers = fleet.peers();
+    let peer = peers.first().filter(|peer| peer.hosts.len() > 1)?;
+    let saw_all = |host| fleet.covering(host).any(|node| node.unobserved.is_none());
+    let is_of_fabric = peer.address.starts_with("fe80:") || peer.address.starts_with("lid ");
+    Some(match peer.host {
+        Some(host) if saw_all(host) => format!(
+            "Next (read-only): {host} was observed then, and shows no fault of its own; check the path to it."
+        ),
+        None if is_of_fabric => format!(
+            "Next (read-only): no trace here is known to be of {}. Find its host with \"ibnetdiscover\", run \"qptrace scan\" there, and check the path to it.",
+            peer.address
+        ),
+        host => format!(
+            "Next (read-only): run \"qptrace scan\" on {}, and check the path to it.",
+            host.unwrap_or(peer.address)
+        ),
+    })
+}
+
+fn why_unobserved(node: &Node) -> Option<String> {
+    node.unobserved.as_ref().map(|why| match &why.device {
         Some(device) => format!("{device}: {}", why.reason),
         None => why.reason.clone(),
-    });
+    })
+}
+
+fn quiet_row(name: &str, state: String) -> Vec<String> {
+    [name, "-", "-", "-", "-", &state].map(str::to_owned).into()
+}
+
+/// `node` is the first of its host's runs to stop, if any did.
+fn row(fleet: &Fleet, node: &Node) -> Vec<String> {
+    let runs = || fleet.nodes.iter().filter(|run| run.host == node.host);
     let Some((onset, lead)) = fleet.episodes(node).next().zip(fleet.incidents.first()) else {
-        let others = (node.findings > 0)
-            .then(|| format!("{} in other incidents", counted(node.findings, "finding")));
+        let mut covering = fleet.covering(&node.host).peekable();
+        let why = match covering.peek() {
+            Some(_) => covering.find_map(why_unobserved),
+            None => (runs().find_map(why_unobserved))
+                .or((!fleet.incidents.is_empty()).then(|| "no trace of that moment".to_owned())),
+        };
+        let others = Some(runs().map(|run| run.findings).sum::<u64>()).filter(|count| *count > 0);
+        let others =
+            others.map(|count| format!("{} in other incidents", counted(count, "finding")));
         let state = match (why, others) {
             (Some(why), Some(others)) => format!("not observed: {why}; {others}"),
             (Some(why), None) => format!("not observed: {why}"),
             (None, others) => others.unwrap_or("none".to_owned()),
         };
-        return vec![node.host.clone(), "-".into(), "-".into(), state];
+        return quiet_row(&node.host, state);
     };
-    let (first, gravest) = (&onset.first, &onset.gravest);
-    let mut state = format!("{} ({})", prose::headline(first), first.outcome.name());
+    let (first, episodes) = (&onset.first, runs().flat_map(|run| fleet.episodes(run)));
+    let gravest = episodes.map(|episode| &episode.gravest);
+    let gravest = (gravest.min_by_key(|finding| Reverse(finding.gravity()))).unwrap_or(first);
+    let mut state = format!("{} ({})", named(fleet, first), first.outcome.name());
     if gravest.gravity() > first.gravity() {
-        state += &format!("; gravest: {}", graded(gravest));
+        state += &format!("; gravest: {}", graded(fleet, gravest));
     }
-    match why {
+    match why_unobserved(node) {
         _ if node.broke_off => state += &format!("; its trace broke off at {:.3}", node.ended),
         Some(why) => state += &format!("; not wholly observed: {why}"),
         None => {}
@@ -188,18 +319,28 @@ fn row(fleet: &Fleet, node: &Node) -> Vec<String> {
         node.host.clone(),
         format!("{by}{:.3}", onset.since),
         format!("+{}", names::duration(gap(lead.since, onset.since))),
+        gravest.severity.name().to_owned(),
+        gravest.scope.name().to_owned(),
         state,
     ]
 }
 
-/// A row for each trace: those that stopped, those that cannot be read, and the rest.
+/// Of each host's runs, the first in the fleet's order.
+pub fn each_host(fleet: &Fleet) -> impl Iterator<Item = &Node> {
+    let mut hosts = BTreeSet::new();
+    (fleet.nodes.iter()).filter(move |node| hosts.insert(&node.host))
+}
+
+/// A row for each node: those that stopped, those that cannot be read, and the rest.
 pub fn rows(fleet: &Fleet) -> Vec<Vec<String>> {
-    let mut rows: Vec<_> = fleet.nodes.iter().map(|node| row(fleet, node)).collect();
-    let unreadable = fleet.unreadable.iter().map(|file| {
-        let state = format!("not observed: cannot be read: {}", file.reason);
-        vec![file.file.clone(), "-".into(), "-".into(), state]
+    let mut rows: Vec<_> = each_host(fleet).map(|node| row(fleet, node)).collect();
+    let unreadable = (fleet.unreadable.iter()).map(|file| {
+        quiet_row(
+            &file.file,
+            format!("not observed: cannot be read: {}", file.reason),
+        )
     });
-    let stopped = fleet.stopped().count();
+    let stopped = (fleet.incidents.first()).map_or(0, |lead| lead.hosts.len().min(rows.len()));
     rows.splice(stopped..stopped, unreadable);
     rows
 }
@@ -217,9 +358,9 @@ pub fn text(out: &mut impl Write, fleet: &Fleet, all_nodes: bool) -> io::Result<
     }
     let mut rows = rows(fleet);
     let count = rows.len();
-    writeln!(out, "\nAll {count} traces, by wall time:\n")?;
+    writeln!(out, "\nEach node, by wall time:\n")?;
     rows.truncate(if all_nodes { count } else { ROWS });
-    rows.insert(0, COLUMNS.map(str::to_owned).into());
+    rows.insert(0, COLUMNS.map(str::to_uppercase).into());
     table(out, &rows, COLUMNS.len())?;
     if let hidden @ 1.. = count + 1 - rows.len() {
         writeln!(out, "and {hidden} more; --all shows them")?;
@@ -233,7 +374,8 @@ pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
         let first = fleet.episodes(node).next().map(|onset| {
             let first = &onset.first;
             json!({"since": time(onset.since), "age_is_lower_bound": first.age_is_lower_bound,
-                   "verdict": first.verdict, "outcome": first.outcome, "message": prose::headline(first)})
+                   "verdict": first.verdict, "severity": first.severity, "scope": first.scope,
+                   "outcome": first.outcome, "message": prose::headline(first)})
         });
         json!({"host": node.host, "started": time(node.started), "ended": time(node.ended),
                "broke_off": node.broke_off, "wholly_observed": node.unobserved.is_none(),
@@ -247,10 +389,14 @@ pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
     });
     let peers = fleet.peers().into_iter();
     let peers =
-        peers.map(|peer| json!({"peer": peer.address, "hosts": peer.hosts, "queues": peer.queues}));
+        peers.map(|peer| json!({"peer": peer.address, "host": peer.host, "hosts": peer.hosts, "queues": peer.queues}));
+    let culprits = fleet.culprits().into_iter().map(|Culprit { node, fault, waiting }| {
+        json!({"host": node.host, "verdict": fault.verdict, "message": prose::headline(fault), "waiting": waiting})
+    });
     let line = json!({
         "type": "fleet",
         "message": headline(fleet),
+        "at_fault": culprits.collect::<Vec<_>>(),
         "first_host": fleet.stopped().next().map(|(node, _)| &node.host),
         "doubts": fleet.doubts(),
         "peers": peers.collect::<Vec<_>>(),

@@ -1,13 +1,21 @@
 //! Prometheus metrics. No label names a queue, a process or a peer, so their number is bounded.
 //! docs/fleets.md lists them.
 
+mod stalls;
+mod traffic;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use strum::VariantArray;
 
+use self::stalls::Stalls;
+use self::traffic::{BOUNDS, Traffic};
 use super::terminal::printable;
-use crate::detect::{Detector, Finding, FindingId, Outcome, QueueStatus, Summary, Verdict};
+use crate::detect::{
+    Detector, Finding, FindingId, Outcome, PortSummary, QueueStatus, Scope, Summary, Verdict,
+};
 use crate::trace::HookStatus;
 
 /// Further devices share the label `other`.
@@ -21,6 +29,10 @@ pub struct Metrics {
     /// How often each finding that has come back was counted.
     repeated: BTreeMap<FindingId, u32>,
     devices: Vec<String>,
+    stalls: Stalls,
+    traffic: Traffic,
+    /// The stalls that have ended since the last page.
+    ended: Vec<Finding>,
 }
 
 #[derive(Default)]
@@ -28,6 +40,7 @@ struct Device {
     queues: BTreeMap<QueueStatus, u64>,
     fullest: f64,
     longest_stall_ms: u64,
+    longest_wait: Duration,
 }
 
 #[derive(Default)]
@@ -45,6 +58,16 @@ impl Page {
         } else {
             "gauge"
         };
+        self.typed(name, kind, help, series);
+    }
+
+    fn typed<V: Display>(
+        &mut self,
+        name: &str,
+        kind: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (String, V)>,
+    ) {
         self.0 += &format!("# HELP qptrace_{name} {help}\n# TYPE qptrace_{name} {kind}\n");
         for (labels, value) in series {
             self.0 += &format!("qptrace_{name}{labels} {value}\n");
@@ -77,6 +100,8 @@ impl Metrics {
             *self.made.entry(finding.verdict).or_default() +=
                 u64::from(finding.count.saturating_sub(before));
         }
+        let ended = news.iter().filter(|finding| finding.ended.is_some());
+        self.ended.extend(ended.cloned());
         self.newest = news.iter().map(|finding| finding.id).max().max(self.newest);
     }
 
@@ -116,6 +141,9 @@ impl Metrics {
             u8::from(summary.sees_node_now()),
         );
         self.queues_and_findings(&mut page, &summary);
+        self.stalls(&mut page, &summary);
+        self.ports(&mut page, &summary);
+        self.traffic(&mut page, &summary);
         let made = |verdict: &Verdict| {
             (
                 labels([("verdict", verdict.name())]),
@@ -151,6 +179,151 @@ impl Metrics {
         page.0
     }
 
+    fn stalls(&mut self, page: &mut Page, summary: &Summary) {
+        let ended = std::mem::take(&mut self.ended);
+        let ongoing = summary
+            .findings
+            .iter()
+            .copied()
+            .filter(|finding| finding.ended.is_none());
+        let mut stalls = Vec::from_iter(
+            ongoing
+                .chain(&ended)
+                .filter(|finding| finding.stalled_ms.is_some()),
+        );
+        stalls.sort_by_key(|finding| finding.latest_onset());
+        for finding in stalls {
+            let device = finding
+                .device()
+                .map_or("none", |device| self.label_of(device));
+            (self.stalls).add(
+                device,
+                finding.scope,
+                finding.latest_onset(),
+                finding.ended.unwrap_or(summary.now),
+            );
+        }
+        // A counter that first appears at 1 has not been seen to increase.
+        let other = (self.devices.len() == DEVICES).then_some("other");
+        for device in self
+            .devices
+            .iter()
+            .map(String::as_str)
+            .chain(["none"])
+            .chain(other)
+        {
+            (Scope::VARIANTS.iter()).for_each(|scope| self.stalls.begin(device, *scope));
+        }
+        let series = || {
+            (self.stalls.totals()).map(|(device, scope, total)| {
+                (labels([("device", device), ("scope", scope.name())]), total)
+            })
+        };
+        page.family(
+            "stalls_total",
+            "Times that something stood still. Stalls that overlap are one.",
+            series().map(|(labels, total)| (labels, total.count)),
+        );
+        page.family(
+            "stalled_seconds_total",
+            "For how long anything stood still.",
+            series().map(|(labels, total)| (labels, total.time.as_secs_f64())),
+        );
+    }
+
+    fn traffic(&mut self, page: &mut Page, summary: &Summary) {
+        let queues = summary
+            .queues
+            .iter()
+            .map(|(queue, _)| (self.label_of(&queue.info.device), *queue));
+        let queues: Vec<_> = queues.collect();
+        self.traffic.add(queues.into_iter());
+        let devices = &self.traffic.devices;
+        let families = [
+            (
+                "sends_posted_total",
+                "Sends posted, on the queues that have that count.",
+            ),
+            (
+                "sends_completed_total",
+                "Send completions, on the queues that have that count.",
+            ),
+            (
+                "receives_completed_total",
+                "Receive completions, on the queues that have that count.",
+            ),
+        ];
+        for (index, (name, help)) in families.into_iter().enumerate() {
+            let series = devices.iter().filter_map(|(device, total)| {
+                Some((labels([("device", device)]), total.counts[index]?))
+            });
+            page.family(name, help, series);
+        }
+        let mut series = Vec::new();
+        for (device, latency) in devices
+            .iter()
+            .filter_map(|(device, total)| Some((device, total.latency.as_ref()?)))
+        {
+            let bounds = BOUNDS.map(|power| ((1u64 << power) as f64 / 1e9).to_string());
+            let buckets = bounds.iter().map(String::as_str).zip(latency.within);
+            series.extend(
+                buckets
+                    .chain([("+Inf", latency.count)])
+                    .map(|(bound, count)| {
+                        (
+                            format!("_bucket{}", labels([("device", device), ("le", bound)])),
+                            count as f64,
+                        )
+                    }),
+            );
+            let device = labels([("device", device)]);
+            series.push((format!("_sum{device}"), latency.sum_ns as f64 / 1e9));
+            series.push((format!("_count{device}"), latency.count as f64));
+        }
+        page.typed(
+            "send_latency_seconds",
+            "histogram",
+            "From post to completion, of the sends that were timed.",
+            series,
+        );
+    }
+
+    fn ports(&mut self, page: &mut Page, summary: &Summary) {
+        let mut ports = summary.links.clone();
+        ports.retain(|port| self.label_of(&port.link.device) == port.link.device);
+        let mut family = |name, help, value: fn(&PortSummary) -> Option<u64>| {
+            let series = ports.iter().filter_map(|port| {
+                let number = port.link.port.to_string();
+                Some((
+                    labels([("device", &port.link.device), ("port", &number)]),
+                    value(port)?,
+                ))
+            });
+            page.family(name, help, series);
+        };
+        family("port_active", "1 if the port's state is ACTIVE.", |port| {
+            Some((port.link.state == "ACTIVE").into())
+        });
+        family(
+            "port_configured",
+            "1 if an interface on the port is up and in use.",
+            |port| Some((!port.link.configured.is_empty()).into()),
+        );
+        family(
+            "port_rate_bytes_per_second",
+            "The rate of the port's link.",
+            |port| port.link.rate_mbps?.checked_mul(125_000),
+        );
+        family("port_lanes", "The width of the port's link.", |port| {
+            port.link.width.map(u64::from)
+        });
+        family(
+            "port_outages_total",
+            "Times that the port left the state ACTIVE.",
+            |port| Some(port.outages.into()),
+        );
+    }
+
     fn queues_and_findings(&mut self, page: &mut Page, summary: &Summary) {
         let mut devices = BTreeMap::<_, Device>::new();
         for adapter in &summary.adapters {
@@ -161,11 +334,14 @@ impl Metrics {
                 .entry(self.label_of(&queue.info.device))
                 .or_default();
             *device.queues.entry(*status).or_default() += 1;
+            device.longest_wait = device
+                .longest_wait
+                .max(queue.longest_wait(summary.now).unwrap_or_default());
             device.fullest = device
                 .fullest
                 .max(queue.sample.ring.map_or(0.0, |ring| ring.fill()));
         }
-        let mut ongoing = BTreeMap::<_, u64>::new();
+        let mut ongoing = BTreeMap::<_, (u64, Duration)>::new();
         for finding in summary
             .findings
             .iter()
@@ -185,7 +361,11 @@ impl Metrics {
                     ("severity", finding.severity.name()),
                     ("scope", finding.scope.name()),
                 ];
-                *ongoing.entry(labels(kind)).or_default() += 1;
+                let (count, oldest) = ongoing.entry(labels(kind)).or_default();
+                (*count, *oldest) = (
+                    *count + 1,
+                    summary.now.since(finding.latest_onset()).max(*oldest),
+                );
             }
         }
         let states = QueueStatus::VARIANTS
@@ -218,7 +398,17 @@ impl Metrics {
         page.family(
             "ongoing_findings",
             "Findings that go on, and that no other explains.",
-            ongoing,
+            (ongoing.iter()).map(|(labels, (count, _))| (labels.clone(), count)),
+        );
+        page.family(
+            "ongoing_finding_age_seconds",
+            "The age of the oldest of those.",
+            (ongoing.iter()).map(|(labels, (_, oldest))| (labels.clone(), oldest.as_secs_f64())),
+        );
+        page.family(
+            "longest_wait_seconds",
+            "The longest that an open queue has waited for a completion.",
+            each(|device| device.longest_wait.as_secs_f64()),
         );
     }
 }

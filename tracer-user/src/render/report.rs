@@ -13,18 +13,23 @@ use crate::trace::Header;
 pub struct Text<W> {
     out: W,
     all_rows: bool,
+    /// Of the terminal that it goes to.
+    width: Option<usize>,
     story: Story,
+    has_begun: bool,
     /// A fleet's answer comes first, so its runs wait here. They are much alike, and pack well.
     held: Option<Vec<Vec<u8>>>,
     holding: Option<zstd::Encoder<'static, Vec<u8>>>,
 }
 
 impl<W: Write> Text<W> {
-    pub fn new(out: W, all_rows: bool, is_fleet: bool) -> Self {
+    pub fn new(out: W, all_rows: bool, width: Option<usize>, is_fleet: bool) -> Self {
         Self {
             out,
             all_rows,
+            width,
             story: Story::default(),
+            has_begun: false,
             held: is_fleet.then(Vec::new),
             holding: None,
         }
@@ -44,6 +49,8 @@ impl<W: Write> View for Text<W> {
         self.story = Story::default();
         if self.held.is_some() {
             self.holding = Some(zstd::Encoder::new(Vec::new(), 1)?);
+        } else if std::mem::replace(&mut self.has_begun, true) {
+            writeln!(self.out)?;
         }
         let started = json::time(header, header.started);
         let heading = format!("{} (kernel {}), from {started}", header.host, header.kernel);
@@ -56,9 +63,9 @@ impl<W: Write> View for Text<W> {
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let all_rows = self.all_rows;
+        let (all_rows, width) = (self.all_rows, self.width);
         let out = &mut self.run().0;
-        text::summary(out, &run.detector.summary(), all_rows)?;
+        text::summary(out, &run.detector.summary(), all_rows, width)?;
         text::kernel_log(out, run.kernel_log.as_ref())?;
         if let Some((held, run)) = self.held.as_mut().zip(self.holding.take()) {
             held.push(run.finish()?);
@@ -77,6 +84,19 @@ impl<W: Write> View for Text<W> {
         }
         // A terminal shows only the end.
         writeln!(self.out, "\n{}.", printable(&fleet::headline(nodes)))
+    }
+}
+
+/// For a replay whose results alone are wanted.
+pub struct Silent;
+
+impl View for Silent {
+    fn end(&mut self, _: &Replayed) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, _: Option<&Fleet>) -> io::Result<()> {
+        Ok(())
     }
 }
 

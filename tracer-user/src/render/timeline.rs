@@ -12,7 +12,7 @@ use crate::trace::{BootTime, QueueId, Record, Ring, Sample};
 
 /// All queues' lead-ins share this many points.
 const LEAD_IN_POINTS: usize = 1 << 18;
-const LONGEST_LEAD_IN: usize = 120;
+const LONGEST_LEAD_IN: usize = 400;
 const PLOT_POINTS: usize = 800;
 const PLOTS: usize = 12;
 /// Queues that the watchdog names are plotted even then, up to this many more.
@@ -20,6 +20,8 @@ const WATCHDOG_PLOTS: usize = 4;
 const MOMENTS: usize = 200;
 /// How much a plot shows on either side.
 const MARGIN: Duration = Duration::from_secs(10);
+/// How far back a second, coarser plot reaches.
+const LEAD_IN: Duration = Duration::from_secs(600);
 
 /// The ring holds these values until the next point.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,8 +31,11 @@ pub struct Point {
     pub travel: u64,
     /// `None` where it could not be read.
     pub ring: Option<Ring>,
+    /// Sends since the run began.
+    pub posted: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Plot {
     pub queue: QueueId,
     pub findings: BTreeSet<FindingId>,
@@ -45,12 +50,40 @@ pub struct Plot {
     pub points: Vec<Point>,
     pub moments: Vec<Moment>,
     pub moments_left_out: u64,
+    /// The minutes before, if the trace has them.
+    pub earlier: Option<Box<Plot>>,
 }
 
 #[derive(Default)]
 struct LeadIn {
     points: VecDeque<Point>,
     last_read: Option<(Ring, u32)>,
+}
+
+fn before(t: BootTime, by: Duration) -> BootTime {
+    BootTime(t.0.saturating_sub(by.as_nanos() as u64))
+}
+
+impl LeadIn {
+    /// When it is full, its newest quarter stays, and of the rest the last point of each slice of time.
+    fn push(&mut self, point: Point, room: usize) {
+        self.points.push_back(point);
+        if self.points.len() <= room {
+            return;
+        }
+        let newest = self.points.split_off(self.points.len() - (room / 4).max(2));
+        let (from, slices) = (
+            before(point.t, LEAD_IN + MARGIN).0,
+            (room as u64 / 2).max(2) - 1,
+        );
+        let slice = ((LEAD_IN + MARGIN).as_nanos() as u64).div_ceil(slices);
+        let slice_of = |point: Point| (point.t.0 >= from).then_some(point.t.0 / slice);
+        let last_of_each: BTreeMap<_, _> = (self.points.drain(..))
+            .map(|point| (slice_of(point), point))
+            .collect();
+        self.points.extend(last_of_each.into_values().chain(newest));
+        (self.points).drain(..self.points.len().saturating_sub(room));
+    }
 }
 
 #[derive(Default)]
@@ -102,11 +135,9 @@ impl Timeline {
             t,
             travel: last.map_or(0, |last| last.travel) + u64::from(moved),
             ring: sample.ring,
+            posted: sample.counts.send.posted,
         };
-        lead_in
-            .points
-            .drain(..(lead_in.points.len() + 1).saturating_sub(room));
-        lead_in.points.push_back(point);
+        lead_in.push(point, room);
         for plot in self
             .plots
             .iter_mut()
@@ -156,27 +187,49 @@ impl Timeline {
             let (spare, _) = weakest.filter(|(_, claim)| *claim < (finding.gravity(), true))?;
             self.plots.remove(spare);
         }
-        let points = Vec::from(self.lead_ins.get(&queue)?.points.clone());
-        let margin = BootTime(onset.0.saturating_sub(MARGIN.as_nanos() as u64));
-        let mut plot = Plot {
-            queue,
-            findings: BTreeSet::new(),
-            stalls: BTreeMap::new(),
-            gravity: 0,
-            from: margin.max(started).max(points.first()?.t.min(onset)),
-            until: None,
-            closed: None,
-            points,
-            moments: Vec::new(),
-            moments_left_out: 0,
+        let points = &self.lead_ins.get(&queue)?.points;
+        let begins = started.max(points.front()?.t.min(onset));
+        let plot_of = |from: BootTime, until: Option<BootTime>| {
+            let first = points
+                .partition_point(|point| point.t <= from)
+                .saturating_sub(1);
+            let mut plot = Plot {
+                queue,
+                from,
+                until,
+                ..Plot::default()
+            };
+            plot.points = points
+                .range(first..)
+                .filter(|point| plot.reaches(point.t))
+                .copied()
+                .collect();
+            self.recent.iter().for_each(|moment| plot.note(moment));
+            plot
         };
-        self.recent.iter().for_each(|moment| plot.note(moment));
+        let earlier = (onset.since(begins) > 2 * MARGIN)
+            .then(|| Box::new(plot_of(before(onset, LEAD_IN).max(begins), Some(onset))));
+        let plot = Plot {
+            earlier,
+            ..plot_of(before(onset, MARGIN).max(begins), None)
+        };
         self.plots.push(plot);
         self.plots.last_mut()
     }
 }
 
 impl Plot {
+    /// Sends a second, from its first point to its first stall or else its end.
+    pub fn rate(&self) -> Option<f64> {
+        let end = self.stalls.keys().next().copied().or(self.until)?;
+        let (first, last) = (
+            self.points.first()?,
+            self.points.iter().rfind(|point| point.t < end)?,
+        );
+        let span = end.since(first.t.max(self.from)).as_secs_f64();
+        (span >= 1.0).then_some(last.posted?.saturating_sub(first.posted?) as f64 / span)
+    }
+
     fn reaches(&self, t: BootTime) -> bool {
         self.until.is_none_or(|until| t <= until)
     }
@@ -227,24 +280,35 @@ mod tests {
             t: BootTime(second * 1_000_000_000),
             travel,
             ring: None,
+            posted: None,
         };
-        let mut plot = Plot {
-            queue: QueueId(1),
-            findings: BTreeSet::new(),
-            stalls: BTreeMap::new(),
-            gravity: 0,
-            from: BootTime(0),
-            until: None,
-            closed: None,
-            points: Vec::new(),
-            moments: Vec::new(),
-            moments_left_out: 0,
-        };
+        let mut plot = Plot::default();
         (0..=5_000)
             .chain(50_000..60_000)
             .for_each(|second| plot.push(point(second, second)));
         assert!(plot.points.len() <= PLOT_POINTS);
         assert!(plot.points.contains(&point(5_000, 5_000)));
+    }
+
+    #[test]
+    fn a_lead_in_stays_bounded_and_reaches_back_ten_minutes() {
+        let mut lead_in = LeadIn::default();
+        for travel in 0..20_000 {
+            let (t, ring) = (BootTime(travel * 250_000_000), None);
+            lead_in.push(
+                Point {
+                    t,
+                    travel,
+                    ring,
+                    posted: None,
+                },
+                200,
+            );
+            assert!(lead_in.points.len() <= 200);
+        }
+        let times = Vec::from_iter(lead_in.points.iter().map(|point| point.t));
+        assert!(times[times.len() - 1].since(times[0]) >= LEAD_IN);
+        assert!(times[1..].is_sorted_by(|a, b| a < b && b.since(*a) < MARGIN));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::names::counted;
 use super::{prose, text};
 use crate::detect::{Detector, Finding, Summary};
 use crate::explain::Explanation;
-use crate::fleet::{Fleet, Node};
+use crate::fleet::{Digest, Fleet, Node};
 use crate::trace::{Header, Record};
 
 /// A format. Runs come one after another, and none may keep more than a bounded part of one.
@@ -35,6 +35,7 @@ pub trait View {
 pub struct Replayed {
     pub detector: Detector,
     pub node: Node,
+    pub digest: Digest,
     pub kernel_log: Option<Explanation>,
     /// What was wrong with the kernel's log.
     pub warnings: Vec<String>,

@@ -1,5 +1,7 @@
 //! Plays saved runs through the detector, and shows each step to one of `report`'s formats.
 
+mod log_clock;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -7,17 +9,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+pub use self::log_clock::LogClock;
 use crate::detect::Detector;
 use crate::explain::Explainer;
-use crate::fleet::Node;
+use crate::fleet::{Chronicle, Digest, Node};
 use crate::redact::Redactor;
-use crate::render::json;
 use crate::render::view::{Replayed, View};
+use crate::render::{json, names, prose};
 use crate::trace::Record;
 use crate::trace::runs::{Ending, Run};
 
 pub struct Player<'a> {
-    pub view: &'a mut dyn View,
     pub redactor: Option<Redactor>,
     /// Each file is read through what this makes of it.
     pub track: &'a dyn Fn(File) -> Box<dyn Read>,
@@ -34,9 +36,33 @@ impl Player<'_> {
         text
     }
 
+    /// A message may name anything, so only the queue's device and number stay of it.
+    pub fn redact(&mut self, digest: &mut Digest) {
+        let Some(redactor) = &mut self.redactor else {
+            return;
+        };
+        digest.host = redactor.host(&digest.host);
+        digest
+            .unobserved
+            .iter_mut()
+            .for_each(|why| redactor.scrub_paths(why));
+        for entry in digest.parts.iter_mut().flat_map(|part| &mut part.entries) {
+            entry.device = entry.device.as_ref().map(|device| redactor.device(device));
+            let words = [
+                Some(entry.device.clone().unwrap_or("the node".to_owned())),
+                entry.lqpn.map(|lqpn| format!(" lqpn {lqpn}")),
+                entry
+                    .stalled_ms
+                    .map(|lasted| format!(", for {}", names::millis(lasted))),
+            ];
+            entry.message = words.into_iter().flatten().collect();
+        }
+    }
+
     /// `index` is the run's place among those that are played.
     pub fn play(
         &mut self,
+        view: &mut dyn View,
         index: usize,
         mut run: Run,
         crash_log: Option<&Path>,
@@ -45,39 +71,74 @@ impl Player<'_> {
             piece.name = self.shown(std::mem::take(&mut piece.name));
         }
         let (mut header, records) = run.open();
+        let is_masked = header.redacted;
         if let Some(redactor) = &mut self.redactor {
             header = redactor.header(header)?;
         }
-        self.view.begin(&header)?;
+        view.begin(&header)?;
+        let mut chronicle = Chronicle::new(&header, prose::headline);
+        let mut tell_news = |view: &mut dyn View, detector: &mut Detector| {
+            let news = detector.take_news();
+            chronicle.take(&news, detector);
+            view.news(&news, detector)
+        };
         let (mut detector, mut explainer) = (Detector::new(header), None);
-        let mut last_hole = String::new();
-        let ending = records.for_each(self.track, |record| {
+        let (mut last_hole, mut log_clock) = (String::new(), LogClock::default());
+        let ending = records.for_each(self.track, |mut record| {
             // Its rules need the message as the kernel printed it.
-            if let Record::KernelMessage { t, text, .. } = &record {
+            if let Record::KernelMessage { t, text, .. } = &record
+                && !is_masked
+            {
                 explainer
                     .get_or_insert_with(Explainer::new)
                     .push_message(Duration::from_nanos(t.0), text);
             }
-            self.take(record, &mut detector, &mut last_hole)
+            match &mut record {
+                Record::LogClock { t, lag_ns } => {
+                    log_clock.take(*t, *lag_ns);
+                    return Ok(());
+                }
+                Record::KernelMessage { t, .. } | Record::KernelMessagesLost { t, .. } => {
+                    *t = log_clock.boot_time(*t)
+                }
+                _ => {}
+            }
+            let is_tick = matches!(record, Record::Tick { .. });
+            self.take(view, record, &mut detector, &mut last_hole)?;
+            if is_tick {
+                tell_news(view, &mut detector)?;
+            }
+            Ok(())
         })?;
         if let Some(reason) = why_unfinished(ending, &detector) {
-            self.take(Record::Missing { reason }, &mut detector, &mut last_hole)?;
+            self.take(
+                view,
+                Record::Missing { reason },
+                &mut detector,
+                &mut last_hole,
+            )?;
         }
-        self.view.news(&detector.take_news(), &detector)?;
+        tell_news(view, &mut detector)?;
 
         let crash = crash_log
             .map(|path| self.read_crash_log(path, explainer.get_or_insert_with(Explainer::new)));
-        let kernel_log = explainer.map(|explainer| match &mut self.redactor {
+        let mut kernel_log = explainer.map(|explainer| match &mut self.redactor {
             Some(redactor) => redactor.explain(explainer),
             None => explainer.finish(),
         });
+        if let Some(log) = &mut kernel_log {
+            log_clock.give_wall_times(log, detector.header());
+        }
         let mut warnings = Vec::from_iter(kernel_log.iter().flat_map(|log| log.warnings.clone()));
         if let Some(Err(error)) = &crash {
             warnings.push(self.shown(format!("{error:#}")));
         }
         warnings.iter().for_each(|warning| (self.warn)(warning));
         let is_related = (kernel_log.as_ref()).is_some_and(|log| log.rdma_related == Some(true));
+        let mut digest = chronicle.digest(&detector);
+        digest.is_growing = ending == Ending::Growing;
         let replayed = Replayed {
+            digest,
             has_crashed: matches!(crash, Some(Ok(()))) && is_related,
             is_crash_log_unread: matches!(crash, Some(Err(_))),
             node: Node::of(index, &detector, ending == Ending::Unclean),
@@ -85,12 +146,13 @@ impl Player<'_> {
             kernel_log,
             warnings,
         };
-        self.view.end(&replayed)?;
+        view.end(&replayed)?;
         Ok(replayed)
     }
 
     fn take(
         &mut self,
+        view: &mut dyn View,
         mut record: Record,
         detector: &mut Detector,
         last_hole: &mut String,
@@ -99,9 +161,8 @@ impl Player<'_> {
             record = redactor.record(record)?;
         }
         detector.push(&record);
-        self.view.record(&record, detector)?;
+        view.record(&record, detector)?;
         let hole = match record {
-            Record::Tick { .. } => return Ok(self.view.news(&detector.take_news(), detector)?),
             Record::Missing { reason } => reason,
             Record::Frame {
                 dropped: dropped @ 1..,
@@ -128,12 +189,12 @@ impl Player<'_> {
 fn why_unfinished(ending: Ending, detector: &Detector) -> Option<String> {
     let last = json::time(detector.header(), detector.now());
     match ending {
-        Ending::Clean => None,
+        Ending::Clean | Ending::Growing => None,
         Ending::Continued => Some(format!(
             "the trace goes on after {last}, in a piece that was not named"
         )),
         Ending::Unclean => Some(format!(
-            "the trace ended uncleanly after {last}: the node or qptrace went down, or it is still being written"
+            "the trace ended uncleanly after {last}: the node or qptrace went down, or it was copied while it was written"
         )),
     }
 }

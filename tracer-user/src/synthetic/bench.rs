@@ -29,10 +29,16 @@ struct Args {
     trace: Option<PathBuf>,
     #[arg(long)]
     trace_bytes: Option<u64>,
+    /// Measure nothing, and fill this directory as the service would in a month
+    #[arg(long)]
+    history: Option<PathBuf>,
 }
 
 pub fn main() -> Result<()> {
     let args = Args::parse();
+    if let Some(directory) = &args.history {
+        return super::history::write(directory, args.queues);
+    }
     let mut adapter = Adapter::new(args.queues);
     if let Some((path, bytes)) = args.trace.as_ref().zip(args.trace_bytes) {
         return write_trace(&mut adapter, args.busy, path, bytes);

@@ -3,6 +3,8 @@
 mod adapter;
 #[cfg(feature = "synthetic")]
 pub mod bench;
+#[cfg(feature = "synthetic")]
+mod history;
 
 use crate::drivers::Sources;
 use crate::probes::Attach;

@@ -172,12 +172,19 @@ impl OutputPath {
 
     /// Replaces the file in one step, with one that everyone can read.
     pub fn publish(&self, content: &[u8]) -> io::Result<()> {
+        self.replace(|file| {
+            file.set_permissions(PermissionsExt::from_mode(0o644))?;
+            file.write_all(content)
+        })
+    }
+
+    /// Replaces the file in one step, with the private one that `fill` has written.
+    pub fn replace(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
         if self.is_special() {
             return Err(io::Error::other("it is no regular file"));
         }
         self.with_staging(|mut file, staging| {
-            file.set_permissions(PermissionsExt::from_mode(0o644))?;
-            file.write_all(content)?;
+            fill(&mut file)?;
             let directory = &self.directory;
             Ok(renameat(directory, staging, directory, &*self.name)?)
         })

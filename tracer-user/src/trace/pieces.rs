@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,9 @@ use super::{Header, OutputPath, Record};
 /// Three pieces around the gravest incident are kept, so the rest must be enough to rotate among.
 const PIECES: u64 = 8;
 const ZSTD_LEVEL: i32 = 3;
+/// Enough to pass by the buffer, which would only copy them.
+const LINES_PER_WRITE: usize = 512;
+const REPORT_SUFFIXES: [&str; 5] = ["html", "htm", "csv", "pftrace", "perfetto-trace"];
 /// By the type that `statfs` gives.
 const REMOTE_FILE_SYSTEMS: [(u32, &str); 5] = [
     (0x6969, "NFS"),
@@ -29,6 +33,39 @@ pub struct Destination {
     /// For all pieces together; 0 is no limit.
     pub max_size: u64,
     pub overwrite: bool,
+}
+
+impl Destination {
+    pub fn is_stdout(&self) -> bool {
+        self.path == Path::new("-")
+    }
+
+    /// The name of the run's first piece, if the destination is a directory.
+    pub fn name_in_directory(&self, header: &Header) -> Option<PathBuf> {
+        let path = &self.path;
+        let ends_in_slash = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        (!self.is_stdout() && (ends_in_slash || path.is_dir())).then(|| {
+            let host = (header.host).replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+            let start = header
+                .wall_time(header.started)
+                .strftime("%Y%m%dT%H%M%S%3fZ");
+            path.join(format!("qptrace-{host}-{start}.jsonl.zst"))
+        })
+    }
+
+    /// Its name promises one of `report`'s formats.
+    pub fn names_report(&self) -> bool {
+        let suffix = self.path.extension().unwrap_or_default();
+        (REPORT_SUFFIXES.iter()).any(|known| suffix.eq_ignore_ascii_case(known))
+    }
+}
+
+/// Gives the caller standard output for itself. All else that is printed, by the commands that we
+/// run too, then goes to standard error.
+pub fn take_stdout() -> io::Result<File> {
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    nix::unistd::dup2_stdout(io::stderr())?;
+    Ok(stdout.into())
 }
 
 struct Open {
@@ -62,6 +99,7 @@ pub struct Pieces {
     makes_directory: bool,
     /// A pipe or a terminal is neither synced nor rotated.
     is_stream: bool,
+    is_stdout: bool,
     open: Option<Open>,
     open_gravity: Option<u8>,
     /// The number in the next piece's name. It runs ahead of the piece's own where names are taken.
@@ -76,21 +114,18 @@ impl Pieces {
     /// Clears the way for the first piece, which [`Self::start_next`] then makes.
     pub fn new(destination: Destination, header: Header) -> Result<Self> {
         let path = &destination.path;
-        ensure!(
-            path != Path::new("-"),
-            "standard output carries the findings; give -o a file, a directory or a named pipe"
-        );
-        let makes_directory = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let (first, is_stream) = if makes_directory {
-            let host = (header.host).replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-            let start = header
-                .wall_time(header.started)
-                .strftime("%Y%m%dT%H%M%S%3fZ");
-            (
-                path.join(format!("qptrace-{host}-{start}.jsonl.zst")),
-                false,
-            )
+        let in_directory = destination.name_in_directory(&header);
+        let makes_directory = in_directory.is_some();
+        let (first, is_stream) = if let Some(first) = in_directory {
+            (first, false)
+        } else if destination.is_stdout() {
+            (path.clone(), true)
         } else {
+            ensure!(
+                !destination.names_report(),
+                "{0} names a report, and this saves a trace; save one as t.jsonl.zst, and then run \"qptrace report t.jsonl.zst -o {0}\"",
+                path.display()
+            );
             let place = OutputPath::resolve(path).with_context(|| cannot_create(path))?;
             match place.is_special() {
                 true => (path.clone(), true),
@@ -103,6 +138,7 @@ impl Pieces {
             first,
             makes_directory,
             is_stream,
+            is_stdout: destination.is_stdout(),
             open: None,
             open_gravity: None,
             next_name: 0,
@@ -126,6 +162,9 @@ impl Pieces {
 
     /// What has this trace's name, and its later pieces: the first may have been rotated away.
     fn earlier_trace(&self) -> Vec<PathBuf> {
+        if self.is_stdout {
+            return Vec::new();
+        }
         let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| file.is_file());
         let later_piece = |entry: fs::DirEntry| {
             let name = entry.file_name();
@@ -166,6 +205,11 @@ impl Pieces {
             "{} cannot be opened again",
             self.first.display()
         );
+        if self.is_stdout {
+            self.next_name += 1;
+            let begun = take_stdout().and_then(|file| self.begin(Path::new("-"), file));
+            return begun.context("cannot write the trace to standard output");
+        }
         if self.is_open() {
             self.write(&[Record::Continued])?;
             self.close()?;
@@ -197,6 +241,10 @@ impl Pieces {
     }
 
     fn begin(&mut self, path: &Path, file: File) -> io::Result<()> {
+        if !self.is_stream {
+            // It only tells a reader that the piece has not broken off.
+            let _ = file.try_lock();
+        }
         let out: Box<dyn Write> = match path.extension().is_some_and(|end| end == "zst") {
             true => {
                 let mut encoder = zstd::Encoder::new(file.try_clone()?, ZSTD_LEVEL)?;
@@ -218,9 +266,11 @@ impl Pieces {
 
     pub fn write(&mut self, records: &[Record]) -> io::Result<()> {
         let open = self.open.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        for record in records {
-            serde_json::to_writer(&mut open.out, record)?;
-            open.out.write_all(b"\n")?;
+        let mut lines = Vec::new();
+        for run in records.chunks(LINES_PER_WRITE) {
+            lines.clear();
+            (run.iter()).try_for_each(|record| super::line::append(&mut lines, record))?;
+            open.out.write_all(&lines)?;
         }
         Ok(())
     }
@@ -298,7 +348,8 @@ impl Pieces {
     /// The closed pieces that are still there.
     pub fn paths(&mut self) -> Vec<PathBuf> {
         self.forget_lost();
-        self.closed.iter().map(|piece| piece.path.clone()).collect()
+        let named = self.closed.iter().filter(|_| !self.is_stdout);
+        named.map(|piece| piece.path.clone()).collect()
     }
 
     fn forget_lost(&mut self) {

@@ -15,6 +15,7 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const MAX_LINE: usize = 2 << 20;
 /// A frame has about ten bytes for each queue, and is cheap to parse.
 const MAX_FRAME: usize = 16 << 20;
+const LONGEST_TICK: usize = 96;
 /// Later stretches of damage share one reason.
 const NAMED_STRETCHES: u64 = 8;
 
@@ -25,8 +26,17 @@ pub enum NoTrace {
     NotJson,
     #[error("it is not a qptrace trace: its first record is no header")]
     OtherJson,
+    #[error("it is the index of a trace; name the directory that holds both")]
+    Index,
     #[error("it is the output of --json; a trace is what -o saves")]
     Findings,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    /// As the last `clock` record gives it.
+    pub wall_offset_ns: Option<i64>,
+    pub last_pass: Option<BootTime>,
 }
 
 /// Yields the records after the header, and a [`Record::Missing`] wherever there is damage.
@@ -62,17 +72,32 @@ impl Reader {
         })
     }
 
-    /// The offset that the last `clock` record gives. No other line is parsed.
-    pub fn last_wall_offset(mut self) -> Option<i64> {
-        let (clock, mut last) = (memchr::memmem::Finder::new(br#""clock""#), None);
+    /// How the file ends. Next to no line is parsed for that.
+    pub fn extent(mut self) -> Extent {
+        let [clock, tick] = [&br#""clock""#[..], br#""tick""#].map(memchr::memmem::Finder::new);
+        let (mut wall_offset_ns, mut last_tick) = (None, Vec::new());
         while let Ok(1..) = self.read_line() {
-            if clock.find(&self.line).is_some()
-                && let Some(Record::Clock { wall_offset_ns, .. }) = parse(&self.line)
+            if self.line.len() <= LONGEST_TICK && tick.find(&self.line).is_some() {
+                if self.line.ends_with(b"\n") {
+                    last_tick.clone_from(&self.line);
+                }
+            } else if clock.find(&self.line).is_some()
+                && let Some(Record::Clock {
+                    wall_offset_ns: offset,
+                    ..
+                }) = parse(&self.line)
             {
-                last = Some(wall_offset_ns);
+                wall_offset_ns = Some(offset);
             }
         }
-        last
+        let last_pass = match parse(&last_tick) {
+            Some(Record::Tick { t, .. }) => Some(t),
+            _ => None,
+        };
+        Extent {
+            wall_offset_ns,
+            last_pass,
+        }
     }
 
     fn read_line(&mut self) -> io::Result<usize> {
@@ -111,6 +136,7 @@ fn parse_header(line: &[u8]) -> Result<Header> {
     let outline: Outline = match serde_json::from_slice(line) {
         Ok(outline) => outline,
         Err(_) if starts_with_header(line) => bail!("its first record is damaged or cut short"),
+        Err(_) if line.starts_with(br#"{"type":"index""#) => bail!(NoTrace::Index),
         Err(_) => bail!(NoTrace::NotJson),
     };
     match (outline.kind.as_deref(), outline.format) {
@@ -120,6 +146,7 @@ fn parse_header(line: &[u8]) -> Result<Header> {
         (Some("header"), Some(_)) => {
             (serde_json::from_slice(line).ok()).context("its first record is damaged")
         }
+        (Some("index"), _) => bail!(NoTrace::Index),
         (Some("finding" | "summary"), _) => bail!(NoTrace::Findings),
         _ => bail!(NoTrace::OtherJson),
     }

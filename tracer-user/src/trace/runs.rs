@@ -1,14 +1,18 @@
 //! Sorts files into runs, and reads a run across its pieces, saying what is missing where.
 
-use std::fs::File;
+mod cut;
+
+use std::fs::{File, TryLockError};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use walkdir::WalkDir;
 
-use super::reader::{NoTrace, Reader, run_of};
-use super::{Header, Record};
+use self::cut::Cut;
+pub use self::cut::Selection;
+use super::reader::{Extent, NoTrace, Reader, run_of};
+use super::{BootTime, Header, Record};
 
 const TRACE_SUFFIXES: [&str; 4] = [".jsonl", ".jsonl.zst", ".jsonl.gz", ".jsonl.xz"];
 
@@ -16,6 +20,9 @@ const TRACE_SUFFIXES: [&str; 4] = [".jsonl", ".jsonl.zst", ".jsonl.gz", ".jsonl.
 pub struct Run {
     pub header: Header,
     pub pieces: Vec<Piece>,
+    /// Whoever knows this spares the reading of the last piece.
+    pub extent: Option<Extent>,
+    selection: Option<Selection>,
 }
 
 pub struct Piece {
@@ -34,6 +41,8 @@ pub enum Ending {
     Continued,
     /// The writer never got to close it.
     Unclean,
+    /// Its writer is still at work.
+    Growing,
 }
 
 #[derive(Default)]
@@ -41,6 +50,7 @@ pub struct Found {
     pub runs: Vec<Run>,
     /// What was named or looks like a trace, and cannot be read as one.
     pub unreadable: Vec<(PathBuf, anyhow::Error)>,
+    pub indexes: Vec<PathBuf>,
     /// The other files in the directories.
     pub strays: Vec<PathBuf>,
 }
@@ -63,6 +73,8 @@ impl Found {
                 _ => found.runs.push(Run {
                     header,
                     pieces: vec![piece],
+                    extent: None,
+                    selection: None,
                 }),
             }
         }
@@ -106,6 +118,7 @@ impl Found {
                 };
                 return Some((header, piece));
             }
+            Err(error) if error.downcast_ref() == Some(&NoTrace::Index) => self.indexes.push(path),
             Err(error) if was_named || was_a_trace(&path, &error) => {
                 self.unreadable.push((path, error))
             }
@@ -130,6 +143,25 @@ fn was_a_trace(path: &Path, error: &anyhow::Error) -> bool {
 }
 
 impl Piece {
+    /// A writer holds a lock on its open piece.
+    fn is_growing(&self) -> bool {
+        let is_locked =
+            |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        self.pipe.is_none() && File::open(&self.path).is_ok_and(is_locked)
+    }
+
+    /// The time of the frame that it begins with.
+    fn start(&self) -> Option<BootTime> {
+        match self
+            .pipe
+            .is_none()
+            .then(|| Reader::open(&self.path).ok()?.next())??
+        {
+            Record::Frame { t, .. } => Some(t),
+            _ => None,
+        }
+    }
+
     /// Of two copies, the one with more of this is read. A pipe may hold more than a part does.
     fn wholeness(&self) -> (bool, bool, u64) {
         if self.pipe.is_some() {
@@ -156,14 +188,65 @@ impl Run {
         }
     }
 
+    pub fn is_growing(&self) -> bool {
+        self.pieces.last().is_some_and(Piece::is_growing)
+    }
+
+    /// The same run, to be read once more. A pipe cannot be.
+    pub fn again(&self) -> Option<Self> {
+        let again = |piece: &Piece| {
+            piece.pipe.is_none().then(|| Piece {
+                path: piece.path.clone(),
+                name: piece.name.clone(),
+                pipe: None,
+                ..*piece
+            })
+        };
+        Some(Self {
+            header: self.header.clone(),
+            pieces: self.pieces.iter().map(again).collect::<Option<_>>()?,
+            extent: self.extent,
+            selection: self.selection.clone(),
+        })
+    }
+
+    /// Sets the header's wall clock as it was last set.
+    fn find_extent(&mut self) -> Extent {
+        let last = self.pieces.last().filter(|piece| piece.pipe.is_none());
+        let read = || Some(Reader::open(&last?.path).ok()?.extent());
+        let extent = *(self.extent).get_or_insert_with(|| read().unwrap_or_default());
+        self.header.wall_offset_ns = extent.wall_offset_ns.unwrap_or(self.header.wall_offset_ns);
+        extent
+    }
+
+    /// `None` if the run lies outside the selected time. The pieces before that are let go.
+    pub fn select(mut self, selection: &Selection) -> Option<Self> {
+        if selection.is_all() {
+            return Some(self);
+        }
+        let (extent, header) = (self.find_extent(), &self.header);
+        let last = (extent.last_pass).map_or(jiff::Timestamp::MAX, |t| header.wall_time(t));
+        if !selection.overlaps(header.wall_time(header.started), last) {
+            return None;
+        }
+        if let Some(from) = selection.since.map(|since| cut::boot_time(header, since)) {
+            let is_before = |piece: &Piece| piece.start().is_some_and(|start| start <= from);
+            let first = self.pieces.iter().rposition(is_before);
+            self.pieces.drain(..first.unwrap_or(0));
+        }
+        self.selection = Some(selection.clone());
+        Some(self)
+    }
+
     /// The header, with the wall clock as it was last set, and the run's records to come.
     pub fn open(mut self) -> (Header, Records) {
-        let last = self.pieces.last().filter(|piece| piece.pipe.is_none());
-        let offset = last.and_then(|piece| Reader::open(&piece.path).ok()?.last_wall_offset());
-        self.header.wall_offset_ns = offset.unwrap_or(self.header.wall_offset_ns);
+        let extent = self.find_extent();
+        let cut = (self.selection.as_ref()).map(|selection| Cut::new(selection, &mut self.header));
         let records = Records {
+            is_growing: self.is_growing(),
             pieces: self.pieces,
-            is_clock_known: offset.is_some(),
+            cut,
+            is_clock_known: extent.wall_offset_ns.is_some(),
             next_piece: 0,
             ending: Ending::Continued,
             last_name: String::new(),
@@ -174,16 +257,43 @@ impl Run {
 
 pub struct Records {
     pieces: Vec<Piece>,
+    cut: Option<Cut>,
+    is_growing: bool,
     is_clock_known: bool,
     next_piece: u64,
     ending: Ending,
     last_name: String,
 }
 
+/// Ends the reading of a run whose selected time is over.
+#[derive(Debug, thiserror::Error)]
+#[error("the selection has ended")]
+struct CutIsOver;
+
 impl Records {
     /// Each hole before the last record is a [`Record::Missing`] in its place. Files are read
     /// through what `track` makes of them.
     pub fn for_each(
+        mut self,
+        track: &dyn Fn(File) -> Box<dyn Read>,
+        mut take: impl FnMut(Record) -> Result<()>,
+    ) -> Result<Ending> {
+        let Some(mut cut) = self.cut.take() else {
+            return self.read(track, take);
+        };
+        let read = self.read(track, |record| {
+            match cut.pass_on(record, &mut take)?.is_break() {
+                true => Err(CutIsOver.into()),
+                false => Ok(()),
+            }
+        });
+        match read {
+            Err(error) if error.is::<CutIsOver>() => Ok(Ending::Clean),
+            ending => cut.give_up(&mut take).and(ending),
+        }
+    }
+
+    fn read(
         mut self,
         track: &dyn Fn(File) -> Box<dyn Read>,
         mut take: impl FnMut(Record) -> Result<()>,
@@ -219,7 +329,10 @@ impl Records {
                 take(record)?;
             }
         }
-        Ok(self.ending)
+        Ok(match self.ending {
+            Ending::Unclean | Ending::Continued if self.is_growing => Ending::Growing,
+            ending => ending,
+        })
     }
 
     fn begin(

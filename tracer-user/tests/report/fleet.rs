@@ -1,132 +1,9 @@
-//! Made-up traces: many nodes in one report, many findings in one trace, and traces with holes.
+//! Many nodes in one report, many findings in one trace, and traces with holes.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Outcome, TRACE, report_among};
-
-const WEEK: u64 = 7 * 86_400;
-/// 2027-01-15T08:00:00Z
-const BOOT: u64 = 1_800_000_000;
-
-/// A trace that is sampled once a second.
-#[derive(Clone)]
-struct Trace {
-    records: Vec<Value>,
-    second: u64,
-    queues: u64,
-}
-
-impl Trace {
-    fn of(host: &str) -> Self {
-        let first = TRACE.lines().next().expect("a header");
-        let mut header: Value = serde_json::from_str(first).expect("JSON");
-        (header["host"], header["started"], header["hooks"]) = (host.into(), 0.into(), json!([]));
-        header["settings"]["interval_ms"] = 1000.into();
-        header["settings"]["stall_after_ms"] = 2000.into();
-        let mut trace = Self {
-            records: vec![header],
-            second: 0,
-            queues: 0,
-        };
-        trace.add_queue("192.0.2.1");
-        trace.booted(BOOT)
-    }
-
-    fn booted(mut self, second: u64) -> Self {
-        self.records[0]["wall_offset_ns"] = (second * 1_000_000_000).into();
-        self
-    }
-
-    fn add(&mut self, kind: &str, mut record: Value) {
-        (record["type"], record["t"]) = (kind.into(), (self.second * 1_000_000_000).into());
-        self.records.push(record);
-    }
-
-    fn add_queue(&mut self, peer: &str) {
-        self.queues += 1;
-        let queue = json!({"id": self.queues, "device": "mlx5_0", "port": 1, "lqpn": self.queues,
-            "generation": 0, "qp_type": "RC", "peer": peer, "owner": "nvme_rdma", "user": false});
-        self.add("queue", queue);
-        self.sample(0, 0);
-    }
-
-    fn sample(&mut self, head: u32, tail: u32) {
-        let ring = json!({"head": head, "tail": tail, "capacity": 85, "unit": "request",
-            "outstanding": head - tail, "full": false});
-        let cq = json!({"cqn": 1, "consumer_index": tail, "waiting": 0, "waiting_for_queue": 0,
-            "polled_directly": false, "armed": true});
-        let sample = json!({"id": self.queues, "ring": ring, "signaled": head - tail,
-            "qp_state": "RTS", "send_cq": cq});
-        self.add("sample", sample);
-    }
-
-    fn until(mut self, second: u64) -> Self {
-        while self.second < second {
-            self.add("tick", json!({"took_us": 0}));
-            self.second += 1;
-        }
-        self
-    }
-
-    fn stall(self, second: u64, peer: &str) -> Self {
-        let mut trace = self.until(second);
-        trace.add_queue(peer);
-        trace.sample(5, 0);
-        trace.until(second + 3)
-    }
-
-    fn recover(mut self) -> Self {
-        self.sample(5, 5);
-        self
-    }
-
-    /// Another card than the queues', so that it explains none of their stalls.
-    fn card_dies(mut self) -> Self {
-        self.add(
-            "health",
-            json!({"device": "mlx5_1", "fault": {"cause": "error-state"}}),
-        );
-        self
-    }
-
-    fn cut(&self) -> Vec<u8> {
-        (self
-            .records
-            .iter()
-            .flat_map(|record| format!("{record}\n").into_bytes()))
-        .collect()
-    }
-
-    fn end(self) -> Vec<u8> {
-        let last = self.second.max(20) + 1;
-        let mut trace = self.until(last);
-        trace.add("end", json!({}));
-        trace.cut()
-    }
-}
-
-fn stalled(host: &str, second: u64) -> Vec<u8> {
-    Trace::of(host).stall(second, "192.0.2.7").end()
-}
-
-fn report(files: &[(&str, Vec<u8>)], flags: &[&str]) -> Outcome {
-    let files: Vec<_> = files
-        .iter()
-        .map(|(name, bytes)| (*name, &**bytes))
-        .collect();
-    report_among(&files, &[&["."], flags].concat())
-}
-
-fn last_line(outcome: &Outcome) -> Value {
-    serde_json::from_str(outcome.stdout.lines().last().expect("a line")).expect("JSON")
-}
-
-#[track_caller]
-fn assert_says(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
-}
+use super::Outcome;
+use super::made_up::*;
 
 #[test]
 fn the_answer_comes_first_with_the_first_node_and_the_shared_peer() {
@@ -147,6 +24,88 @@ fn the_answer_comes_first_with_the_first_node_and_the_shared_peer() {
     );
     let told = ["\nb (kernel", "\na (kernel", "\nc (kernel"].map(|heading| text.find(heading));
     assert!(told[0].is_some() && told.is_sorted(), "{text}");
+}
+
+#[test]
+fn the_node_whose_own_fault_the_others_wait_on_leads_though_it_stopped_last() {
+    let with = |server: Trace| {
+        let server = server.until(12).card_dies().end();
+        [
+            ("1", stalled("cn01", 5)),
+            ("2", stalled("cn02", 8)),
+            ("3", server),
+        ]
+    };
+    let files = with(Trace::of("oss07").known_as("192.0.2.7"));
+    let answer = "oss07: its own fault (device-fatal, scope node). cn01 and cn02 wait on it";
+    let text = report(&files, &[]).stdout;
+    assert!(
+        text.starts_with(answer) && !text.contains("qptrace scan\" on"),
+        "{text}"
+    );
+    assert_says(
+        &text,
+        &[
+            "cn01 stopped first",
+            "lead to oss07 (192.0.2.7)",
+            "of nvme_rdma to oss07:",
+        ],
+    );
+    let row = text
+        .lines()
+        .find(|line| line.starts_with("oss07  "))
+        .unwrap();
+    assert_eq!(
+        Vec::from_iter(row.split_whitespace().skip(3).take(2)),
+        ["error", "node"]
+    );
+    assert!(text.find("\noss07 (kernel") < text.find("\ncn01 (kernel"));
+    assert_says(
+        &report(&files, &["--format", "html"]).stdout,
+        &[&format!("<h1>{answer}")],
+    );
+    assert_says(
+        &report(&files, &["--redact"]).stdout,
+        &["host-1 and host-2 wait on it"],
+    );
+    let fleet = last_line(&report(&files, &["--json"]));
+    assert_eq!(fleet["at_fault"][0]["waiting"], json!(["cn01", "cn02"]));
+
+    let stranger = report(&with(Trace::of("oss07").known_as("192.0.2.8")), &[]).stdout;
+    assert_says(
+        &stranger,
+        &["cn01 and cn02 wait on a peer.", "scan\" on 192.0.2.7"],
+    );
+}
+
+#[test]
+fn an_address_that_two_hosts_claim_names_neither_and_a_gid_is_no_place_to_log_in() {
+    let gid = "fe80::2:c903:0:7";
+    let waiting = |host| (host, Trace::of(host).stall(5, gid).end());
+    let claiming = |host| (host, Trace::of(host).known_as(gid).end());
+    let one = report(&[waiting("a"), waiting("b"), claiming("x")], &[]).stdout;
+    assert_says(
+        &one,
+        &["x was observed then, and shows no fault of its own"],
+    );
+    let two = report(
+        &[waiting("a"), waiting("b"), claiming("x"), claiming("y")],
+        &[],
+    )
+    .stdout;
+    assert_says(&two, &["lead to fe80::2:c903:0:7.", "Find its host"]);
+}
+
+#[test]
+fn a_node_has_one_row_however_often_it_restarted() {
+    let later = Trace::of("a").booted(BOOT + WEEK).end();
+    let files = [("1", stalled("a", 5)), ("2", later), ("3", stalled("b", 9))];
+    let text = report(&files, &[]).stdout;
+    assert_eq!(
+        text.lines().filter(|line| line.starts_with("a  ")).count(),
+        1,
+        "{text}"
+    );
 }
 
 #[test]
@@ -368,7 +327,7 @@ fn a_port_is_on_the_timeline_only_when_its_state_changes() {
     }
     let csv = report(&[("a", trace.end())], &["--format", "csv"]).stdout;
     let events = csv.lines().filter(|row| row.contains(",event,"));
-    let words = events.map(|row| row.rsplit(',').nth(1).unwrap());
+    let words = events.map(|row| row.rsplit(',').nth(9).unwrap());
     assert_eq!(
         Vec::from_iter(words),
         ["mlx5_1/1 is DOWN", "mlx5_1/1 is ACTIVE"]
@@ -395,7 +354,7 @@ fn each_time_of_a_finding_that_comes_back_is_drawn() {
     let csv = as_format("csv");
     assert!(
         csv.lines()
-            .any(|row| row.contains(",no-completions,") && row.ends_with(",3")),
+            .any(|row| row.contains(",no-completions,") && row.rsplit(',').nth(8) == Some("3")),
         "{csv}"
     );
 }
@@ -432,10 +391,10 @@ fn every_format_leads_with_a_fatal_finding_among_hundreds_of_warnings() {
     let mut files = Vec::from_iter(hosts.iter().map(|host| (&**host, stalled(host, 2))));
     files.push(("z", buried));
     let text = report(&files, &[]).stdout;
-    assert!(text.starts_with("z: mlx5_1"), "{text}");
+    assert!(text.starts_with("z: its own fault"), "{text}");
     assert_says(text.lines().next().unwrap(), &["device-fatal"]);
     assert_says(
         &report(&files, &["--format", "html"]).stdout,
-        &["<title>z: mlx5_1", "421 findings"],
+        &["<title>z: its own fault", "421 findings"],
     );
 }

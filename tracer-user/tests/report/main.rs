@@ -6,6 +6,8 @@
 
 mod fleet;
 mod health_check;
+mod history;
+mod made_up;
 mod output;
 
 use std::fs;

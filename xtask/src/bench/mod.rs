@@ -2,6 +2,7 @@
 
 mod explain;
 mod guest;
+mod history;
 mod native;
 mod probes;
 mod queues;
@@ -36,6 +37,8 @@ enum Part {
     Explain(explain::Args),
     /// Compare `qptrace scan --vmcore` with drgn opening the same crash dumps
     Vmcore,
+    /// List a month of a node's history, and cut one incident out of it
+    History,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -46,6 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
         Some(Part::Queues) => queues::run(args.kernel, &mut targets)?,
         Some(Part::Synthetic) => synthetic::run(&mut targets)?,
         Some(Part::Vmcore) => vmcore::run(args.kernel, &mut targets)?,
+        Some(Part::History) => history::run(&mut targets)?,
         None => {
             probes::run(args.kernel, &mut targets)?;
             queues::run(args.kernel, &mut targets)?;

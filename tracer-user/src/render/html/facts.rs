@@ -1,15 +1,18 @@
 //! What maintainers ask first: what could be seen, and which versions ran.
 
+use std::cmp::Reverse;
 use std::io;
+use std::time::Duration;
 
 use maud::{Markup, html};
 
 use super::{list, table};
-use crate::detect::Summary;
+use crate::detect::{Queue, Summary};
 use crate::render::names::{self, counted};
-use crate::render::text;
-use crate::trace::Module;
+use crate::render::{latency, prose, text};
+use crate::trace::{Latency, Module};
 
+const SLOWEST: usize = 10;
 /// The letter of each bit, as an oops prints it.
 const TAINT_LETTERS: &str = "PFSRMBUDAWCIOELKXTNJ";
 
@@ -23,7 +26,7 @@ fn or_dash(value: Option<impl ToString>) -> String {
 
 pub fn coverage(summary: &Summary) -> io::Result<Markup> {
     let mut queues = Vec::new();
-    text::queues(&mut queues, summary, false)?;
+    text::queues(&mut queues, summary, false, None)?;
     let hooks = summary.coverage.hooks.iter().map(|hook| {
         let status = format!("{:?}", hook.status).to_lowercase();
         [
@@ -45,6 +48,40 @@ pub fn coverage(summary: &Summary) -> io::Result<Markup> {
     })
 }
 
+/// The queues that waited longest for a completion, stalled or not.
+pub fn waits(summary: &Summary) -> Markup {
+    let slowness = |queue: &Queue| {
+        let timed =
+            (queue.sample.latency.as_ref()).map(|latency| Duration::from_nanos(latency.max_ns));
+        timed
+            .max(queue.longest_wait(summary.now))
+            .unwrap_or_default()
+    };
+    let mut queues: Vec<_> = summary.queues.iter().map(|(queue, _)| *queue).collect();
+    queues.retain(|queue| !slowness(queue).is_zero());
+    queues.sort_by_key(|queue| Reverse(slowness(queue)));
+    queues.truncate(SLOWEST);
+    let mut columns = vec!["Queue", "Serves", "Longest wait"];
+    if queues.iter().any(|queue| queue.sample.latency.is_some()) {
+        columns.extend(["Timed", "p50", "p99", "Longest timed"]);
+    }
+    let rows = queues.iter().map(|queue| {
+        let timed = queue.sample.latency.as_deref();
+        let time = |pick: fn(&Latency) -> u64| or_dash(timed.map(pick).map(latency::time));
+        let cells = [
+            names::queue_in_full(&queue.info),
+            or_dash(queue.info.serves.as_deref().map(prose::serves)),
+            or_dash(queue.longest_wait(summary.now).map(names::duration)),
+            or_dash(timed.map(|latency| latency.samples)),
+            time(|latency| latency.p50_ns),
+            time(|latency| latency.p99_ns),
+            time(|latency| latency.max_ns),
+        ];
+        cells[..columns.len()].to_vec()
+    });
+    html! { @if !queues.is_empty() { h2 { "The slowest queues" } (table(&columns, rows)) } }
+}
+
 fn taint(flags: u64) -> String {
     let set = TAINT_LETTERS
         .chars()
@@ -61,9 +98,9 @@ fn taint(flags: u64) -> String {
 
 fn origin(module: &Module) -> String {
     let origin = if module.out_of_tree {
-        "out of tree"
+        "out of tree, as a vendor's is"
     } else {
-        "in the kernel's tree"
+        "in the kernel's tree (inbox)"
     };
     module
         .version
@@ -108,8 +145,36 @@ pub fn versions(summary: &Summary) -> Markup {
             or_unknown(module.map(origin).as_ref()),
             or_unknown(adapter.firmware.as_ref()),
             or_unknown(adapter.board.as_ref()),
-            or_unknown(adapter.pci_address.as_ref()),
             or_dash((!modes.is_empty()).then(|| modes.join(", "))),
+        ]
+    });
+    let buses = summary.adapters.iter().map(|adapter| {
+        let could =
+            (adapter.pci_link_max.as_ref()).filter(|most| adapter.pci_link.as_ref() != Some(most));
+        [
+            adapter.device.clone(),
+            or_unknown(adapter.pci_address.as_ref()),
+            or_unknown(adapter.pci_link.as_ref())
+                + &could
+                    .map(|most| format!(", of a possible {most}"))
+                    .unwrap_or_default(),
+            or_unknown(adapter.iommu.as_ref()),
+        ]
+    });
+    let ports = summary.links.iter().map(|port| {
+        let link = port.link;
+        [
+            names::with_port(&link.device, Some(link.port)),
+            if link.ethernet {
+                "Ethernet"
+            } else {
+                "InfiniBand"
+            }
+            .to_owned(),
+            names::link(link),
+            port.outages.to_string(),
+            or_dash(link.lid),
+            or_dash(link.guid.as_ref()),
         ]
     });
     let modules = header.modules.iter().map(|module| {
@@ -122,7 +187,9 @@ pub fn versions(summary: &Summary) -> Markup {
     });
     html! {
         (table(&[], node.map(|(name, value)| [name.to_owned(), value])))
-        (table(&["Device", "Driver", "Its origin", "Firmware", "Board", "PCI address", "IPoIB mode"], adapters))
+        (table(&["Device", "Driver", "Its origin", "Firmware", "Board", "IPoIB mode"], adapters))
+        (table(&["Device", "PCI address", "PCI link", "IOMMU"], buses))
+        @if ports.len() > 0 { (table(&["Port", "Link layer", "State", "Outages", "LID", "GUID"], ports)) }
         (table(&["Module", "Origin", "Layout from", "Build ID"], modules))
     }
 }

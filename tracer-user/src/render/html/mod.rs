@@ -2,6 +2,7 @@
 
 mod facts;
 mod node;
+mod onset_log;
 mod plot;
 
 use std::borrow::Cow;
@@ -9,10 +10,11 @@ use std::io::{self, Write};
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::fleet;
+use self::onset_log::OnsetLog;
 use super::terminal::printable;
+use super::{fleet, history};
 use crate::detect::{Detector, Finding};
-use crate::fleet::{Fleet, Node};
+use crate::fleet::{Fleet, History, Node};
 use crate::render::timeline::Timeline;
 use crate::render::view::{Replayed, View};
 use crate::trace::Record;
@@ -40,16 +42,23 @@ fn list(lines: &[String]) -> Markup {
 pub struct Html<W> {
     out: W,
     is_redacted: bool,
+    /// The list of one node's incidents, where it says more than the one run that follows.
+    history: Option<Markup>,
     timeline: Timeline,
+    log: OnsetLog,
     sections: Vec<(Node, node::Section)>,
 }
 
 impl<W> Html<W> {
-    pub fn new(out: W, is_redacted: bool) -> Self {
+    pub fn new(out: W, is_redacted: bool, history: Option<&History>) -> Self {
+        let says_more =
+            |history: &&History| history.shown_runs().count() > 1 || history.incidents.len() > 1;
         Self {
             out,
             is_redacted,
+            history: history.filter(says_more).map(incidents),
             timeline: Timeline::default(),
+            log: OnsetLog::default(),
             sections: Vec::new(),
         }
     }
@@ -58,17 +67,19 @@ impl<W> Html<W> {
 impl<W: Write> View for Html<W> {
     fn record(&mut self, record: &Record, _: &Detector) -> io::Result<()> {
         self.timeline.record(record);
+        self.log.record(record);
         Ok(())
     }
 
     fn news(&mut self, news: &[Finding], detector: &Detector) -> io::Result<()> {
         self.timeline.news(news, detector);
+        self.log.news(news);
         Ok(())
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
         let plots = std::mem::take(&mut self.timeline).plots;
-        let section = node::section(run, &plots)?;
+        let section = node::section(run, &plots, &std::mem::take(&mut self.log))?;
         self.sections.push((run.node.clone(), section));
         let kept = self.sections.iter().map(|(node, _)| node.clone()).collect();
         let order = Fleet::new(kept, Vec::new()).reading_order();
@@ -95,7 +106,8 @@ impl<W: Write> View for Html<W> {
             }
             body {
                 @if let Some(nodes) = nodes { (overview(nodes)) }
-                @for (_, section) in &self.sections { section.node[nodes.is_some()] { (section.body) } }
+                @if let Some(history) = &self.history { (history) }
+                @for (_, section) in &self.sections { section.node[nodes.is_some() || self.history.is_some()] { (section.body) } }
                 p.soft {
                     "Made by qptrace " (env!("CARGO_PKG_VERSION")) ". Times are UTC."
                     @if self.is_redacted { " Log lines are cut down to the values read from them, and names and addresses are replaced with aliases." }
@@ -106,18 +118,31 @@ impl<W: Write> View for Html<W> {
     }
 }
 
+fn incidents(history: &History) -> Markup {
+    let without_node = |row: &[String]| [&row[..3], &row[4..]].concat();
+    let columns = without_node(&history::COLUMNS.map(str::to_owned));
+    let columns: Vec<_> = columns.iter().map(String::as_str).collect();
+    html! {
+        h2 { (plain(&history::headline(history))) }
+        @if !history.incidents.is_empty() { (table(&columns, history::rows(history).iter().map(|row| without_node(row)))) }
+        (list(&history::caveats(history)))
+        @if history.shown_runs().count() > NODES_IN_FULL {
+            p.soft { "The " (NODES_IN_FULL) " runs that matter most follow in full. For another, report with --incident." }
+        }
+    }
+}
+
 fn overview(nodes: &Fleet) -> Markup {
     let tone = match nodes.stopped().next() {
         Some(_) => "error",
         None if nodes.is_complete() => "clean",
         None => "warning",
     };
-    let columns = ["Node", "Stopped", "Later by", "First finding"];
     html! {
         p.soft { "qptrace report of " (nodes.nodes.len() + nodes.unreadable.len()) " traces" }
         div.verdict.(tone) { h1 { (plain(&fleet::headline(nodes))) } (list(&fleet::reasons(nodes))) }
         (plot::fleet(nodes))
-        (table(&columns, fleet::rows(nodes)))
+        (table(&fleet::COLUMNS, fleet::rows(nodes)))
         @if nodes.nodes.len() > NODES_IN_FULL {
             p.soft { "The " (NODES_IN_FULL) " that matter most" " follow in full. For another, report on its trace alone." }
         }

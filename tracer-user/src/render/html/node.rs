@@ -5,6 +5,7 @@ use std::io;
 
 use maud::{Markup, html};
 
+use super::onset_log::{OnsetLog, onset_log};
 use super::{facts, list, plain, plot, table};
 use crate::detect::{Detector, Finding, Summary};
 use crate::explain::Explanation;
@@ -23,7 +24,7 @@ pub struct Section {
     pub body: Markup,
 }
 
-pub fn section(run: &Replayed, plots: &[Plot]) -> io::Result<Section> {
+pub fn section(run: &Replayed, plots: &[Plot], log: &OnsetLog) -> io::Result<Section> {
     let (detector, summary) = (&run.detector, run.detector.summary());
     let header = summary.header;
     let mut told = BTreeSet::new();
@@ -75,12 +76,15 @@ pub fn section(run: &Replayed, plots: &[Plot]) -> io::Result<Section> {
         @for finding in roots.iter().take(TOLD_IN_FULL).skip(1) {
             div.verdict.(finding.severity.name()) { h3 { (plain(&prose::headline(finding))) } (evidence(&summary, finding)) }
         }
+        p { b { (plain(&prose::decision(&summary))) } }
         @if !caveats.is_empty() { div.verdict.warning { (list(&caveats)) } }
         @if !affected.is_empty() { h2 { "Affected queues" } }
         @for plot in &plots { (queue(detector, plot)) }
         @if unplotted > 0 { p.soft { "Not plotted: " (counted(unplotted, "more queue")) ". --format perfetto has them all." } }
+        @if let Some(lead) = roots.first() { (onset_log(header, log.around(lead))) }
         @if summary.finding_count() > 1 { h2 { "All findings" } (all_findings(&summary)) }
         @if let Some(log) = kernel_log { h2 { "The kernel's log, since boot" } (log) }
+        (facts::waits(&summary))
         h2 { "Coverage" } (facts::coverage(&summary)?)
         h2 { "Versions" } (facts::versions(&summary))
     };
@@ -114,7 +118,7 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
         }
         (list(&prose.evidence))
         p { (plain(&prose::ending(finding).unwrap_or("It had not ended when the trace did".to_owned()))) "." }
-        p { b { (plain(&prose.next)) } }
+        p { b { (plain(&prose.next_in_report())) } }
     }
 }
 
@@ -147,8 +151,13 @@ fn queue(detector: &Detector, plot: &Plot) -> Markup {
                 " (finding " (finding.id.0) ", " (finding.outcome.name()) ") "
             }
             @if let Some(ring) = &first.evidence.ring { "· " (names::ring(ring)) }
+            @if let Some(serves) = first.info().and_then(|info| info.serves.as_ref()) { " · serves " (plain(&prose::serves(serves))) }
         }
         div.scroll { (plot::ring(header, detector.now(), plot, &findings)) }
+        @if let Some(earlier) = &plot.earlier {
+            p.soft { "The " (names::duration(earlier.until.unwrap_or_default().since(earlier.from))) " before it stopped:" }
+            div.scroll.earlier { (plot::ring(header, detector.now(), earlier, &[])) }
+        }
         @if !plot.moments.is_empty() {
             details open[plot.moments.len() <= TOLD_IN_FULL] {
                 summary { (counted(plot.moments.len(), "event")) " on this axis" }

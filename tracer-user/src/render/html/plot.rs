@@ -9,6 +9,7 @@ use maud::{Markup, html};
 use super::plain;
 use crate::detect::Finding;
 use crate::fleet::Fleet;
+use crate::render::fleet::each_host;
 use crate::render::moments::Source;
 use crate::render::timeline::{Plot, Point};
 use crate::render::{names, prose};
@@ -192,6 +193,9 @@ pub fn ring(header: &Header, now: BootTime, plot: &Plot, findings: &[&Finding]) 
             }
         }
         text.end x=(LEFT - 8.0) y=(INDEXES.0 - 12.0) { (unit) }
+        @if let Some(rate) = plot.rate() {
+            text.rate x=(LEFT + 6.0) y=(INDEXES.0 + 16.0) { (format!("{rate:.digits$}", digits = usize::from(rate < 10.0))) " sends/s until it stopped" }
+        }
         @for step in [0, range / 2, range] {
             line.grid x1=(LEFT) x2=(RIGHT) y1=(y(base + step)) y2=(y(base + step)) {}
             text.end x=(LEFT - 8.0) y=(y(base + step) + 4.0) { "+" (step) }
@@ -221,7 +225,7 @@ pub fn ring(header: &Header, now: BootTime, plot: &Plot, findings: &[&Finding]) 
 
 /// A bar for the time that each trace covers, and a dot where its first finding begins.
 pub fn fleet(fleet: &Fleet) -> Markup {
-    let nodes = &fleet.nodes[..fleet.nodes.len().min(FLEET_ROWS)];
+    let nodes: Vec<_> = each_host(fleet).take(FLEET_ROWS).collect();
     let onsets = || {
         fleet
             .stopped()
@@ -241,7 +245,9 @@ pub fn fleet(fleet: &Fleet) -> Markup {
         (axis.draw(0.0, bottom))
         @for (index, node) in nodes.iter().enumerate() {
             @let level = LANE * index as f64 + 12.0;
-            rect.fill x=(axis.x(node.started)) y=(level - 2.0) width=(px(axis.x(node.ended) - axis.x(node.started)).max(0.0)) height="4" {}
+            @for run in fleet.nodes.iter().filter(|run| run.host == node.host) {
+                rect.fill x=(axis.x(run.started)) y=(level - 2.0) width=(px(axis.x(run.ended) - axis.x(run.started)).max(0.0)) height="4" {}
+            }
             @if let Some(onset) = fleet.episodes(node).next() {
                 circle.watchdog cx=(axis.x(onset.since)) cy=(level) r="5" { title { (plain(&prose::headline(&onset.first))) } }
             }

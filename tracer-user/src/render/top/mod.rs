@@ -2,6 +2,7 @@
 
 mod look;
 mod pages;
+mod ports;
 mod screen;
 mod snapshot;
 mod state;

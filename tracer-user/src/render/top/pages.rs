@@ -7,11 +7,37 @@ use super::snapshot::Snapshot;
 use super::state::State;
 use super::table::last_completion;
 use crate::detect::{Finding, Outcome, QueueStatus};
-use crate::render::{names, prose, recorder};
+use crate::render::{latency, names, prose, recorder};
 use crate::trace::QueueId;
 
 const FINDINGS_OF_A_QUEUE: usize = 10;
 const FINDINGS: usize = 100;
+
+const HELP: &str = "\
+Up Down, k j   move or scroll; also PgUp, PgDn, Home or g, End or G
+Enter          the queue's evidence, history and flight recorder
+f              all findings, and all that is unobserved
+s              sort by rate, fill, age, name or owner
+/              filter by words of the name, owner, disk, peer or state
+p, space       pause the table; sampling goes on
+Esc            go back, or clear the filter
+Ctrl-L         redraw
+?, h           these keys
+q, Ctrl-C      quit
+
+POST/s DONE/s RECV/s   sends posted, sends completed, receives completed
+FILL           how full the send ring is
+P50 P99        from post to completion, with --latency
+WAIT           the longest wait for a completion, as exact as --interval
+LAST           the time since the last completion; > is longer than top has looked
+A dash is unknown, never zero. A wider terminal shows more columns.";
+
+pub fn help(width: usize) -> Vec<Line<'static>> {
+    (HELP
+        .lines()
+        .flat_map(|text| wrapped(text, Style::new(), width)))
+    .collect()
+}
 
 pub fn style(finding: &Finding, look: Look) -> Style {
     match finding.outcome {
@@ -82,6 +108,7 @@ pub fn queue(state: &State, id: QueueId, look: Look, width: usize) -> Vec<Line<'
     let count = |count: Option<u64>| count.map_or("-".to_owned(), |count| count.to_string());
     let (send, recv) = (&queue.counts.send, &queue.counts.recv);
     let facts = [
+        (queue.info.serves.as_ref()).map(|serves| format!("It serves {}.", prose::serves(serves))),
         queue
             .why_unobserved
             .as_ref()
@@ -92,6 +119,12 @@ pub fn queue(state: &State, id: QueueId, look: Look, width: usize) -> Vec<Line<'
             .map(|ring| format!("{}.", names::ring(ring))),
         last_completion(queue, trend, snapshot.now)
             .map(|age| format!("Last completion: {age} ago.")),
+        (queue.longest_wait)
+            .map(|wait| format!("Longest wait for a completion: {}.", names::duration(wait))),
+        queue.latency.map(|times| {
+            let [p50, p99, max] = times.map(latency::time);
+            format!("From post to completion: p50 {p50}, p99 {p99}, at most {max}.")
+        }),
         Some(format!(
             "Posted {}, signaled {}, refused {}, completed {} ({} failed), received {}.",
             count(send.posted),

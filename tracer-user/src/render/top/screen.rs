@@ -10,6 +10,7 @@ use super::{pages, table};
 use crate::detect::QueueStatus;
 use crate::render::names::counted;
 use crate::render::prose;
+use crate::render::terminal::printable;
 
 pub struct Screen {
     look: Look,
@@ -25,15 +26,17 @@ impl Screen {
         let heights = [
             Constraint::Length(2),
             Constraint::Fill(1),
+            Constraint::Length((!state.snapshot.ports.is_empty()).into()),
             Constraint::Length(1),
         ];
-        let [top, body, bottom] = Layout::vertical(heights).areas(frame.area());
+        let [top, body, ports, bottom] = Layout::vertical(heights).areas(frame.area());
         let (width, height) = (usize::from(body.width), usize::from(body.height));
         state.page = height.saturating_sub(1).max(1);
         frame.render_widget(
             Paragraph::new(vec![self.totals(state), self.verdict(state)]),
             top,
         );
+        frame.render_widget(self.ports(state), ports);
         let page = match state.mode {
             Mode::Table | Mode::Filter => {
                 table::draw(frame, body, state, self.look, &mut self.first_row);
@@ -41,6 +44,7 @@ impl Screen {
             }
             Mode::Queue(id) => pages::queue(state, id, self.look, width),
             Mode::Findings => pages::findings(&state.snapshot, self.look, width),
+            Mode::Help => pages::help(width),
         };
         let page: Vec<_> = [Line::from("-".repeat(width))]
             .into_iter()
@@ -91,6 +95,21 @@ impl Screen {
         totals
     }
 
+    fn ports(&self, state: &State) -> Line<'static> {
+        let ports = state.snapshot.ports.iter().flat_map(|(words, is_wanting)| {
+            let status = if *is_wanting {
+                QueueStatus::Error
+            } else {
+                QueueStatus::Idle
+            };
+            [
+                Span::styled(printable(words).into_owned(), self.look.style(status)),
+                "  ".into(),
+            ]
+        });
+        Line::from_iter(ports)
+    }
+
     /// A pause does not hold this line, so it hides no new finding.
     fn verdict(&self, state: &State) -> Line<'static> {
         let snapshot = state.waiting.as_ref().unwrap_or(&state.snapshot);
@@ -120,7 +139,7 @@ fn table_keys(state: &State) -> Line<'static> {
             state.rows.len()
         ),
         _ => format!(
-            "Enter evidence  f findings  s sort: {}  {filter}  p pause  q quit",
+            "Enter evidence  f findings  s sort: {}  {filter}  p pause  ? help  q quit",
             state.order.name()
         ),
     };

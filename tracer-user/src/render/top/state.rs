@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::snapshot::{QueueView, Snapshot};
 use super::trend::Trend;
 use crate::detect::QueueStatus;
-use crate::render::names;
+use crate::render::{names, prose};
 use crate::trace::QueueId;
 
 /// All queues' histories share this many entries.
@@ -41,6 +41,7 @@ pub enum Mode {
     Filter,
     Queue(QueueId),
     Findings,
+    Help,
 }
 
 pub struct State {
@@ -114,9 +115,15 @@ impl State {
             .map(|lqpn| format!("{:#x}", lqpn.0))
             .unwrap_or_default();
         let text = format!(
-            "{} {} {} {hex}",
+            "{} {} {} {} {hex}",
             super::table::short_name(&queue.info),
             names::queue_in_full(&queue.info),
+            queue
+                .info
+                .serves
+                .as_deref()
+                .map(prose::serves)
+                .unwrap_or_default(),
             queue.status.name()
         );
         let text = text.to_lowercase();
@@ -170,7 +177,7 @@ impl State {
     }
 
     fn move_by(&mut self, rows: isize) {
-        if let Mode::Queue(_) | Mode::Findings = self.mode {
+        if let Mode::Queue(_) | Mode::Findings | Mode::Help = self.mode {
             self.scroll = self.scroll.saturating_add_signed(rows);
             return;
         }
@@ -215,6 +222,10 @@ impl State {
             (Mode::Table, KeyCode::Char('/')) => self.mode = Mode::Filter,
             (Mode::Table, KeyCode::Char('s')) => {
                 self.rearrange(|state| state.order = state.order.next())
+            }
+            (Mode::Help, KeyCode::Char('?' | 'h')) => self.mode = Mode::Table,
+            (_, KeyCode::Char('?' | 'h') | KeyCode::F(1)) => {
+                (self.mode, self.scroll) = (Mode::Help, 0)
             }
             (_, KeyCode::Char('f')) => (self.mode, self.scroll) = (Mode::Findings, 0),
             (_, KeyCode::Char('p' | ' ')) => {

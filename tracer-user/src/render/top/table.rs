@@ -8,7 +8,7 @@ use super::snapshot::QueueView;
 use super::state::State;
 use super::trend::Trend;
 use crate::detect::QueueStatus;
-use crate::render::names;
+use crate::render::{latency, names};
 use crate::trace::{BootTime, QueueInfo};
 
 const SHORTEST_SPARKLINE: u16 = 8;
@@ -48,13 +48,14 @@ const fn number(
     }
 }
 
-const COLUMNS: [Column; 11] = [
+const COLUMNS: [Column; 15] = [
     text("QUEUE", 0, 28, |queue, _, _| Some(short_name(&queue.info))),
-    text("TYPE", 100, 7, |queue, _, _| {
+    text("TYPE", 110, 7, |queue, _, _| {
         names::text(&queue.info.qp_type)
     }),
     text("OWNER", 60, 24, |queue, _, _| names::owner(&queue.info)),
-    text("PEER", 120, 26, |queue, _, _| names::text(&queue.info.peer)),
+    text("SERVES", 90, 20, |queue, _, _| served(&queue.info)),
+    text("PEER", 130, 26, |queue, _, _| names::text(&queue.info.peer)),
     text("STATE", 0, 10, |queue, _, _| {
         Some(queue.status.name().to_owned())
     }),
@@ -62,8 +63,10 @@ const COLUMNS: [Column; 11] = [
     number("DONE/s", 50, |_, trend, _| {
         Some(rate(trend.rates.completed))
     }),
-    number("RECV/s", 90, |_, trend, _| Some(rate(trend.rates.received))),
-    number("RING", 110, |queue, _, _| {
+    number("RECV/s", 100, |_, trend, _| {
+        Some(rate(trend.rates.received))
+    }),
+    number("RING", 120, |queue, _, _| {
         queue
             .ring
             .map(|ring| format!("{}/{}", ring.outstanding, ring.capacity))
@@ -72,6 +75,15 @@ const COLUMNS: [Column; 11] = [
         let ring = queue.ring?;
         let percent = (u64::from(ring.outstanding) * 100).div_ceil(ring.capacity.max(1).into());
         Some(format!("{percent}%"))
+    }),
+    number("P50", 100, |queue, _, _| {
+        Some(latency::time(queue.latency?[0]))
+    }),
+    number("P99", 0, |queue, _, _| {
+        Some(latency::time(queue.latency?[1]))
+    }),
+    number("WAIT", 110, |queue, _, _| {
+        queue.longest_wait.map(names::duration)
     }),
     number("  LAST", 0, last_completion),
 ];
@@ -83,6 +95,16 @@ pub fn short_name(info: &QueueInfo) -> String {
         (Some(netdev), _, Some(lqpn)) => format!("{netdev} lqpn {lqpn}"),
         _ => names::queue(info),
     }
+}
+
+/// Its first disk or mount, or else its controller or server. An interface is in the queue's name.
+fn served(info: &QueueInfo) -> Option<String> {
+    let serves = info
+        .serves
+        .as_ref()
+        .filter(|serves| serves.netdev.is_none())?;
+    let first = serves.disks.iter().chain(&serves.mounts).next();
+    Some(first.map_or(serves.name(), String::as_str).to_owned())
 }
 
 /// How long ago it was. With none seen, longer than we have looked.
@@ -110,9 +132,16 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State, look: Look, first: &mu
     let shown: Vec<_> = shown
         .map(|queue| (queue, &state.trends[&queue.id]))
         .collect();
+    let any = |has: fn(&QueueView) -> bool| state.snapshot.queues.iter().any(has);
+    let says_something = |column: &&Column| match column.title {
+        "P50" | "P99" => any(|queue| queue.latency.is_some()),
+        "SERVES" => any(|queue| served(&queue.info).is_some()),
+        _ => true,
+    };
     let columns: Vec<_> = COLUMNS
         .iter()
         .filter(|column| column.needs <= area.width)
+        .filter(says_something)
         .collect();
     let cells = |(queue, trend): &(&QueueView, &Trend)| -> Vec<Line> {
         let cell = |column: &&Column| {
@@ -138,7 +167,7 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State, look: Look, first: &mu
     for (index, column) in columns
         .iter()
         .enumerate()
-        .filter(|(_, column)| matches!(column.title, "OWNER" | "PEER"))
+        .filter(|(_, column)| matches!(column.title, "OWNER" | "SERVES" | "PEER"))
     {
         let lacking = SHORTEST_SPARKLINE.saturating_sub(left(&widths));
         widths[index] = widths[index]

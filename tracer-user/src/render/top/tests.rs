@@ -30,6 +30,8 @@ fn snapshot(second: u32, owner: &str) -> Snapshot {
         resets: 0,
         counts: Counts::default(),
         last_completion: None,
+        longest_wait: None,
+        latency: None,
         why_unobserved: None,
     };
     Snapshot {
@@ -38,6 +40,7 @@ fn snapshot(second: u32, owner: &str) -> Snapshot {
         queues: (0..40).map(queue).collect(),
         findings: Vec::new(),
         finding_count: 0,
+        ports: Vec::new(),
         unobserved: Vec::new(),
     }
 }
@@ -92,6 +95,29 @@ fn a_ring_that_hides_its_laps_has_a_rate_only_at_rest() {
 }
 
 #[test]
+fn latencies_get_columns_only_where_they_are_measured() {
+    let mut timed = snapshot(1, "nvme_rdma");
+    timed.queues[0].latency = Some([12_000, 3_400_000, 2_000_000_000]);
+    let rows = drawn(&mut State::new(timed), 120, 24);
+    assert!(
+        rows[2].contains(" P99 ") && rows[3].contains("12us 3.4ms"),
+        "{rows:#?}"
+    );
+    assert!(!drawn(&mut State::new(snapshot(1, "nvme_rdma")), 120, 24)[2].contains("P99"));
+}
+
+#[test]
+fn a_question_mark_shows_the_keys_and_goes_back() {
+    let mut state = State::new(snapshot(1, "nvme_rdma"));
+    let mut after = |key| {
+        let _ = state.press(KeyCode::Char(key).into());
+        drawn(&mut state, 80, 24).join("\n")
+    };
+    assert!(after('?').contains("Ctrl-L         redraw"));
+    assert!(after('h').contains("? help  q quit"));
+}
+
+#[test]
 fn a_process_name_cannot_act_on_the_terminal() {
     let rows = drawn(&mut State::new(snapshot(1, "\x1b[2J")), 80, 24);
     assert!(rows[3].contains(r"\x1b[2J"), "{rows:#?}");
@@ -101,7 +127,7 @@ proptest! {
     #![proptest_config(crate::testing::seeded())]
 
     #[test]
-    fn any_keys_on_any_screen_draw_all_of_it(keys in "[jkgGsfp/0x\n]{0,12}", width in 1..140u16, height in 1..30u16) {
+    fn any_keys_on_any_screen_draw_all_of_it(keys in "[jkgGsfp?/0x\n]{0,12}", width in 1..140u16, height in 1..30u16) {
         let mut state = State::new(snapshot(1, "nvme_rdma"));
         for key in keys.chars() {
             let _ = state.press(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }.into());

@@ -7,6 +7,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+/// Memory is locked, so a stack that exists by then is resident whole.
+const STACK_BYTES: usize = 256 << 10;
+
 /// Both ends hold one of these. The lock is never held across I/O, so a sender never waits.
 pub struct Background<M, R = ()>(Arc<(Mutex<State<M, R>>, Condvar)>);
 
@@ -31,10 +34,13 @@ impl<M: Send + 'static, R: Send + 'static> Background<M, R> {
         };
         let this = Self(Arc::new((Mutex::new(state), Condvar::new())));
         let own = this.clone();
-        thread::Builder::new().name(name.into()).spawn(move || {
-            let result = work(&own);
-            own.change(|state| state.result = Some(result));
-        })?;
+        thread::Builder::new()
+            .name(name.into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || {
+                let result = work(&own);
+                own.change(|state| state.result = Some(result));
+            })?;
         Ok(this)
     }
 

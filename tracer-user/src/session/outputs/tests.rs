@@ -131,7 +131,7 @@ fn a_disk_that_is_full_at_the_start_is_a_warning_and_a_wrong_path_an_error() {
     let start = |path: &str| TraceWriter::start(destination(path.as_ref(), 0), header());
     let saved = start("/dev/full").unwrap().finish();
     assert!(saved.paths.is_empty() && saved.warnings[0].contains("No space left"));
-    assert!(start("/no/such/t.jsonl").is_err() && start("-").is_err());
+    assert!(start("/no/such/t.jsonl").is_err() && start("ticket.html").is_err());
 }
 
 #[test]

@@ -1,0 +1,120 @@
+//! The flags that choose a part of the traces.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+
+use crate::cli::arguments;
+use crate::fleet::History;
+use crate::render::names::counted;
+use crate::trace::runs::{Run, Selection};
+use crate::trace::{Adapter, Qpn};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Selection")]
+pub struct Choice {
+    /// Only the incident with this number in the list, from ten minutes before it
+    #[arg(long, value_name = "N")]
+    pub incident: Option<usize>,
+    /// Only from then on: "2027-01-15 03:10", in UTC unless it has an offset, or 12h for that long ago
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    since: Option<Timestamp>,
+    /// Only until then
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    until: Option<Timestamp>,
+    /// Only this device, port or interface, such as mlx5_0, mlx5_0/1 or ib0; may be repeated
+    #[arg(long = "device", value_name = "NAME")]
+    devices: Vec<String>,
+    /// Only the QP with this local number, in decimal or after 0x; may be repeated
+    #[arg(long = "lqpn", value_name = "N", value_parser = arguments::qpn)]
+    lqpns: Vec<Qpn>,
+}
+
+fn time(text: &str) -> Result<Timestamp, &'static str> {
+    let in_utc = || {
+        TimeZone::UTC
+            .to_timestamp(text.parse::<DateTime>().ok()?)
+            .ok()
+    };
+    let ago = || {
+        let ago = arguments::duration(text.trim_end_matches("ago").trim()).ok()?;
+        Timestamp::now().checked_sub(ago).ok()
+    };
+    (text.parse().ok().or_else(in_utc).or_else(ago))
+        .ok_or("write a time as in \"2027-01-15 03:10\" or 2027-01-15T03:10:00Z, or how long ago, as in 12h")
+}
+
+impl Choice {
+    /// `--since` and `--until` move the ends of an incident.
+    pub fn selection(&self, history: Option<&History>) -> Result<Selection> {
+        let around = self.incident.zip(history).map(|(number, history)| {
+            history.around(number).with_context(|| {
+                let count = counted(history.count, "incident");
+                format!(
+                    "there is no incident {number}: these traces have {count}, which --list shows"
+                )
+            })
+        });
+        let (from, to) = around.transpose()?.unzip();
+        let (since, until) = (self.since.or(from), self.until.or(to));
+        if let Some((since, until)) = since.zip(until) {
+            ensure!(
+                since <= until,
+                "the selection would begin at {since:.0}, after its end at {until:.0}"
+            );
+        }
+        Ok(Selection {
+            since,
+            until,
+            devices: self.devices.clone(),
+            lqpns: self.lqpns.clone(),
+        })
+    }
+}
+
+/// A list replays nothing, so only this can tell a mistyped device from one that had no incident.
+pub fn check_devices(selection: &Selection, history: &History, runs: &[Run]) -> Result<()> {
+    let adapters = || runs.iter().flat_map(|run| &run.header.adapters);
+    for name in &selection.devices {
+        let alone = Selection {
+            devices: vec![name.clone()],
+            ..Selection::default()
+        };
+        let is_it = |adapter: &Adapter| {
+            alone.has_place(&adapter.device, None, None) || adapter.ipoib.contains_key(name)
+        };
+        let mut parts = history.runs.iter().flat_map(|run| &run.parts);
+        ensure!(
+            adapters().any(is_it) || parts.any(|part| part.touches(&alone)),
+            "no run began with a device {name}, and no incident is about one; they have {}",
+            Vec::from_iter(BTreeSet::from_iter(
+                adapters().map(|adapter| &*adapter.device)
+            ))
+            .join(", ")
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_utc_unless_it_says_otherwise_and_a_duration_lies_back() {
+        let expected = "2027-01-15T03:10:00Z".parse().ok();
+        for text in [
+            "2027-01-15 03:10",
+            "2027-01-15T03:10Z",
+            "2027-01-15T04:10:00+01:00",
+        ] {
+            assert_eq!(time(text).ok(), expected, "{text}");
+        }
+        assert_eq!(time("2027-01-15").ok(), "2027-01-15T00:00:00Z".parse().ok());
+        assert!(time("12h ago").unwrap() < time("11h").unwrap());
+        assert!(time("03:10").is_err() && time("12").is_err());
+    }
+}

@@ -1,0 +1,54 @@
+//! Counts stalls, and the time that they took. A hundred queues that wait on one dead peer are one
+//! stall, so that the count tells how often trouble came back.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::detect::Scope;
+use crate::trace::BootTime;
+
+#[derive(Default)]
+pub struct Stalls(BTreeMap<(String, Scope), Total>);
+
+#[derive(Default)]
+pub struct Total {
+    pub count: u64,
+    pub time: Duration,
+    /// What lies before this has been counted.
+    until: Option<BootTime>,
+}
+
+impl Stalls {
+    pub fn begin(&mut self, device: &str, scope: Scope) {
+        self.0.entry((device.to_owned(), scope)).or_default();
+    }
+
+    /// A stall that goes on is added again and again.
+    pub fn add(&mut self, device: &str, scope: Scope, from: BootTime, to: BootTime) {
+        let total = self.0.entry((device.to_owned(), scope)).or_default();
+        total.count += u64::from(total.until < Some(from));
+        total.time += to.since(from.max(total.until.unwrap_or_default()));
+        total.until = total.until.max(Some(to));
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = (&str, Scope, &Total)> {
+        (self.0.iter()).map(|((device, scope), total)| (device.as_str(), *scope, total))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stalls_that_overlap_or_are_added_again_count_once() {
+        let (mut stalls, at) = (Stalls::default(), |second: u64| {
+            BootTime(second * 1_000_000_000)
+        });
+        for (from, to) in [(10, 12), (10, 14), (11, 13), (13, 15), (30, 34)] {
+            stalls.add("mlx5_0", Scope::Node, at(from), at(to));
+        }
+        let (_, _, total) = stalls.totals().next().unwrap();
+        assert_eq!((total.count, total.time.as_secs()), (2, 9));
+    }
+}

@@ -1,0 +1,74 @@
+//! Keeps the digest of a run beside its trace. It outlasts the pieces that are rotated away.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use super::Background;
+use crate::detect::{Detector, Finding};
+use crate::fleet::{Chronicle, Digest};
+use crate::render::prose;
+use crate::trace::{BootTime, Destination, Header, OutputPath};
+
+const PERIOD: Duration = Duration::from_secs(30);
+/// News is written at once, unless it follows other news within this.
+const LEAST_PERIOD: Duration = Duration::from_secs(1);
+const DISK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Index {
+    chronicle: Chronicle,
+    digests: Background<Digest>,
+    written: Option<BootTime>,
+    has_news: bool,
+}
+
+impl Index {
+    /// Only a directory gets one: whoever names a file expects no other.
+    pub fn start(destination: Destination, header: &Header) -> io::Result<Self> {
+        let chronicle = Chronicle::new(header, prose::headline);
+        let header = header.clone();
+        let digests = Background::spawn("index", move |digests: &Background<Digest>| {
+            let Some(trace) = destination.name_in_directory(&header) else {
+                return;
+            };
+            let path = trace.with_extension("").with_extension("index");
+            digests.messages().for_each(|digest| save(&path, &digest));
+        })?;
+        Ok(Self {
+            chronicle,
+            digests,
+            written: None,
+            has_news: false,
+        })
+    }
+
+    pub fn update(&mut self, detector: &Detector, news: &[Finding]) {
+        self.chronicle.take(news, detector);
+        self.has_news |= !news.is_empty();
+        let period = if self.has_news { LEAST_PERIOD } else { PERIOD };
+        if (self.written).is_none_or(|written| detector.now().since(written) >= period) {
+            (self.written, self.has_news) = (Some(detector.now()), false);
+            self.digests.replace(self.chronicle.digest(detector));
+        }
+    }
+
+    pub fn finish(self, detector: &Detector) {
+        self.digests.replace(self.chronicle.digest(detector));
+        self.digests.finish(DISK_PATIENCE);
+    }
+}
+
+/// An index that has fallen behind would hide findings. With none, the trace is replayed.
+fn save(path: &Path, digest: &Digest) {
+    let Ok(place) = OutputPath::resolve(path) else {
+        return;
+    };
+    let saved = place.replace(|file| {
+        file.write_all(&[serde_json::to_vec(digest)?, vec![b'\n']].concat())?;
+        file.sync_data()
+    });
+    let _ = match saved {
+        Ok(()) => place.sync_name(),
+        Err(_) => place.remove(),
+    };
+}

@@ -1,0 +1,229 @@
+//! How a scan learns the age of a stall from a watch that runs beside it. While a watch sees
+//! stalls, it keeps them in a file of `/run`, which is memory, and is empty after a boot.
+
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, DirBuilder, File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use nix::unistd::geteuid;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Background;
+use crate::detect::{Detector, Finding, Outcome, Verdict};
+use crate::trace::{BootTime, Dating, OutputPath, Qpn, QueueInfo, Record, Sample, Side};
+
+pub const DIRECTORY: &str = "/run/qptrace";
+/// News is written at once.
+const PERIOD: Duration = Duration::from_secs(2);
+/// An older file is that of a watch that was killed or stopped.
+const FRESH: Duration = Duration::from_secs(10);
+const LEFT_OVER: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_millis(500);
+const LARGEST_FILE: u64 = 32 << 20;
+const FILES: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Seen {
+    t: BootTime,
+    stalls: Vec<Stall>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stall {
+    queue: Name,
+    position: Position,
+    /// Its ring stands. Otherwise only a completion waits.
+    is_of_ring: bool,
+    since: BootTime,
+    is_lower_bound: bool,
+}
+
+/// Device, QP number, interface and transmit queue.
+type Name = (String, Option<Qpn>, Option<String>, Option<u32>);
+/// The ring's tail and progress, and the index of each CQ in which a completion waits.
+type Position = (Option<u32>, Option<u32>, [Option<u32>; 2]);
+
+fn name(info: &QueueInfo) -> Name {
+    (
+        info.device.clone(),
+        info.lqpn,
+        info.netdev.clone(),
+        info.txq,
+    )
+}
+
+fn position(sample: &Sample) -> Position {
+    let waiting = [&sample.send_cq, &sample.recv_cq].map(|cq| {
+        let cq = cq.as_ref().filter(|cq| cq.waiting_for_queue > 0);
+        cq.map(|cq| cq.consumer_index)
+    });
+    (sample.ring.map(|ring| ring.tail), sample.progress, waiting)
+}
+
+fn stall(finding: &Finding, detector: &Detector) -> Option<Stall> {
+    let queue = detector.queue(finding.queue()?)?;
+    let is_stall = finding.outcome == Outcome::Ongoing && finding.stalled_ms.is_some();
+    let is_of_cq = finding.evidence.cq_side == Some(Side::Recv)
+        || (finding.verdict == Verdict::NotPolled
+            && (queue.info.user || queue.sample.frees_unsignaled));
+    (is_stall && queue.sample.ring.is_some()).then(|| Stall {
+        queue: name(&queue.info),
+        position: position(&queue.sample),
+        is_of_ring: !is_of_cq,
+        since: finding.latest_onset(),
+        is_lower_bound: finding.age_is_lower_bound && finding.count == 1,
+    })
+}
+
+/// The watch's side.
+pub struct Publisher {
+    seen: Background<Seen>,
+    /// `None` while there is no stall.
+    due: Option<BootTime>,
+}
+
+impl Publisher {
+    pub fn start(directory: PathBuf) -> io::Result<Self> {
+        let seen = Background::spawn("stalls", move |seen: &Background<Seen>| {
+            let path = directory.join(format!("stalls-{}.json", std::process::id()));
+            let mut is_there = false;
+            for seen in seen.messages() {
+                if !seen.stalls.is_empty() {
+                    is_there |= publish(&directory, &path, &seen).is_ok();
+                } else if std::mem::take(&mut is_there) {
+                    withdraw(&directory, &path);
+                }
+            }
+            if is_there {
+                withdraw(&directory, &path);
+            }
+        })?;
+        Ok(Self { seen, due: None })
+    }
+
+    pub fn update(&mut self, detector: &Detector, news: &[Finding]) {
+        let t = detector.now();
+        if !news.is_empty() || self.due.is_some_and(|due| t >= due) {
+            let stalls = detector
+                .findings()
+                .filter_map(|finding| stall(finding, detector));
+            let stalls: Vec<_> = stalls.collect();
+            let is_troubled = detector.findings().any(|finding| finding.ended.is_none());
+            self.due = is_troubled.then_some(t + PERIOD);
+            self.seen.replace(Seen { t, stalls });
+        }
+    }
+
+    pub fn finish(self) {
+        self.seen.finish(PATIENCE);
+    }
+}
+
+fn publish(directory: &Path, path: &Path, seen: &Seen) -> io::Result<()> {
+    let _ = DirBuilder::new().mode(0o700).create(directory);
+    OutputPath::resolve(path)?.replace(|file| file.write_all(&serde_json::to_vec(seen)?))
+}
+
+/// Takes along what killed watches have left, and the directory if it is then empty.
+fn withdraw(directory: &Path, path: &Path) {
+    let _ = OutputPath::resolve(path).and_then(|place| place.remove());
+    for other in trusted_files(directory) {
+        let age =
+            (other.symlink_metadata().ok()).and_then(|file| file.modified().ok()?.elapsed().ok());
+        if age > Some(LEFT_OVER) {
+            let _ = fs::remove_file(other);
+        }
+    }
+    let _ = fs::remove_dir(directory);
+}
+
+fn is_ours_alone(entry: &Metadata) -> bool {
+    entry.uid() == geteuid().as_raw() && entry.mode() & 0o022 == 0
+}
+
+fn trusted_files(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_trusted =
+        (directory.symlink_metadata()).is_ok_and(|it| it.is_dir() && is_ours_alone(&it));
+    let entries = is_trusted.then(|| directory.read_dir().ok()).flatten();
+    let entries = entries.into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"stalls-"))
+        .map(|entry| entry.path())
+        .take(FILES)
+}
+
+fn read(path: &Path) -> Option<Seen> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options()
+        .read(true)
+        .custom_flags(flags)
+        .open(path)
+        .ok()?;
+    (file.metadata().ok()).filter(|file| file.is_file() && is_ours_alone(file))?;
+    let mut text = Vec::new();
+    file.take(LARGEST_FILE).read_to_end(&mut text).ok()?;
+    serde_json::from_slice(&text).ok()
+}
+
+/// The scan's side. It reads from the start on, and is waited for only briefly.
+pub struct Asker(mpsc::Receiver<Vec<Seen>>);
+
+impl Asker {
+    pub fn start(directory: PathBuf) -> io::Result<Self> {
+        let (tell, told) = mpsc::channel();
+        let ask = move || {
+            tell.send(
+                trusted_files(&directory)
+                    .filter_map(|path| read(&path))
+                    .collect(),
+            )
+        };
+        thread::Builder::new().name("stalls".into()).spawn(ask)?;
+        Ok(Self(told))
+    }
+
+    /// Dates those queues of the first pass that stand where a watch saw them stand.
+    pub fn date(self, t: BootTime, patience: Duration, records: &mut Vec<Record>) {
+        let seen = self.0.recv_timeout(patience).unwrap_or_default();
+        let mut stalls = FxHashMap::<_, Vec<_>>::default();
+        let fresh = seen
+            .iter()
+            .filter(|seen| seen.t <= t + FRESH && t.since(seen.t) <= FRESH);
+        for stall in fresh.flat_map(|seen| &seen.stalls) {
+            stalls.entry(&stall.queue).or_default().push(stall);
+        }
+        let (mut stalled, mut dates) = (FxHashMap::default(), Vec::new());
+        for record in records.iter().filter(|_| !stalls.is_empty()) {
+            match record {
+                Record::Queue { id, info, .. } => {
+                    stalled.extend(stalls.get(&name(info)).map(|stalls| (*id, stalls)))
+                }
+                Record::Sample { id, sample, .. } => {
+                    let still_holds = |stall: &&&Stall| {
+                        stall.position == position(sample)
+                            && (stall.is_of_ring || !sample.awaits_progress())
+                    };
+                    let known = stalled.get(id).into_iter().copied().flatten();
+                    let oldest = known.filter(still_holds).min_by_key(|stall| stall.since);
+                    dates.extend(oldest.map(|stall| Record::Outstanding {
+                        t,
+                        id: *id,
+                        since: stall.since.min(t),
+                        by: Dating::Watch,
+                        is_lower_bound: stall.is_lower_bound,
+                    }));
+                }
+                _ => {}
+            }
+        }
+        records.append(&mut dates);
+    }
+}
