@@ -41,7 +41,7 @@ pub fn number(text: &str) -> Result<u64, ParseIntError> {
     }
 }
 
-fn qpn(text: &str) -> Result<Qpn, String> {
+pub fn qpn(text: &str) -> Result<Qpn, String> {
     let number = number(text)
         .ok()
         .filter(|number| *number < QPN_LIMIT.into());
@@ -150,7 +150,7 @@ impl Probing {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Trace")]
 pub struct Recording {
-    /// Save a trace, compressed if the name ends in .zst; in a directory it is named by host and time
+    /// Save a trace, compressed if the name ends in .zst; in a directory it is named by host and time; - is standard output
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// Rotate the trace to keep it near this size; 0 is no limit

@@ -13,7 +13,7 @@ use super::Status;
 use super::results::Results;
 use crate::detect::{Detector, Finding};
 use crate::render::story::Story;
-use crate::render::{json, text};
+use crate::render::{json, table, text};
 use crate::session::outputs::{Console, TraceWriter};
 use crate::session::{Ended, Options, Session, StartError, Update};
 use crate::trace::Destination;
@@ -136,7 +136,12 @@ impl Live {
         let (summary, mut text) = (detector.summary(), Vec::new());
         match self.results.json {
             true => json::summary(&mut text, &summary, None)?,
-            false => text::summary(&mut text, &summary, self.results.all)?,
+            false => text::summary(
+                &mut text,
+                &summary,
+                self.results.all,
+                table::terminal_width(),
+            )?,
         }
         if let Some(saved) = trace.map(TraceWriter::finish) {
             saved

@@ -237,6 +237,7 @@ impl Detector {
             }
             Record::Header(_)
             | Record::KernelMessage { .. }
+            | Record::LogClock { .. }
             | Record::Continued
             | Record::Unknown => {}
         }

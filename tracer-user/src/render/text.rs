@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::names::{self, counted};
-use super::table::table;
+use super::table::{fit, table};
 use super::terminal::printable;
 use super::{explain, json, moments, prose};
 use crate::detect::{Outcome, PortSummary, Queue, QueueStatus, Summary};
@@ -13,14 +13,30 @@ use crate::trace::{Event, HookStatus, NoDriver, UnboundCard};
 
 /// With more queues than this, the table keeps those that say most.
 const ROWS: usize = 40;
+/// A narrow terminal loses these columns, in this order.
+const SPARE: [&str; 8] = [
+    "SIGNALED",
+    "REFUSED",
+    "TYPE",
+    "RECEIVED",
+    "COMPLETED",
+    "PEER",
+    "SERVES",
+    "POSTED",
+];
 const LISTED: usize = 10;
 
-pub fn summary(out: &mut impl Write, summary: &Summary, all_queues: bool) -> io::Result<()> {
+pub fn summary(
+    out: &mut impl Write,
+    summary: &Summary,
+    all_queues: bool,
+    width: Option<usize>,
+) -> io::Result<()> {
     if !summary.findings.is_empty() {
         writeln!(out)?;
     }
     if !summary.queues.is_empty() {
-        queues(out, summary, all_queues)?;
+        queues(out, summary, all_queues, width)?;
         writeln!(out)?;
     }
     for line in notes(summary)
@@ -82,7 +98,12 @@ fn row(queue: &Queue, status: QueueStatus) -> Vec<String> {
     cells.map(|cell| cell.unwrap_or("-".to_owned())).into()
 }
 
-pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<()> {
+pub fn queues(
+    out: &mut impl Write,
+    summary: &Summary,
+    all: bool,
+    width: Option<usize>,
+) -> io::Result<()> {
     let mut queues = summary.queues.clone();
     let is_unused = |queue: &Queue| queue.sample.counts.send.posted.unwrap_or(0) == 0;
     queues.sort_by_key(|(queue, status)| {
@@ -113,14 +134,10 @@ pub fn queues(out: &mut impl Write, summary: &Summary, all: bool) -> io::Result<
         "ERRORS",
     ];
     let rows = queues.iter().map(|(queue, status)| row(queue, *status));
-    table(
-        out,
-        &[heading.map(str::to_owned).into()]
-            .into_iter()
-            .chain(rows)
-            .collect::<Vec<_>>(),
-        6,
-    )?;
+    let mut rows = Vec::from_iter([heading.map(str::to_owned).into()].into_iter().chain(rows));
+    fit(&mut rows, width.filter(|_| !all), &SPARE);
+    let first_number = rows[0].iter().position(|title| title == "RING");
+    table(out, &rows, first_number.unwrap_or_default())?;
     let mut by_status = BTreeMap::<_, usize>::new();
     hidden
         .iter()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::StartError;
 use super::helper::{Answer, Helpers};
-use super::outputs::TraceWriter;
+use super::outputs::{Companions, TraceWriter};
 use crate::consumers::{self, Consumers};
 use crate::detect::{Detector, Finding};
 use crate::drivers::{self, Readers, Sources};
@@ -25,6 +25,7 @@ const MESSAGES_PER_PASS: usize = 2_000;
 const BACKLOG_MESSAGES: usize = 100_000;
 /// A smaller change of the wall clock's offset is an error of reading it.
 const LEAST_CLOCK_STEP: Duration = Duration::from_millis(5);
+const LEAST_LOG_LAG_NS: i64 = 1_000_000;
 
 /// What a target must be opened for.
 pub fn wanted() -> Wanted {
@@ -64,6 +65,7 @@ pub struct Run {
     pub readers: Readers,
     /// Only a live adapter can be asked.
     pub helpers: Option<Helpers>,
+    companions: Companions,
     options: Options,
     target: Box<dyn Target>,
     probes: Option<Probes>,
@@ -81,7 +83,8 @@ pub struct Run {
 impl Run {
     pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
         let target = LiveTarget::open(wanted()).map_err(StartError::Blind)?;
-        let mut run = Self::saved(Box::new(target), options, destination)?;
+        let mut run = Self::saved(Box::new(target), options, destination.clone())?;
+        run.companions = Companions::start(run.detector.header(), destination);
         run.helpers = Some(Helpers::new());
         Ok(run)
     }
@@ -162,6 +165,7 @@ impl Run {
             sampler,
             trace: None,
             helpers: None,
+            companions: Companions::default(),
             coverage: Default::default(),
             readers,
             options,
@@ -184,6 +188,7 @@ impl Run {
             std::mem::take(&mut self.warnings),
         );
         warnings.extend(self.readers.layouts.resolver.take_warnings());
+        self.companions.update(&self.detector, &news);
         if let Some(trace) = &mut self.trace {
             let gravest = news.iter().map(Finding::gravity).max();
             trace.save(frame, std::mem::take(&mut records), gravest);
@@ -213,6 +218,7 @@ impl Run {
         if let Some(trace) = &mut self.trace {
             trace.save(Vec::new(), vec![end], None);
         }
+        std::mem::take(&mut self.companions).finish(&self.detector);
     }
 
     /// Makes the pass's records, which end with its tick.
@@ -247,6 +253,8 @@ impl Run {
         // A log that cannot be opened was warned of at the start.
         let mut messages = Vec::new();
         let _ = self.target.read_log(&mut messages, MESSAGES_PER_PASS);
+        let has_messages = self.options.recording
+            && (!messages.is_empty() || self.detector.now() == self.detector.header().started);
         if !messages.is_empty() {
             self.sampler.past.read(&messages, self.target.log_lag_ns());
             records.extend(messages.into_iter().filter(|_| self.options.recording));
@@ -254,6 +262,13 @@ impl Run {
         let lacks = self.target.blind_spots().into_iter();
         (coverage.blind_spots).extend(lacks.map(|reason| drivers::blind_spot(None, reason)));
         self.record_coverage(t, is_last, coverage);
+        self.companions.date_stalls(t, &mut self.records);
+        if has_messages
+            && let lag_ns = self.target.log_lag_ns()
+            && lag_ns.abs() >= LEAST_LOG_LAG_NS
+        {
+            self.records.insert(0, Record::LogClock { t, lag_ns });
+        }
         let took_us = self.target.now().since(t).as_micros() as u64;
         self.records.push(Record::Tick { t, took_us });
         t

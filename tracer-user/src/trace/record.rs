@@ -99,6 +99,11 @@ pub enum Record {
         t: BootTime,
         count: u64,
     },
+    /// How far the clock of the messages that follow was behind at `t`.
+    LogClock {
+        t: BootTime,
+        lag_ns: i64,
+    },
     /// The wall clock was set. This replaces the header's offset, for earlier times too.
     Clock {
         t: BootTime,
