@@ -108,7 +108,68 @@ fn single_posts(kernel: Kernel) -> Run {
     )
 }
 
+/// The first QP's ring goes round several times between two passes, and the second's is reset.
+fn with_no_probes(kernel: Kernel) -> Run {
+    MLX5.run(
+        kernel,
+        "
+        start_load qps=3 receives=1 signal_every=5
+        load post 30; settle
+        await 5 prints 90 load received
+        start_watch --attach none
+        load post 405; settle
+        await 5 prints $((3 * 435)) load received
+        nap 1
+        qp 1 reset 1
+        qp 2 remake 1; qp 2 post 500; settle
+        nap 1
+        stop_watch
+    ",
+    )
+}
+
 scenarios! {
+    /// They are more than the slots that a watch begins with.
+    fn qps_that_come_in_thousands_after_the_start_are_all_counted(kernel) {
+        let run = MLX5.run(kernel, r#"
+            start_watch --attach kprobe
+            start_load qps=3200 depth=4
+            nap 0.5
+            load post 1; settle
+            stop_watch
+        "#);
+        let watch = run.report("watch");
+        assert_eq!(watch.queues(json!({"send": {"signaled": 1, "completed": 1}, "owner": "qpload"})).len(), 3200);
+        assert_has!(watch.summary, {"coverage": {"lost_events": 0}});
+    }
+
+    fn rings_alone_count_posts_and_receives(kernel) {
+        let run = with_no_probes(kernel);
+        let watch = run.report("watch");
+        watch.assert_healthy();
+        assert_has!(watch.queue(json!({"lqpn": run.load_qpn(0)})), {
+            "send": {"posted": 405, "signaled": null, "completed": null, "post_errors": null},
+            "recv": {"completed": 405, "completion_errors": null},
+        });
+        run.assert_replays("watch");
+    }
+
+    fn rings_alone_give_no_count_across_a_reset(kernel) {
+        let run = with_no_probes(kernel);
+        assert_has!(run.report("watch").queue(json!({"lqpn": run.load_qpn(1)})), {
+            "send": {"posted": null}, "recv": {"completed": null},
+        });
+    }
+
+    /// It has the address and number of the one before, and its head has passed that one's.
+    fn rings_alone_count_a_remade_qp_apart(kernel) {
+        let run = with_no_probes(kernel);
+        let watch = run.report("watch");
+        let life = |generation| watch.queue(json!({"lqpn": run.load_qpn(2), "generation": generation}));
+        assert_has!(life(0), {"state": "closed", "send": {"posted": 405}});
+        assert_has!(life(1), {"send": {"posted": 500}});
+    }
+
     fn single_posts_are_counted_from_attach(kernel) {
         let run = single_posts(kernel);
         let watch = run.report("watch");

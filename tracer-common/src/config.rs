@@ -28,18 +28,18 @@ pub struct Config {
     pub arguments: u32,
     /// Where the first argument lies within the queue that it belongs to.
     pub argument_offset: u32,
-    /// Shifted right by this, a hash is the index of a slot.
-    pub slot_shift: u32,
     /// The rows of [`CpuCounters`], less one. The loader works out this and the next two.
     pub cpu_mask: u32,
-    /// The slots are one element of their map.
-    pub slots_are_flat: u32,
+    /// Head and tail have 16 bits each, and lie in the queue itself.
+    pub position_is_two_halves: u32,
     /// [`RingOffsets::is_one_word`]
     pub position_is_one_word: u32,
     /// The BTF id of a struct of plain words to cast addresses to; 0 to copy with a helper.
     pub cast_type: u32,
     /// Whether a return probe counts failed posts, so that the entry probe need not infer them.
     pub exact_errors: u32,
+    /// Whether requests are timed.
+    pub latency: u32,
     pub qp: QpOffsets,
     pub ring: RingOffsets,
     pub pci: PciOffsets,
@@ -93,6 +93,10 @@ impl RingOffsets {
         signal_on_request: 0,
         recv_tail: ABSENT,
     };
+
+    pub fn is_two_halves(&self) -> bool {
+        self.hops[0] == ABSENT && self.head != ABSENT && self.width == 2
+    }
 
     /// One load gets both head and tail.
     pub fn is_one_word(&self) -> bool {

@@ -1,11 +1,14 @@
-//! The buffer through which `peek` copies kernel memory out.
+//! The buffer through which `peek` and `gather` copy kernel memory out.
 
 use bytemuck::{Pod, Zeroable};
 
 /// These limits bound the time for which one run holds its CPU.
-pub const PEEK_SPANS: usize = 128;
+pub const PEEK_SPANS: usize = 16;
 pub const PEEK_SPAN_BYTES: usize = 4096;
-pub const PEEK_BYTES: usize = 65536;
+pub const PEEK_BYTES: usize = PEEK_SPANS * PEEK_SPAN_BYTES;
+pub const GATHERED_WORDS: usize = 512;
+/// Words are gathered this many at a time.
+pub const GATHER_STEP: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,10 +24,11 @@ pub struct PeekSpan {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct PeekBuffer {
-    /// The kernel's two clocks at the last run, read together.
+    /// The kernel's two clocks read together.
     pub jiffies: u64,
     pub time_ns: u64,
     pub spans: [PeekSpan; PEEK_SPANS],
+    pub words: [u64; GATHERED_WORDS],
     /// One span longer than is ever used, so that the verifier can see that any copy fits.
     pub data: [u8; PEEK_BYTES + PEEK_SPAN_BYTES],
 }

@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// How many places a queue's slot may take in the table.
-pub const SLOT_CHOICES: u32 = 8;
+use crate::Timing;
+
 pub const HISTORY_STEPS: usize = 32;
 /// Every `ib_wc_status`; later ones share the last place.
 pub const STATUSES: usize = 32;
 pub const ERRNOS: usize = 8;
 
-/// Set in [`Slot::key`] so that probes no longer find the slot.
+/// Set in [`Slot::key`] once probes no longer find the slot.
 pub const UNLINKED: u64 = 1;
 
 /// Values of [`Slot::end`].
@@ -22,24 +22,7 @@ pub const SEND_SIDE: usize = 0;
 pub const RECV_SIDE: usize = 1;
 pub const EITHER_SIDE: usize = 2;
 
-/// Its top bits are the `choice`th place for the queue at `address`.
-///
-/// The first choice is on the data path, and takes one multiplication. That keeps the pattern in
-/// which queues are allocated, so the others must break it, or they would all collide alike.
-#[inline(always)]
-pub const fn slot_hash(address: u64, choice: u32) -> u64 {
-    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mut hash = address.wrapping_mul(GOLDEN);
-    if choice != 0 {
-        hash = (hash ^ hash >> 32)
-            .wrapping_add(choice as u64)
-            .wrapping_mul(GOLDEN);
-        hash = (hash ^ hash >> 32).wrapping_mul(GOLDEN);
-    }
-    hash
-}
-
-/// Its three parts start on cache lines of their own: the first is only read on the data path,
+/// Its parts start on cache lines of their own: the first is only read on the data path,
 /// and posting and polling often run on different CPUs.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -48,8 +31,8 @@ pub struct Slot {
     pub key: u64,
     /// Nonzero while taken. Whoever raises it and then reads 1 owns the slot.
     pub claims: u32,
-    /// Set by user space for a queue that nobody asked about.
-    pub muted: u32,
+    /// The place of its [`IndexEntry`](crate::IndexEntry).
+    pub entry: u32,
     /// The `ib_device` of a QP; 0 for a netdev's queue.
     pub device: u64,
     pub number: u32,
@@ -64,6 +47,7 @@ pub struct Slot {
     pub last_recv_tail: u32,
     pub posts: Posts,
     pub polls: Polls,
+    pub timing: Timing,
 }
 
 #[repr(C)]
@@ -130,24 +114,3 @@ const _: () = {
     assert!(core::mem::offset_of!(Slot, polls) % 64 == 0);
     assert!(size_of::<Slot>().is_multiple_of(64));
 };
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ten_thousand_queues_at_any_regular_distance_all_find_a_slot() {
-        const LOG_SLOTS: u32 = 16;
-        for log_distance in 9..16 {
-            let mut taken = [false; 1 << LOG_SLOTS];
-            for queue in 0..10_000 {
-                let address = 0xffff_8881_0400_0000 + (queue << log_distance);
-                let has_slot = (0..SLOT_CHOICES).any(|choice| {
-                    let index = slot_hash(address, choice) >> (u64::BITS - LOG_SLOTS);
-                    !core::mem::replace(&mut taken[index as usize], true)
-                });
-                assert!(has_slot, "queue {queue}, 2^{log_distance} bytes apart");
-            }
-        }
-    }
-}

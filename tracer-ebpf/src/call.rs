@@ -5,10 +5,10 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::macros::{kprobe, map};
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{Array, HashMap};
 use aya_ebpf::programs::ProbeContext;
 
-use crate::memory::as_number;
+use crate::memory::{as_number, claim, unclaim};
 use crate::{config, hook_counters};
 
 pub type Arguments = [u64; 3];
@@ -17,6 +17,26 @@ pub type Arguments = [u64; 3];
 /// softirq borrows the pid of whatever it interrupts.
 #[map]
 static OPEN_CALLS: HashMap<u64, Arguments> = HashMap::with_max_entries(4096, 0);
+
+/// The usual place of such a call, at a tenth of the cost. The map takes those that find it in use.
+#[map]
+static CALL_CELLS: Array<Cell> = Array::with_max_entries(1 << CELL_BITS, 0);
+
+const CELL_BITS: u32 = 10;
+
+#[repr(C)]
+struct Cell {
+    stack: u64,
+    arguments: Arguments,
+    claims: u32,
+    padding: [u32; 7],
+}
+
+#[inline(always)]
+fn cell(stack: u64) -> Option<&'static mut Cell> {
+    let place = tracer_common::place(stack, 0, CELL_BITS) as u32;
+    unsafe { Some(&mut *CALL_CELLS.get_ptr_mut(place)?) }
+}
 
 #[inline(always)]
 pub fn kprobe_arguments(registers: *mut pt_regs) -> Arguments {
@@ -52,7 +72,12 @@ pub fn traced_result(context: *mut c_void) -> i32 {
 #[inline(always)]
 pub fn remember(registers: *mut pt_regs, arguments: &Arguments) {
     let stack = unsafe { (*registers).rsp };
-    if OPEN_CALLS.insert(stack, arguments, 0).is_err() {
+    // One that has this stack was left by a call whose return was missed.
+    if let Some(cell) = cell(stack)
+        && (cell.stack == stack || claim(&mut cell.claims))
+    {
+        (cell.stack, cell.arguments) = (stack, *arguments);
+    } else if OPEN_CALLS.insert(stack, arguments, 0).is_err() {
         hook_counters::lose(1);
     }
 }
@@ -63,6 +88,12 @@ pub fn recall(registers: *mut pt_regs) -> Option<(Arguments, i32)> {
     let registers = unsafe { &*registers };
     // The return address has been popped since.
     let stack = registers.rsp - 8;
+    if let Some(cell) = cell(stack).filter(|cell| cell.stack == stack) {
+        let arguments = unsafe { (&raw const cell.arguments).read_volatile() };
+        unsafe { (&raw mut cell.stack).write_volatile(0) };
+        unclaim(&mut cell.claims);
+        return Some((arguments, registers.rax as i32));
+    }
     let arguments = *unsafe { OPEN_CALLS.get(stack) }?;
     let _ = OPEN_CALLS.remove(stack);
     Some((arguments, registers.rax as i32))

@@ -3,7 +3,7 @@
 use aya_ebpf::macros::kprobe;
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::debug;
-use tracer_common::{ABSENT, DESTROYED, RESET, UNLINKED, UNREAD};
+use tracer_common::{ABSENT, DESTROYED, RESET, UNREAD};
 
 use crate::call::kprobe_arguments;
 use crate::events::{event, send};
@@ -28,7 +28,7 @@ fn qp_created_kprobe(context: ProbeContext) -> u32 {
     let qp = entry - u64::from(config!(qp.restrack_entry));
     if let Some(slot) = slots::find(qp) {
         debug!(&context, "a new QP took the place of QP {}", slot.number);
-        slot.key = qp | UNLINKED;
+        slots::unlink(slot, qp);
     }
     0
 }
@@ -67,7 +67,7 @@ fn qp_modified_kprobe(context: ProbeContext) -> u32 {
         && let Some(slot) = slots::find_or_take(qp)
     {
         slots::end(slot, qp, RESET);
-        slot.key = qp | UNLINKED;
+        slots::unlink(slot, qp);
     }
     send(&event(qp, [state.into(), 0, 0]));
     0

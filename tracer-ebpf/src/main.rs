@@ -24,6 +24,7 @@ mod peek;
 mod poll;
 mod post;
 mod slots;
+mod timing;
 mod watchdog;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;

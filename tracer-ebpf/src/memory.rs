@@ -20,7 +20,7 @@ pub fn constant<const PLACEHOLDER: usize>() -> u32 {
     value as u32
 }
 
-/// What a function returns to be verified on its own. Its caller must keep that with [`pinned`].
+/// What has a function verified on its own. It need only be in the function.
 #[inline(always)]
 pub fn stands_alone(arguments: u64) -> u64 {
     pinned(STANDS_ALONE as u64 + arguments)
@@ -62,6 +62,22 @@ pub fn words<const SPAN: usize, const N: usize>(address: u64, wanted: [usize; N]
 #[inline(always)]
 pub fn word(address: u64) -> u64 {
     words::<1, 1>(address, [0])[0]
+}
+
+#[inline(always)]
+pub fn half_word(address: u64) -> u64 {
+    match config!(cast_type) {
+        0 => {
+            core::hint::cold_path();
+            copy::<u16>(address).into()
+        }
+        cast_type => unsafe {
+            cast(address, cast_type)
+                .cast::<u16>()
+                .read_volatile()
+                .into()
+        },
+    }
 }
 
 /// The verifier removes this call, and guards each load through its result against faults.
@@ -114,4 +130,21 @@ pub fn pinned(mut value: u64) -> u64 {
 #[inline(always)]
 pub fn add<T: Copy>(counter: &mut T, amount: T) {
     unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(counter, amount) };
+}
+
+/// Old kernels have no compare-and-swap. Two CPUs that raise `claims` together may both back off,
+/// but cannot both read 1.
+#[inline(always)]
+pub fn claim(claims: &mut u32) -> bool {
+    add(claims, 1);
+    let is_ours = unsafe { (&raw const *claims).read_volatile() } == 1;
+    if !is_ours {
+        unclaim(claims);
+    }
+    is_ours
+}
+
+#[inline(always)]
+pub fn unclaim(claims: &mut u32) {
+    add(claims, u32::MAX);
 }

@@ -3,7 +3,7 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{fentry, kprobe};
 use aya_ebpf::programs::{FEntryContext, ProbeContext};
-use tracer_common::{RESET, UNLINKED};
+use tracer_common::RESET;
 
 use crate::call::{kprobe_arguments, traced_argument};
 use crate::memory::add;
@@ -67,7 +67,7 @@ fn tx_open_kprobe(context: ProbeContext) -> u32 {
     let [queue, ..] = kprobe_arguments(context.regs);
     if let Some(slot) = slots::find(queue) {
         slots::end(slot, queue, RESET);
-        slot.key = queue | UNLINKED;
+        slots::unlink(slot, queue);
     }
     0
 }

@@ -1,30 +1,33 @@
-//! Copies a batch of kernel address ranges out. It is attached to nothing: the sampler runs it,
-//! and has already made sure that each range is RAM.
+//! Copies kernel memory out. These are attached to nothing: the sampler runs them, and has already
+//! made sure that each address is RAM.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_probe_read_kernel};
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
-use tracer_common::{PEEK_BYTES, PEEK_SPAN_BYTES, PeekBuffer};
+use tracer_common::{GATHER_STEP, PEEK_BYTES, PEEK_SPAN_BYTES, PeekBuffer};
 
 use crate::MAPPED;
 use crate::call::traced;
 use crate::events::now_ns;
+use crate::memory::word;
 
 #[map]
 static PEEK: Array<PeekBuffer> = Array::with_max_entries(1, MAPPED);
 
-/// The first argument is the number of spans.
+/// Copies ranges. The argument is their number; with none, it reads the clocks.
 #[raw_tracepoint]
 fn peek(context: RawTracePointContext) -> u32 {
     let Some(buffer) = PEEK.get_ptr_mut(0) else {
         return 0;
     };
     let buffer = unsafe { &mut *buffer };
-    buffer.jiffies = unsafe { bpf_jiffies64() };
-    buffer.time_ns = now_ns();
     let count = traced::<0>(context.as_ptr()) as usize;
+    if count == 0 {
+        buffer.jiffies = unsafe { bpf_jiffies64() };
+        buffer.time_ns = now_ns();
+    }
     for (index, span) in buffer.spans.iter_mut().enumerate() {
         if index >= count {
             break;
@@ -35,6 +38,25 @@ fn peek(context: RawTracePointContext) -> u32 {
             let into = buffer.data.as_mut_ptr().add(offset);
             bpf_probe_read_kernel(into.cast(), len, span.address as _)
         } as i16;
+    }
+    0
+}
+
+/// Replaces addresses with the words that lie there. The argument is the number of steps.
+#[raw_tracepoint]
+fn gather(context: RawTracePointContext) -> u32 {
+    let Some(buffer) = PEEK.get_ptr_mut(0) else {
+        return 0;
+    };
+    let (steps, _) = unsafe { (*buffer).words.as_chunks_mut::<GATHER_STEP>() };
+    let count = traced::<0>(context.as_ptr()) as usize;
+    for (index, step) in steps.iter_mut().enumerate() {
+        if index >= count {
+            break;
+        }
+        for place in step {
+            *place = word(*place);
+        }
     }
     0
 }

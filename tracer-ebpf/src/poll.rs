@@ -7,7 +7,7 @@ use tracer_common::{EITHER_SIDE, RECV_SIDE, SEND_SIDE, STATUSES, Slot};
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, copy, opaque, pinned, stands_alone, words};
-use crate::{hook_counters, slots, with_config};
+use crate::{hook_counters, slots, timing, with_config};
 
 /// A longer batch is counted up to here, and the rest as lost events.
 const MAX_BATCH: i64 = 64;
@@ -76,12 +76,14 @@ fn on_poll_return(cq: u64, completions: u64, polled: i32) {
         left = MAX_BATCH;
     }
     let mut status_address = completions + WC_STATUS;
+    // Most batches are all alike, and then take no turn.
+    let [first, qp] = words::<3, 2>(status_address, [0, 2]);
     let mut run = Run {
         cq,
-        qp: opaque(0),
+        qp,
         sum: opaque(0),
-        alike: opaque(LIKE_NONE),
-        alike_from: opaque(0),
+        alike: opaque(if first as u32 == 0 { first } else { LIKE_NONE }),
+        alike_from: opaque(left as u64),
     };
     // Copies of the run's, so that they stay in registers.
     let mut usual = [run.alike, run.qp];
@@ -115,7 +117,9 @@ fn count_successes(slot: &mut Slot, qp: u64, sum: u64) {
     add(&mut slot.polls.received, received);
     if sent != 0 {
         add(&mut slot.polls.sent, sent);
-        slots::record(&mut slot.polls.history, slots::position(qp), sent as u32);
+        let position = slots::position(qp);
+        timing::on_poll(slot, position);
+        slots::record(&mut slot.polls.history, position, sent as u32);
     }
 }
 
@@ -138,6 +142,7 @@ fn count_failed_completion(slot: &mut Slot, qp: u64, cq: u64, status_address: u6
         (false, true) => SEND_SIDE,
         (false, false) => RECV_SIDE,
     };
+    timing::abandon(slot);
     let polls = &mut slot.polls;
     let column = opaque(status.min(STATUSES as u32 - 1).into()) as usize % STATUSES;
     add(&mut polls.errors[side][column], 1);

@@ -7,7 +7,7 @@ use tracer_common::Slot;
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, cast, copy, low_half, opaque};
-use crate::{config, hook_counters, slots};
+use crate::{config, hook_counters, slots, timing};
 
 /// A longer chain is counted up to here, and the rest as a lost event.
 const MAX_CHAIN: u32 = 128;
@@ -119,6 +119,7 @@ fn count_post(slot: &mut Slot, qp: u64, first: u64, chain: &Chain) {
     add(&mut slot.posts.offered, chain.requests);
     add(&mut slot.posts.offered_signaled, chain.signaled);
     let position = slots::position(qp);
+    timing::on_post(slot, position, chain.signaled);
     if config!(exact_errors) == 0 {
         let outstanding = low_half(position.wrapping_sub(position >> 32));
         if outstanding + chain.requests > slot.capacity.into()
@@ -158,6 +159,9 @@ fn infer_refusal(slot: &mut Slot, mut next: u64, outstanding: u64) {
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn count_failure(slot: &mut Slot, refused: u64, errno: u64) {
+    if config!(latency) != 0 && slot.timing.place == low_half(slots::position(slot.key)) {
+        timing::abandon(slot);
+    }
     let posts = &mut slot.posts;
     if refused != 0 {
         let chain = walk(refused);

@@ -1,83 +1,151 @@
 //! Finds a queue's slot, takes one for a new queue, and ends it.
 //!
-//! The table is an array with open addressing. The verifier inlines an array's lookup, where a
-//! hash map's would cost as much as the rest of a probe. Where the kernel takes so large an element,
-//! the loader makes the table one, and there is no lookup at all.
+//! The index is an array with open addressing, as a hash map's lookup would cost as much as the
+//! rest of a probe. The loader makes it one element, and the first slots too, so that they need
+//! no lookup at all.
 
-use aya_ebpf::helpers::generated::bpf_jiffies64;
+use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_map_lookup_elem};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use tracer_common::{ABSENT, HISTORY_STEPS, History, RawStep, SLOT_CHOICES, Slot, slot_hash};
+use tracer_common::{
+    ABSENT, CHUNK_SLOTS, FIRST_SLOTS, HISTORY_STEPS, History, INDEX_BITS, INDEX_CHOICES,
+    INDEX_ENTRIES, IndexEntry, MUTED, RawStep, SLOT_CHOICES, Slot, UNLINKED, place, slot_choice,
+};
 
-use crate::memory::{add, copy, field, pinned, word};
+use crate::memory::{claim, copy, field, half_word, opaque, pinned, stands_alone, unclaim, word};
 use crate::{MAPPED, config, events, hook_counters, with_config};
 
 #[map]
+static INDEX: Array<IndexEntry> = Array::with_max_entries(1, MAPPED);
+#[map]
 static SLOTS: Array<Slot> = Array::with_max_entries(1, MAPPED);
+/// The loader puts an array of maps in its place.
+#[map]
+static CHUNKS: Array<u32> = Array::with_max_entries(1, 0);
+/// The first slots and the chunks' together.
+#[map]
+static SLOT_COUNT: Array<u32> = Array::with_max_entries(1, MAPPED);
+
+/// It has the bit of a muted slot, and is no slot's number without it.
+const NONE: u64 = 0x7fff_ffff;
 
 #[inline(always)]
-fn choice(queue: u64, choice: u32) -> Option<&'static mut Slot> {
-    let index = with_config!(slot_hash(queue, choice), ">>", slot_shift);
-    if config!(slots_are_flat) == 0 {
-        return unsafe { Some(&mut *SLOTS.get_ptr_mut(index as u32)?) };
-    }
-    let slot = pinned(&raw const SLOTS as u64) + index * size_of::<Slot>() as u64;
-    unsafe { Some(&mut *(slot as *mut Slot)) }
+fn entry(place: u64) -> &'static mut IndexEntry {
+    let entry = pinned(&raw const INDEX as u64) + place * size_of::<IndexEntry>() as u64;
+    unsafe { &mut *(entry as *mut IndexEntry) }
 }
 
-/// Every choice is tried, even past an empty slot, so that freeing one needs no tombstone.
+#[inline(always)]
+fn numbered(number: u64) -> Option<&'static mut Slot> {
+    if pinned(number) >= FIRST_SLOTS.into() {
+        core::hint::cold_path();
+        return (number & u64::from(MUTED) == 0).then(|| in_chunk(number))?;
+    }
+    let slot = pinned(&raw const SLOTS as u64) + number * size_of::<Slot>() as u64;
+    unsafe {
+        core::hint::assert_unchecked(slot != 0);
+        Some(&mut *(slot as *mut Slot))
+    }
+}
+
 #[inline(never)]
 #[unsafe(no_mangle)]
-pub fn find(queue: u64) -> Option<&'static mut Slot> {
-    for index in 0..SLOT_CHOICES {
-        let slot = choice(queue, index)?;
-        if slot.key == queue {
-            return Some(slot);
+fn in_chunk(number: u64) -> Option<&'static mut Slot> {
+    let number = number as u32 - FIRST_SLOTS;
+    let (chunk, within) = (number / CHUNK_SLOTS, number % CHUNK_SLOTS);
+    unsafe {
+        let chunk = bpf_map_lookup_elem(&raw const CHUNKS as _, &raw const chunk as _);
+        if chunk.is_null() {
+            return None;
         }
+        bpf_map_lookup_elem(chunk, &raw const within as _)
+            .cast::<Slot>()
+            .as_mut()
     }
-    None
 }
 
-/// The slot to count in: none for a queue that is filtered out, or when the table is full.
+/// The number of the queue's slot. Every choice is tried, even past an empty entry, so that
+/// freeing one needs no tombstone.
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn look_up(queue: u64, may_take: u64) -> u64 {
+    stands_alone(2);
+    for choice in 0..INDEX_CHOICES {
+        let entry = entry(place(queue, choice, INDEX_BITS));
+        if entry.key == queue {
+            return opaque(entry.slot.into());
+        }
+    }
+    opaque(if may_take != 0 { take(queue) } else { NONE })
+}
+
+/// A muted one too.
+#[inline(always)]
+pub fn find(queue: u64) -> Option<&'static mut Slot> {
+    numbered(look_up(queue, pinned(0)) & !u64::from(MUTED))
+}
+
+#[inline(always)]
+pub fn find_or_take(queue: u64) -> Option<&'static mut Slot> {
+    numbered(look_up(queue, pinned(1)) & !u64::from(MUTED))
+}
+
+/// The slot to count in: none for a queue that is filtered out, or when there is no room.
 #[inline(always)]
 pub fn for_counting(queue: u64) -> Option<&'static mut Slot> {
-    let first = choice(queue, 0)?;
-    let slot = if first.key == queue {
-        first
+    let first = entry(place(queue, 0, INDEX_BITS));
+    numbered(if first.key == queue {
+        first.slot.into()
     } else {
-        find_or_take(queue)?
-    };
-    (slot.muted == 0).then_some(slot)
+        core::hint::cold_path();
+        look_up(queue, pinned(1))
+    })
+}
+
+/// Two CPUs may end up with a slot each for one queue: user space frees one.
+#[inline(always)]
+fn take(queue: u64) -> u64 {
+    let mut places = (0..INDEX_CHOICES).map(|choice| place(queue, choice, INDEX_BITS));
+    if let Some(place) = places.find(|place| claim(&mut entry(*place).claims)) {
+        let (entry, number) = (entry(place), claim_slot(queue));
+        if let Some(slot) = numbered(number) {
+            describe(slot, queue);
+            (slot.entry, entry.slot) = (place as u32, number as u32);
+            unsafe {
+                // User space takes a slot with a key for finished.
+                core::arch::asm!("", options(nostack));
+                (&raw mut entry.key).write_volatile(queue);
+                (&raw mut slot.key).write_volatile(queue);
+            }
+            return number;
+        }
+        unclaim(&mut entry.claims);
+    }
+    hook_counters::lose(1);
+    NONE
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-pub fn find_or_take(queue: u64) -> Option<&'static mut Slot> {
-    if let Some(slot) = find(queue) {
-        return Some(slot);
+fn claim_slot(queue: u64) -> u64 {
+    let slots = opaque(SLOT_COUNT.get(0).map_or(0, |count| (*count).into())) as u32;
+    for choice in 0..SLOT_CHOICES[0] + SLOT_CHOICES[1] {
+        let number = opaque(slot_choice(queue, choice, slots).into());
+        if numbered(number).is_some_and(|slot| claim(&mut slot.claims)) {
+            return opaque(number);
+        }
     }
-    let Some(slot) = take(queue) else {
-        hook_counters::lose(1);
-        return None;
-    };
-    describe(slot, queue);
-    unsafe { (&raw mut slot.key).write_volatile(queue) };
-    Some(slot)
+    opaque(NONE)
 }
 
-/// Old kernels have no compare-and-swap. Two CPUs that raise `claims` together may both back
-/// off, but cannot both read 1. They may end up with a slot each: user space frees one.
+/// Probes no longer find it. User space frees the slot and its entry.
 #[inline(always)]
-fn take(queue: u64) -> Option<&'static mut Slot> {
-    for index in 0..SLOT_CHOICES {
-        let slot = choice(queue, index)?;
-        add(&mut slot.claims, 1);
-        if unsafe { (&raw const slot.claims).read_volatile() } == 1 {
-            return Some(slot);
-        }
-        add(&mut slot.claims, u32::MAX);
+pub fn unlink(slot: &mut Slot, queue: u64) {
+    let entry = entry(pinned(slot.entry.into()) % INDEX_ENTRIES as u64);
+    unsafe {
+        (&raw mut entry.key).write_volatile(0);
+        (&raw mut slot.key).write_volatile(queue | UNLINKED);
     }
-    None
 }
 
 #[inline(always)]
@@ -121,6 +189,9 @@ pub fn end(slot: &mut Slot, queue: u64, reason: u32) {
 pub fn position(queue: u64) -> u64 {
     if config!(position_is_one_word) != 0 {
         word(with_config!(queue, "+", ring.head))
+    } else if config!(position_is_two_halves) != 0 {
+        half_word(with_config!(queue, "+", ring.head))
+            | half_word(with_config!(queue, "+", ring.tail)) << 32
     } else {
         scattered_position(queue)
     }

@@ -81,12 +81,18 @@ under_probes() {
     "0 ${truth[requests]} ${truth[requests]} ${truth[packets]} ${truth[packets]}"
 }
 
+under_latency() {
+  under_probes --latency "$@"
+  expect "QPs with over 10 timed requests" \
+    "$(tail -n 1 watch.out | jq '[.queues[] | select(.latency.samples > 10)] | length')" 1
+}
+
 under_filter() {
   under_watch --lqpn 1
   expect counts "$(watch_counts)" "0 null null null null"
 }
 
-# expect_head REPORT: with no probes, the ring's head is the only count.
+# expect_head REPORT: the ring's head is all that the load has ever posted.
 expect_head() {
   expect "ring head" "$(jq -s --argjson qpn "$(load qpn)" \
     'last.queues[] | select(.lqpn == $qpn).ring.head' "$1")" "$(load posted)"

@@ -4,14 +4,12 @@ use std::ffi::CString;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use tracer_common::Config;
+use tracer_common::{ABSENT, Config};
 
 use super::plan::{Part, Plan};
 use crate::target::btf::Btf;
 use crate::target::live::bpf::{self, Link, Object, Place, Program, ProgramKind};
 
-/// Any struct of the kernel's that begins with plain words.
-const CAST_STRUCT: &str = "pt_regs";
 /// RHEL 8 refuses a kprobe's name with a colon in it, and logs each attempt. Every kernel that
 /// has this struct takes one.
 const SIGN_OF_MODULE_NAMES: &str = "bpf_perf_link";
@@ -44,18 +42,16 @@ impl Attached {
 
 pub struct Attacher {
     object: Object,
-    slot_shift: u32,
-    cast_type: Option<u32>,
+    latency: bool,
     takes_module_names: bool,
 }
 
 impl Attacher {
-    pub fn new(mut object: Object, vmlinux: &Btf, slots: usize) -> Self {
-        object.cast_function = vmlinux.function("bpf_rdonly_cast").map(|(id, _)| id);
+    pub fn new(mut object: Object, vmlinux: &Btf, latency: bool) -> Self {
+        object.learn(vmlinux);
         Self {
-            cast_type: object.cast_function.and(vmlinux.struct_id(CAST_STRUCT)),
             takes_module_names: vmlinux.struct_id(SIGN_OF_MODULE_NAMES).is_some(),
-            slot_shift: u64::BITS - slots.ilog2(),
+            latency,
             object,
         }
     }
@@ -63,7 +59,8 @@ impl Attacher {
     /// The programs count nothing until the hook's turn is given to `probe`.
     pub fn attach(&self, plan: &Plan, probe: Probe) -> Result<Attached> {
         let config = Config {
-            slot_shift: self.slot_shift,
+            // A request is followed by its place in the ring.
+            latency: (self.latency && plan.config.ring.head != ABSENT).into(),
             turn: probe as u32,
             ..plan.config
         };
@@ -75,19 +72,8 @@ impl Attacher {
         parts.map(|parts| Attached { probe, parts })
     }
 
-    /// With direct loads where this kernel takes them in such a program.
     fn load(&self, name: &str, kind: ProgramKind, config: Config) -> Result<Program> {
-        let load = |cast_type| {
-            let config = Config {
-                cast_type,
-                ..config
-            };
-            self.object.load(name, kind, &config)
-        };
-        match self.cast_type {
-            Some(cast_type) => load(cast_type).or_else(|_| load(0)),
-            None => load(0),
-        }
+        self.object.load_direct(name, kind, &config)
     }
 
     fn tracepoint(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {

@@ -1,6 +1,7 @@
 //! The probes: which are attached, what they counted, and the events that they sent.
 
 mod attach;
+mod chunks;
 mod generic;
 mod hook;
 mod hook_counters;
@@ -8,9 +9,11 @@ mod pace;
 mod plan;
 mod slots;
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use self::attach::Attacher;
+use self::chunks::Chunks;
 use self::generic::HookedDevices;
 use self::hook::Hook;
 use self::hook_counters::HookCounterTable;
@@ -22,14 +25,10 @@ use crate::target::live::bpf::{self, Object};
 use crate::trace::{self, BootTime, HookStatus};
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData, RingBuf};
-use tracer_common::{RawEvent, RingAddresses, TxQueueKey};
+use tracer_common::{FIRST_SLOTS, INDEX_ENTRIES, RawEvent, RingAddresses, TxQueueKey};
 
 pub use self::slots::{SlotHead, SlotTable};
 
-/// The table is kept at most a quarter full, so that a queue finds a slot among its few choices.
-const SLOTS_PER_QUEUE: usize = 4;
-const MIN_SLOTS: usize = 1 << 13;
-const MAX_SLOTS: usize = 1 << 18;
 const EVENTS_PER_PASS: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -76,25 +75,36 @@ impl Probes {
         readers: &Readers,
         memory: &dyn KernelMemory,
     ) -> Result<Self> {
-        let slots = (count_kernel_qps(readers, memory) * SLOTS_PER_QUEUE)
-            .next_power_of_two()
-            .clamp(MIN_SLOTS, MAX_SLOTS);
-        let cpus = bpf::counter_rows()?;
-        let object = Object::new(|name| match name {
+        Self::start(attach, exact_errors, false, readers, memory)
+    }
+
+    pub fn start(
+        attach: Attach,
+        exact_errors: bool,
+        latency: bool,
+        readers: &Readers,
+        memory: &dyn KernelMemory,
+    ) -> Result<Self> {
+        let (cpus, chunks) = (bpf::counter_rows()?, Chunks::new()?);
+        let wanted = |name: &str| match name {
             "PEEK" => None,
-            "SLOTS" => Some(slots as u32),
+            "INDEX" => Some(INDEX_ENTRIES as u32),
+            "SLOTS" => Some(FIRST_SLOTS),
             "HOOK_COUNTERS" => Some(cpus as u32),
             _ => Some(0),
-        })?;
+        };
+        let object = Object::new(wanted, Some(chunks.as_fd()))?;
+        let mut slots = SlotTable::new(&object, chunks)?;
+        slots.make_room(count_kernel_qps(readers, memory));
         let mut probes = Self {
             attach,
             exact_errors,
             hooks: drivers::hooks().into_iter().map(Hook::new).collect(),
-            slots: SlotTable(object.mapped("SLOTS", slots)?),
+            slots,
             hook_counters: HookCounterTable(object.mapped("HOOK_COUNTERS", cpus)?),
             events: Map::RingBuf(object.map("EVENTS")?).try_into()?,
             tx_rings: Map::HashMap(object.map("TX_RINGS")?).try_into()?,
-            attacher: Arc::new(Attacher::new(object, &readers.layouts.vmlinux, slots)),
+            attacher: Arc::new(Attacher::new(object, &readers.layouts.vmlinux, latency)),
             devices: HookedDevices::default(),
             logger: None,
         };

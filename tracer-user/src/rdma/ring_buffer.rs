@@ -84,6 +84,11 @@ impl RingBuffer {
         }
     }
 
+    pub fn last_byte(&self, memory: &dyn KernelMemory, index: u32) -> ReadResult<u8> {
+        let entry = self.run(memory, index % self.entries, 1)?;
+        Ok(memory.array::<1>(entry.address + (entry.len as u64 - 1))?[0])
+    }
+
     /// Shows `visit` the index and bytes of `count` entries, until it returns false. Indexes go on
     /// counting past the ring's end, so that they tell the lap.
     pub fn scan(

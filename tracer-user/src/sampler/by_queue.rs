@@ -1,4 +1,4 @@
-//! What a CQ holds for each of its queues. Most have one, which then costs no trip to the heap.
+//! What a CQ holds for each of its queues. Most have one, which then needs no table.
 
 use rustc_hash::FxHashMap;
 
@@ -22,16 +22,6 @@ impl<T: Default> ByQueue<T> {
         match self.first.get_or_insert_with(|| (queue, T::default())) {
             (first, value) if *first == queue => value,
             _ => self.others.entry(queue).or_default(),
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.first.is_none()
-    }
-
-    pub fn clear(&mut self) {
-        if self.first.take().is_some() {
-            self.others.clear();
         }
     }
 }

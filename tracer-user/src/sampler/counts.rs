@@ -1,28 +1,25 @@
-//! Turns a queue's slots and its ring into the counts that are reported.
+//! The counts that are reported for a queue: the probes' if there are any, or else what follows
+//! exactly from its rings.
 
-use std::collections::BTreeMap;
+use tracer_common::{ABSENT, DESTROYED, Slot};
 
-use tracer_common::{ABSENT, DESTROYED, EITHER_SIDE, LIVE, RECV_SIDE, SEND_SIDE, Slot};
-
+use super::slot_counts::SlotCounts;
 use crate::probes::{Probes, SlotTable};
 use crate::rdma::hooks::Role;
 use crate::rdma::ib_core::Device;
 use crate::rdma::{Driver, Outstanding, RingReading};
-use crate::trace::{BootTime, Completions, Counts, Failure, Side, WcStatus, errno_name};
-
-/// The two errors that an incoming message causes.
-const RECEIVE_ERRORS: [WcStatus; 2] = [WcStatus(1), WcStatus(8)];
+use crate::trace::{BootTime, Counts, Failure, Latency, WcStatus};
 
 /// What can be counted for a queue.
 #[derive(Clone, Copy, Default)]
 pub struct Countable {
     /// The ring's head counts accepted requests, and runs free.
-    by_head: bool,
-    posts: bool,
-    polls: bool,
-    exact_errors: bool,
+    pub by_head: bool,
+    pub posts: bool,
+    pub polls: bool,
+    pub exact_errors: bool,
     /// A netdev queue: what was sent and is no longer in the ring has completed.
-    packets: bool,
+    pub packets: bool,
 }
 
 impl Countable {
@@ -57,45 +54,115 @@ impl Countable {
     }
 }
 
+/// How far a queue's rings have moved.
+#[derive(Default)]
+pub struct RingCounts {
+    /// The head, and the receive ring's tail.
+    pub last: Option<(u32, Option<u32>)>,
+    posted: u64,
+    received: u64,
+    /// The receive ring's tail when counting began.
+    pub first_recv_tail: u32,
+    /// Packets in the ring at the first look, and now.
+    packets: (u32, u32),
+    predates_us: bool,
+}
+
+/// A process's own count of its requests, which may be out of reach at any pass.
+#[derive(Default)]
+struct LibraryCount {
+    /// `None` if it was not known when counting began.
+    last: Option<u32>,
+    is_known: bool,
+    misses: u8,
+}
+
+/// After so many, its process is taken to write its requests itself.
+const MISSES_IN_A_ROW: u8 = 16;
+
+/// What the counts in a slot are read against.
+#[derive(Default)]
+pub struct Basis {
+    pub countable: Countable,
+    pub ring: RingCounts,
+    pub is_card_dead: bool,
+}
+
 #[derive(Default)]
 pub struct Counter {
-    countable: Countable,
-    /// The index of the slot that the probes count in.
-    pub slot: Option<usize>,
-    activity: u64,
-    /// What its earlier slots held, and the last of those.
-    absorbed: Option<Box<(Counts, Slot)>>,
-    counts: Counts,
+    basis: Basis,
+    /// Only a queue that probes count for has them.
+    slots: Option<Box<SlotCounts>>,
+    library: LibraryCount,
     is_current: bool,
-    is_card_dead: bool,
-    reading: Option<RingReading>,
-    predates_us: bool,
-    posted_by_head: u64,
     resets: u32,
-    /// The receive ring's tail when counting began.
-    first_recv_tail: u32,
-    /// Packets in the ring at the first look, and now.
-    packets_in_ring: (u32, u32),
-    failure: Option<Failure>,
-    has_told_failure: bool,
-    failed_side: Option<(WcStatus, Side)>,
 }
 
 impl Counter {
     pub fn new(countable: Countable, predates_us: bool) -> Self {
-        Self {
-            countable,
-            predates_us,
-            ..Self::default()
+        let mut counter = Self::default();
+        (counter.basis.countable, counter.basis.ring.predates_us) = (countable, predates_us);
+        counter.slots =
+            (countable.posts || countable.polls || countable.packets).then(Box::default);
+        counter
+    }
+
+    pub fn counts(&self) -> Counts {
+        let probed = self.slots.as_ref().map(|slots| slots.counts.clone());
+        let (mut counts, ring) = (probed.unwrap_or_default(), &self.basis.ring);
+        // A reset takes with it whatever was done since the pass before.
+        if let (Some((_, recv_tail)), true, 0) =
+            (ring.last, self.basis.countable.by_head, self.resets)
+        {
+            counts.send.posted.get_or_insert(ring.posted);
+            counts.recv.completed = counts.recv.completed.or(recv_tail.and(Some(ring.received)));
+        }
+        if self.library.is_known && self.resets == 0 {
+            counts.send.posted = Some(ring.posted);
+        }
+        counts
+    }
+
+    /// Comes before [`Self::note_ring`], for a user queue whose ring has this `head`.
+    pub fn note_library(&mut self, head: u32, ask: impl FnOnce() -> Option<u32>) {
+        let (own, ring) = (&mut self.library, &mut self.basis.ring);
+        let is_first = ring.last.is_none();
+        if !is_first && (own.last.is_none() || own.misses == MISSES_IN_A_ROW) {
+            return;
+        }
+        let now = ask();
+        if is_first {
+            own.last = if ring.predates_us {
+                now.or((head == 0).then_some(0))
+            } else {
+                Some(0)
+            };
+        }
+        own.misses = if now.is_some() {
+            0
+        } else {
+            own.misses + u8::from(head != 0)
+        };
+        own.is_known = now.is_some();
+        if let Some((now, last)) = now.zip(own.last.as_mut()) {
+            ring.posted += u64::from(now.wrapping_sub(std::mem::replace(last, now)));
         }
     }
 
-    pub fn counts(&self) -> &Counts {
-        &self.counts
+    pub fn latency(&self) -> Option<Box<Latency>> {
+        self.slots.as_ref()?.latency.clone()
+    }
+
+    pub fn slot(&self) -> Option<usize> {
+        self.slots.as_ref()?.index
+    }
+
+    pub fn set_slot(&mut self, index: usize) {
+        self.slots.get_or_insert_default().index = Some(index);
     }
 
     pub fn note_dead_card(&mut self) {
-        self.is_current &= std::mem::replace(&mut self.is_card_dead, true);
+        self.is_current &= std::mem::replace(&mut self.basis.is_card_dead, true);
     }
 
     pub fn resets(&self) -> u32 {
@@ -104,232 +171,107 @@ impl Counter {
 
     /// The first error that a probe saw, once.
     pub fn take_failure(&mut self) -> Option<Failure> {
-        self.failure.take()
+        self.slots.as_mut()?.failure.take()
     }
 
     /// The CQ showed whose an error was, which a probe on a shared CQ cannot see.
     pub fn note_side(&mut self, failure: &Failure) {
-        if failure.status != WcStatus::FLUSHED {
-            self.failed_side = failure.side.map(|side| (failure.status, side));
+        if let Some(slots) = self
+            .slots
+            .as_mut()
+            .filter(|_| failure.status != WcStatus::FLUSHED)
+        {
+            slots.failed_side = failure.side.map(|side| (failure.status, side));
             self.is_current = false;
         }
     }
 
+    /// For a reading that differs from the last.
     pub fn note_ring(&mut self, reading: &RingReading, outstanding: Option<Outstanding>) {
-        let before = self.reading.replace(*reading);
-        let requests =
-            outstanding.map_or(self.packets_in_ring.1, |outstanding| outstanding.requests);
-        self.is_current &= before == self.reading && requests == self.packets_in_ring.1;
-        self.packets_in_ring.1 = requests;
-        let head = reading.ring.head;
-        let advance = before.map(|before| head.wrapping_sub(before.ring.head));
-        let went_back =
-            self.countable.by_head && advance.is_some_and(|advance| advance.cast_signed() < 0);
-        self.resets += u32::from(went_back || reading.restarted);
-        self.posted_by_head += u64::from(match advance {
-            None if self.predates_us => {
-                self.packets_in_ring.0 = requests;
-                self.first_recv_tail = reading.recv.map_or(0, |(_, tail)| tail);
-                0
+        let (ring, head) = (&mut self.basis.ring, reading.ring.head);
+        let recv_tail = reading.recv.map(|(_, tail)| tail);
+        let before = ring.last.replace((head, recv_tail));
+        ring.packets.1 = outstanding.map_or(ring.packets.1, |outstanding| outstanding.requests);
+        self.is_current = false;
+        let now = [head, recv_tail.unwrap_or(0)];
+        let mut from = match before {
+            Some((head, recv_tail)) => [head, recv_tail.unwrap_or(0)],
+            None if ring.predates_us => {
+                (ring.packets.0, ring.first_recv_tail) = (ring.packets.1, now[1]);
+                now
             }
-            Some(advance) if !went_back => advance,
-            _ => head,
-        });
+            None => [0; 2],
+        };
+        let went_back = |side: usize| now[side].wrapping_sub(from[side]).cast_signed() < 0;
+        let is_reset =
+            self.basis.countable.by_head && before.is_some() && (went_back(0) || went_back(1));
+        if is_reset {
+            from = [0; 2];
+        }
+        self.resets += u32::from(is_reset || reading.restarted);
+        if self.basis.countable.by_head {
+            ring.posted += u64::from(now[0].wrapping_sub(from[0]));
+            ring.received += u64::from(now[1].wrapping_sub(from[1]));
+        }
     }
 
     /// Takes over the counts of a slot that is about to be released.
     pub fn absorb(&mut self, slot: &Slot, was_reset: bool) {
-        self.note_failure(slot);
-        let mut counts = self.absorbed_counts();
-        self.add(&mut counts, slot);
-        self.absorbed = Some(Box::new((counts, *slot)));
+        self.slots.get_or_insert_default().absorb(&self.basis, slot);
         self.resets += u32::from(was_reset);
-        (self.slot, self.is_current, self.has_told_failure) = (None, false, false);
-        (self.first_recv_tail, self.predates_us) = (0, false);
+        self.is_current = false;
+        (self.basis.ring.first_recv_tail, self.basis.ring.predates_us) = (0, false);
     }
 
-    fn absorbed_counts(&self) -> Counts {
-        let absorbed = self.absorbed.as_deref();
-        absorbed.map(|own| own.0.clone()).unwrap_or_default()
+    fn absorbed_slot(&self) -> Option<&Slot> {
+        Some(&self.slots.as_ref()?.absorbed.as_ref()?.1)
     }
 
     pub fn destroyed_at(&self) -> Option<BootTime> {
-        let (_, slot) = &**self.absorbed.as_ref()?;
+        let slot = self.absorbed_slot()?;
         (slot.end == DESTROYED).then_some(BootTime(slot.end_ns))
     }
 
     /// For its history, which a driver with no reader does not have.
     pub fn latest_slot(&self, slots: Option<&SlotTable>) -> Option<Slot> {
-        let live = slots.zip(self.slot).map(|(slots, index)| slots.read(index));
-        let slot = live.or(self.absorbed.as_ref().map(|absorbed| absorbed.1));
+        let live = slots
+            .zip(self.slot())
+            .map(|(slots, index)| slots.read(index));
+        let slot = live.or_else(|| self.absorbed_slot().copied());
         slot.filter(|slot| slot.posts.head_offset != ABSENT)
     }
 
     /// Tells whether anything may have changed since the last time.
-    pub fn update(&mut self, slots: Option<&SlotTable>) -> bool {
-        let slot = slots.zip(self.slot);
-        let activity = slot.map_or(0, |(slots, index)| slots.activity(index));
-        if std::mem::replace(&mut self.is_current, true) && activity == self.activity {
+    pub fn update(&mut self, table: Option<&SlotTable>) -> bool {
+        let was_current = std::mem::replace(&mut self.is_current, true);
+        let (
+            Some(own),
+            Basis {
+                countable, ring, ..
+            },
+        ) = (&mut self.slots, &self.basis)
+        else {
+            return !was_current;
+        };
+        let place = table.zip(own.index);
+        let activity = place.map_or(0, |(table, index)| table.activity(index));
+        if std::mem::replace(&mut own.activity, activity) == activity && was_current {
             return false;
         }
-        self.activity = activity;
-        if slot.is_none()
-            && !(self.countable.posts || self.countable.polls || self.countable.packets)
-        {
-            return true;
-        }
-        let mut counts = self.absorbed_counts();
-        let slot = slot.map_or(bytemuck::Zeroable::zeroed(), |(slots, index)| {
-            slots.read(index)
+        let slot = place.map_or_else(bytemuck::Zeroable::zeroed, |(table, index)| {
+            table.read(index)
         });
-        self.note_failure(&slot);
-        self.add(&mut counts, &slot);
-        let send = &mut counts.send;
+        (own.counts, own.latency) = (own.total(&self.basis, &slot), own.latency(&slot));
+        let send = &mut own.counts.send;
         // Also for the queues that mlx5 posts to behind the verbs' back.
-        if self.countable.by_head && send.posted == Some(0) {
-            send.posted = Some(self.posted_by_head);
+        if countable.by_head && send.posted == Some(0) {
+            send.posted = Some(ring.posted);
         }
-        if self.countable.packets {
-            let (at_first, now) = self.packets_in_ring;
+        if countable.packets {
+            let (at_first, now) = ring.packets;
             let entered = send.posted.unwrap_or(0) + u64::from(at_first);
             send.completions.completed = Some(entered.saturating_sub(now.into()));
         }
-        self.counts = counts;
         true
-    }
-
-    fn note_failure(&mut self, slot: &Slot) {
-        let polls = &slot.polls;
-        if polls.first_status != 0 && !std::mem::replace(&mut self.has_told_failure, true) {
-            self.failure = Some(Failure {
-                status: WcStatus(polls.first_status),
-                vendor_syndrome: Some(polls.first_vendor_err),
-                side: [Side::Send, Side::Recv]
-                    .get(polls.first_side as usize)
-                    .copied(),
-            });
-        }
-    }
-
-    fn add(&self, counts: &mut Counts, slot: &Slot) {
-        let has_recv_tail = slot.posts.recv_tail_offset != ABSENT;
-        let (head, recv_tail) = match self.reading.filter(|_| slot.end == LIVE) {
-            // With an SRQ the tail stands still, and rightly: such receives are not flushed.
-            Some(RingReading { ring, recv, .. }) => {
-                let tail = recv.map(|(_, tail)| tail);
-                (ring.head, tail.or(has_recv_tail.then_some(0)))
-            }
-            None => (slot.last_head, has_recv_tail.then_some(slot.last_recv_tail)),
-        };
-        if self.countable.packets {
-            bump(&mut counts.send.posted, slot.posts.offered);
-        }
-        if self.countable.posts {
-            self.add_posts(counts, slot, head);
-        }
-        if self.countable.polls {
-            self.add_polls(counts, slot, recv_tail);
-        }
-    }
-
-    fn add_posts(&self, counts: &mut Counts, slot: &Slot, head: u32) {
-        let (posts, send) = (&slot.posts, &mut counts.send);
-        let posted = if self.countable.by_head && posts.offered != 0 {
-            // The head has the truth, and the count of offers has the bits above its 32.
-            let short = (posts.offered as u32).wrapping_sub(head.wrapping_sub(slot.first_head));
-            posts
-                .offered
-                .saturating_add_signed(-i64::from(short.cast_signed()))
-        } else {
-            posts.offered.saturating_sub(posts.refused)
-        };
-        // A refusal is inferred before the driver takes its lock, and room may have come since.
-        let is_refuted = !self.countable.exact_errors && posted >= posts.offered;
-        let (refused_signaled, failed_calls) = match is_refuted {
-            true => (0, 0),
-            false => (posts.refused_signaled, posts.failed_calls),
-        };
-        let signaled = match slot.signal_all {
-            0 => posts
-                .offered_signaled
-                .saturating_sub(refused_signaled)
-                .min(posted),
-            _ => posted,
-        };
-        bump(&mut send.posted, posted);
-        bump(&mut send.signaled, signaled);
-        // The driver of a dead card refuses them before it looks at the ring.
-        let unexplained = posts
-            .offered
-            .saturating_sub(posted.saturating_add(posts.refused));
-        let by_dead_card =
-            unexplained * u64::from(self.is_card_dead && !self.countable.exact_errors);
-        count(
-            &mut send.post_errnos,
-            || errno_name(libc::EIO),
-            by_dead_card,
-        );
-        bump(&mut send.post_errors, failed_calls + by_dead_card);
-        send.post_errors_inferred = Some(!self.countable.exact_errors);
-        for entry in posts.errnos.iter().filter(|_| !is_refuted) {
-            count(
-                &mut send.post_errnos,
-                || errno_name(entry.errno as i32),
-                entry.calls,
-            );
-        }
-    }
-
-    fn add_polls(&self, counts: &mut Counts, slot: &Slot, recv_tail: Option<u32>) {
-        let polls = &slot.polls;
-        let mut errors = [polls.errors[SEND_SIDE], polls.errors[RECV_SIDE]];
-        // Each receive that completes moves that ring's tail, so it tells how many were errors.
-        let received = recv_tail.map(|tail| tail.wrapping_sub(self.first_recv_tail));
-        let mut failed_receives = received.map(|all| {
-            all.wrapping_sub(polls.received as u32)
-                .cast_signed()
-                .max(0)
-                .cast_unsigned()
-        });
-        let statuses = (0..).map(WcStatus).zip(polls.errors[EITHER_SIDE]);
-        for (status, either) in statuses.filter(|(status, _)| *status != WcStatus::FLUSHED) {
-            let side = match self.failed_side {
-                Some((known, side)) if known == status => side,
-                _ if RECEIVE_ERRORS.contains(&status) && failed_receives != Some(0) => Side::Recv,
-                _ => Side::Send,
-            };
-            errors[side as usize][status.0 as usize] += either;
-            failed_receives = failed_receives.map(|left| left.saturating_sub(either * side as u32));
-        }
-        let flushed = WcStatus::FLUSHED.0 as usize;
-        let flushes = polls.errors[EITHER_SIDE][flushed];
-        match failed_receives.map(|left| left.min(flushes)) {
-            Some(receives) => {
-                errors[RECV_SIDE][flushed] += receives;
-                errors[SEND_SIDE][flushed] += flushes - receives;
-            }
-            None => counts.errors_of_unknown_side += u64::from(flushes),
-        }
-        add_completions(&mut counts.send.completions, polls.sent, &errors[SEND_SIDE]);
-        add_completions(&mut counts.recv, polls.received, &errors[RECV_SIDE]);
-    }
-}
-
-fn bump(total: &mut Option<u64>, amount: u64) {
-    *total = Some(total.unwrap_or(0) + amount);
-}
-
-fn count(table: &mut BTreeMap<String, u64>, name: impl FnOnce() -> String, amount: u64) {
-    if amount != 0 {
-        *table.entry(name()).or_default() += amount;
-    }
-}
-
-fn add_completions(side: &mut Completions, succeeded: u64, errors: &[u32]) {
-    let failed = errors.iter().copied().map(u64::from).sum();
-    bump(&mut side.completed, succeeded + failed);
-    bump(&mut side.completion_errors, failed);
-    for (status, &amount) in (0..).map(WcStatus).zip(errors) {
-        count(&mut side.error_statuses, || status.name(), amount.into());
     }
 }

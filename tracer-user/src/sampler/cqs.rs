@@ -4,9 +4,9 @@ use super::ByAddress;
 use super::by_queue::ByQueue;
 use crate::rdma::ib_core::{IbCore, Polling, Qp};
 use crate::rdma::{Completion, CompletionQueue, Driver, Notification};
-use crate::target::prefetch::{self, Script};
+use crate::target::prefetch::{self, Script, Scripted};
 use crate::target::{KernelAddress, KernelMemory};
-use crate::trace::{CqState, Failure, Qpn, QueueInfo, Side, WcStatus};
+use crate::trace::{CqState, CqTotal, Failure, Qpn, QueueInfo, Side, WcStatus};
 
 /// A failed QP's last entries are all errors, so this many show whether to look further back.
 const GLANCE: u32 = 16;
@@ -31,28 +31,35 @@ pub enum Latest {
 }
 
 #[derive(Default)]
-pub struct Cqs(ByAddress<Cq>);
+pub struct Cqs {
+    all: ByAddress<Cq>,
+    /// Whether any shows completions in this pass.
+    show_any: bool,
+}
 
 struct Cq {
-    waiting_script: Script,
-    taken_script: Script,
+    script: Script,
     reader: Box<dyn CompletionQueue>,
     polling: Polling,
     /// No probe sees what its process takes, and that may take nothing for long.
     is_users: bool,
     has_waiting_error: bool,
-    users: usize,
+    users: u32,
     /// Those of them that came since it was last read.
-    newcomers: usize,
+    newcomers: u32,
     /// `None` if it could not be read in this pass.
     consumer_index: Option<u32>,
     stood_still: bool,
     waiting: u32,
-    waiting_by_queue: ByQueue<[u32; 2]>,
-    notification: Option<Notification>,
+    waiting_by_queue: Option<Box<ByQueue<[u32; 2]>>>,
+    notification: Option<Box<Notification>>,
     looked_back_from: Option<u32>,
+    /// The entries taken since the first look.
+    total: u64,
     has_moved_ring: bool,
-    latest: ByQueue<[Option<Latest>; 2]>,
+    /// One of its queues has failed, now or before. Until then a success is no news.
+    has_had_failure: bool,
+    latest: Option<Box<ByQueue<[Option<Latest>; 2]>>>,
 }
 
 impl Cqs {
@@ -63,14 +70,13 @@ impl Cqs {
         reader: Box<dyn CompletionQueue>,
         polling: Polling,
     ) -> KernelAddress {
-        if let Some(cq) = self.0.get_mut(&key) {
+        if let Some(cq) = self.all.get_mut(&key) {
             (cq.reader, cq.polling, cq.is_users) = (reader, polling, false);
             (cq.users, cq.newcomers) = (cq.users + 1, cq.newcomers + 1);
             return key;
         }
         let cq = Cq {
-            waiting_script: Script::default(),
-            taken_script: Script::default(),
+            script: Script::default(),
             reader,
             polling,
             is_users: false,
@@ -80,13 +86,15 @@ impl Cqs {
             consumer_index: None,
             stood_still: false,
             waiting: 0,
-            waiting_by_queue: ByQueue::default(),
+            waiting_by_queue: None,
             notification: None,
             looked_back_from: None,
+            total: 0,
             has_moved_ring: false,
-            latest: ByQueue::default(),
+            has_had_failure: false,
+            latest: None,
         };
-        self.0.insert(key, cq);
+        self.all.insert(key, cq);
         key
     }
 
@@ -117,7 +125,7 @@ impl Cqs {
 
     /// Whether the adapter knows one of a queue's CQs by `number`.
     pub fn has_number(&self, memory: &dyn KernelMemory, keys: &CqKeys, number: u32) -> bool {
-        let cqs = keys.iter().flatten().filter_map(|key| self.0.get(key));
+        let cqs = keys.iter().flatten().filter_map(|key| self.all.get(key));
         let mut notifications = cqs.filter_map(|cq| cq.reader.notification(memory).ok());
         notifications.any(|notification| notification.cqn == Some(number))
     }
@@ -127,23 +135,30 @@ impl Cqs {
             if let Some(cq) = self.get(Some(*key)) {
                 cq.users -= 1;
                 if cq.users == 0 {
-                    self.0.swap_remove(key);
+                    self.all.swap_remove(key);
                 } else if cq.users == cq.newcomers {
                     // Their CQ has only the address in common with the one that was read.
-                    (cq.consumer_index, cq.looked_back_from) = (None, None);
+                    (cq.consumer_index, cq.looked_back_from, cq.total) = (None, None, 0);
                 }
             }
         }
     }
 
     fn get(&mut self, key: Option<KernelAddress>) -> Option<&mut Cq> {
-        self.0.find(&key?)
+        self.all.find(&key?)
     }
 
     pub fn read_waiting(&mut self, memory: &dyn KernelMemory) {
-        let script: fn(&mut Cq) -> &mut Script = |cq| &mut cq.waiting_script;
-        let cqs = self.0.values_mut();
-        prefetch::for_each(memory, cqs, script, |memory, cq| cq.read_waiting(memory));
+        let cqs = self.all.values_mut();
+        prefetch::for_each(memory, cqs, |memory, cq| cq.read_waiting(memory));
+    }
+
+    pub fn note_failure(&mut self, keys: &CqKeys) {
+        for key in keys {
+            if let Some(cq) = self.get(*key) {
+                cq.has_had_failure = true;
+            }
+        }
     }
 
     /// A ring moved, perhaps after its CQ was read.
@@ -154,22 +169,39 @@ impl Cqs {
     }
 
     pub fn read_taken(&mut self, memory: &dyn KernelMemory) {
-        let mut whole_reads = WHOLE_READS;
-        let cqs = self.0.values_mut().filter_map(|cq| {
-            cq.latest.clear();
+        let (mut whole_reads, mut has_latest) = (WHOLE_READS, false);
+        self.show_any = false;
+        let cqs = self.all.values_mut().filter_map(|cq| {
+            cq.latest = None;
+            self.show_any |= cq.waiting > 0;
             cq.may_have_moved().then_some(cq)
         });
-        let script: fn(&mut Cq) -> &mut Script = |cq| &mut cq.taken_script;
-        prefetch::for_each(memory, cqs, script, |memory, cq| {
-            cq.read_taken(memory, &mut whole_reads)
+        prefetch::revisit(memory, cqs, |memory, cq| {
+            cq.read_taken(memory, &mut whole_reads);
+            has_latest |= cq.latest.is_some();
         });
+        self.show_any |= has_latest;
     }
 
-    /// Whether this pass found a completion in one of them, taken or waiting, for any queue.
+    /// Whether this pass found in one of them a completion that may be news, for any queue.
     pub fn show_completions(&mut self, keys: &CqKeys) -> bool {
-        keys.iter().any(|key| {
-            self.get(*key)
-                .is_some_and(|cq| cq.waiting > 0 || !cq.latest.is_empty())
+        self.show_any
+            && keys.iter().any(|key| {
+                self.get(*key)
+                    .is_some_and(|cq| cq.waiting > 0 || cq.latest.is_some())
+            })
+    }
+
+    pub fn total(
+        &mut self,
+        memory: &dyn KernelMemory,
+        key: Option<KernelAddress>,
+    ) -> Option<CqTotal> {
+        let cq = self.get(key)?;
+        let cqn = cq.reader.notification(memory).ok()?.cqn?;
+        Some(CqTotal {
+            cqn,
+            completed: cq.total,
         })
     }
 
@@ -179,7 +211,8 @@ impl Cqs {
         qpn: Option<Qpn>,
         side: Side,
     ) -> Option<Latest> {
-        self.get(key)?.latest.get(qpn)?[side as usize]
+        let cq = self.show_any.then(|| self.get(key))??;
+        cq.latest.as_ref()?.get(qpn)?[side as usize]
     }
 
     /// The CQ as it bears on one side of a queue: `None` unless that side `is_due` a completion,
@@ -192,18 +225,19 @@ impl Cqs {
         is_due: bool,
     ) -> Option<CqState> {
         let qpn = queue.lqpn;
-        let cq = self.get(key)?;
+        let cq = (is_due || self.show_any).then(|| self.get(key))??;
         let waiting_for_queue = cq
             .waiting_by_queue
-            .get(qpn)
+            .as_ref()
+            .and_then(|all| all.get(qpn))
             .map_or(0, |sides| sides[side as usize]);
         let consumer_index = cq
             .consumer_index
             .filter(|_| is_due || waiting_for_queue > 0)?;
         if cq.notification.is_none() && cq.stood_still {
-            cq.notification = cq.reader.notification(memory).ok();
+            cq.notification = cq.reader.notification(memory).ok().map(Box::new);
         }
-        let notification = cq.notification.unwrap_or_default();
+        let notification = cq.notification.as_deref().copied().unwrap_or_default();
         Some(CqState {
             cqn: notification.cqn,
             consumer_index,
@@ -220,6 +254,17 @@ impl Cqs {
     }
 }
 
+impl Scripted for Cq {
+    fn script(&mut self) -> &mut Script {
+        &mut self.script
+    }
+
+    fn rests(&self) -> bool {
+        let is_empty = self.consumer_index.is_some() && self.waiting == 0;
+        is_empty && self.stood_still && self.newcomers == 0 && self.notification.is_none()
+    }
+}
+
 impl Cq {
     fn read_waiting(&mut self, memory: &dyn KernelMemory) {
         let index = self.reader.consumer_index(memory).ok();
@@ -228,11 +273,13 @@ impl Cq {
         self.stood_still = index == self.consumer_index || self.consumer_index.is_none();
         (self.consumer_index, self.notification, self.waiting) = (index, None, 0);
         self.newcomers = 0;
-        self.waiting_by_queue.clear();
+        self.waiting_by_queue = None;
         self.has_waiting_error = waiting.iter().flatten().any(|entry| entry.error.is_some());
         for completion in waiting.into_iter().flatten() {
             self.waiting += 1;
-            self.waiting_by_queue.entry(completion.qpn)[completion.side as usize] += 1;
+            self.waiting_by_queue
+                .get_or_insert_default()
+                .entry(completion.qpn)[completion.side as usize] += 1;
         }
     }
 
@@ -244,11 +291,13 @@ impl Cq {
 
     fn read_taken(&mut self, memory: &dyn KernelMemory, whole_reads: &mut usize) {
         let has_moved_ring = std::mem::take(&mut self.has_moved_ring);
-        let index = match has_moved_ring {
-            true => self.reader.consumer_index(memory).ok(),
-            false => self.consumer_index,
-        };
-        let Some(index) = index else {
+        // Read in any case, as the script begins with it.
+        let now = self.reader.consumer_index(memory).ok();
+        let Some(index) = (if has_moved_ring {
+            now
+        } else {
+            self.consumer_index
+        }) else {
             return;
         };
         if Some(index) != self.looked_back_from {
@@ -263,6 +312,9 @@ impl Cq {
     fn look_back(&mut self, memory: &dyn KernelMemory, index: u32, whole_reads: &mut usize) {
         let previous = self.looked_back_from.replace(index);
         let unseen = previous.map_or(u32::MAX, |previous| index.wrapping_sub(previous));
+        // Two reads of an index may come in either order.
+        let moved = previous.map_or(0, |_| unseen.cast_signed());
+        self.total = self.total.saturating_add_signed(moved.into());
         let taken = |count| self.reader.taken(memory, index, count).unwrap_or_default();
         let mut completions = taken(unseen.min(GLANCE));
         let is_new = previous.is_none() && *whole_reads > 0;
@@ -275,7 +327,12 @@ impl Cq {
 
     fn note(&mut self, completions: impl Iterator<Item = Completion>) {
         for completion in completions {
-            let latest = &mut self.latest.entry(completion.qpn)[completion.side as usize];
+            self.has_had_failure |= completion.error.is_some();
+            if !self.has_had_failure {
+                continue;
+            }
+            let all = self.latest.get_or_insert_default();
+            let latest = &mut all.entry(completion.qpn)[completion.side as usize];
             *latest = Some(follow(*latest, &completion));
         }
     }

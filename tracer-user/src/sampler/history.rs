@@ -11,7 +11,7 @@ pub enum Recorder {
     #[default]
     Running,
     /// Copied at the first sign of a stall, but not recorded until it looks like one.
-    Frozen(BootTime, Vec<Step>),
+    Frozen(Box<(BootTime, Vec<Step>)>),
     Recorded,
 }
 
@@ -30,13 +30,15 @@ impl Recorder {
             _ if has_just_failed => (Self::Recorded, copy()),
             _ if !is_suspect => (Self::Running, None),
             Self::Running => (
-                copy().map_or(Self::Running, |steps| Self::Frozen(pass.t, steps)),
+                copy().map_or(Self::Running, |steps| {
+                    Self::Frozen(Box::new((pass.t, steps)))
+                }),
                 None,
             ),
-            Self::Frozen(since, steps)
-                if pass.t.since(since) + settings.interval() * 2 >= settings.stall_after() =>
+            Self::Frozen(frozen)
+                if pass.t.since(frozen.0) + settings.interval() * 2 >= settings.stall_after() =>
             {
-                (Self::Recorded, Some(steps))
+                (Self::Recorded, Some(frozen.1))
             }
             unchanged => (unchanged, None),
         };

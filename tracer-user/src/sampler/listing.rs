@@ -102,7 +102,7 @@ fn list_qps(
                 countable,
             };
             let mut queue = table.create(t, index, new);
-            queue.backlog = backlog;
+            queue.backlog = backlog.map(Box::new);
             Ok(Some(queue))
         });
     }

@@ -17,6 +17,7 @@ mod queue;
 mod reopen;
 mod ring;
 mod selection;
+mod slot_counts;
 mod slots;
 mod table;
 mod untracked;
@@ -35,6 +36,8 @@ use crate::probes::Probes;
 use crate::target::{KernelAddress, ReadError, prefetch};
 use crate::trace::{BootTime, Coverage, QueueInfo, Record, SequentialMap, Settings};
 
+const QUEUES_PER_SHOWING: usize = 128;
+
 type ByAddress<T> = SequentialMap<KernelAddress, T>;
 
 pub struct Sampler {
@@ -46,7 +49,6 @@ pub struct Sampler {
     pub past: Past,
 }
 
-#[allow(dead_code)]
 impl Sampler {
     pub fn new(selection: Selection, settings: Settings) -> Self {
         Self {
@@ -94,8 +96,20 @@ impl Sampler {
     pub fn pass(
         &mut self,
         pass: &Pass,
+        probes: Option<&mut Probes>,
+        records: &mut Vec<Record>,
+    ) -> Coverage {
+        self.pass_with(pass, probes, records, &mut |_| {})
+    }
+
+    /// Shows `follow` all of `records` every so often, so that whoever keeps the queues' last
+    /// samples can let go of the old ones as the new are made.
+    pub fn pass_with(
+        &mut self,
+        pass: &Pass,
         mut probes: Option<&mut Probes>,
         records: &mut Vec<Record>,
+        follow: &mut dyn FnMut(&[Record]),
     ) -> Coverage {
         let (table, interfaces) = (&mut self.table, &mut self.interfaces);
         table.begin_pass();
@@ -132,7 +146,10 @@ impl Sampler {
         events::record(table, pass, &events, records);
 
         let mut new_tx_rings = Vec::new();
-        for queue in table.queues.values_mut() {
+        for (index, queue) in table.queues.values_mut().enumerate() {
+            if index.is_multiple_of(QUEUES_PER_SHOWING) {
+                follow(records);
+            }
             queue.record(
                 pass,
                 &self.settings,
@@ -156,6 +173,7 @@ impl Sampler {
         }
         // Only now, since a queue that has gone may have had the same netdev queue.
         if let Some(probes) = probes {
+            probes.slots.make_room(table.may_have_slots());
             for (tx_queue, ring) in new_tx_rings {
                 probes.set_tx_ring(&tx_queue, Some(ring));
             }
@@ -187,9 +205,19 @@ impl Sampler {
 /// other way round, the CQ would seem to have been empty.
 fn read_rings_and_cqs(table: &mut QueueTable, pass: &Pass) {
     table.cqs.read_waiting(pass.memory);
+    let devices = pass.devices().iter().map(|device| device.address);
+    let drivers: Vec<_> = devices.map(|own| (own, pass.driver_at(own))).collect();
     let (queues, mut replaced) = (table.queues.values_mut(), Vec::new());
-    prefetch::for_each(pass.memory, queues, Queue::script, |memory, queue| {
-        if queue.read(memory, pass, &mut table.cqs) == Err(ReadError::Replaced) {
+    prefetch::for_each(pass.memory, queues, |memory, queue| {
+        let device = queue.source.qp().map(|qp| qp.identity.device);
+        let driver = drivers.iter().find(|(own, _)| Some(*own) == device);
+        if queue.read(
+            memory,
+            pass,
+            driver.and_then(|(_, driver)| *driver),
+            &mut table.cqs,
+        ) == Err(ReadError::Replaced)
+        {
             replaced.push(queue.address);
         }
     });

@@ -1,5 +1,8 @@
 //! One queue from pass to pass: reads it, and records what changed.
 
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
 use tracer_common::RingAddresses;
 
 use super::Pass;
@@ -12,22 +15,22 @@ use crate::drivers::generic::{Backlog, Losses};
 use crate::probes::Probes;
 use crate::rdma::ib_core::Qp;
 use crate::rdma::netdev::TxQueue;
-use crate::rdma::{RingReading, SendRing};
-use crate::target::prefetch::Script;
+use crate::rdma::{Driver, RingReading, SendRing};
+use crate::target::prefetch::{Script, Scripted};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{
-    BootTime, Failure, ProcessState, QpState, QueueId, QueueInfo, Record, Sample, Settings, Side,
-    WcStatus,
+    BootTime, Failure, Peer, ProcessState, QpState, QueueId, QueueInfo, Record, Sample, Settings,
+    Side, WcStatus,
 };
 
 /// A new QP gets its port and its peer over its first moments.
 const YOUNG_PASSES: u8 = 3;
 
 /// Where a queue was found.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Source {
     /// In the RDMA core's table. With it, the netdev queue whose watchdog watches it.
-    Qp(Qp, Option<TxQueue>),
+    Qp(Qp, Option<Box<TxQueue>>),
     /// Among an interface's send queues.
     Netdev(TxQueue),
     /// Among a process's objects, and not in the core's table.
@@ -45,9 +48,9 @@ impl Source {
     }
 
     pub fn tx_queue(&self) -> Option<TxQueue> {
-        match *self {
-            Self::Qp(_, tx_queue) => tx_queue,
-            Self::Netdev(tx_queue) => Some(tx_queue),
+        match self {
+            Self::Qp(_, tx_queue) => tx_queue.as_deref().copied(),
+            Self::Netdev(tx_queue) => Some(*tx_queue),
             Self::Untracked | Self::ShortLived => None,
         }
     }
@@ -64,7 +67,6 @@ pub struct NewQueue {
 }
 
 /// What a second look may use of a queue.
-#[allow(dead_code)]
 pub struct OpenQueue<'a> {
     pub id: QueueId,
     pub info: &'a QueueInfo,
@@ -81,23 +83,34 @@ pub struct Queue {
     /// Differs for a QP that is shown in the place of its front.
     pub listed_at: KernelAddress,
     pub first_seen: BootTime,
-    pub info: QueueInfo,
+    /// Shared with the records and the detector, as is the sample.
+    pub info: Arc<QueueInfo>,
     pub source: Source,
     pub ring: Result<SampledRing, String>,
     /// Stands in for the ring at the generic level.
-    pub backlog: Option<Backlog>,
+    pub backlog: Option<Box<Backlog>>,
     pub counter: Counter,
     script: Script,
     recorder: Recorder,
     descriptions_left: u8,
     is_introduced: bool,
-    /// Noted while it is stuck, so that a successor does not inherit the stall.
-    incarnation: Option<u64>,
+    /// So that a successor with its address and number inherits neither a stall nor counts.
+    incarnation: Option<NonZeroU64>,
     timeouts: u32,
     failure: Option<Failure>,
-    recorded: Option<Sample>,
+    recorded: Option<Arc<Sample>>,
     /// Its last sample owed nothing and was no news, and it has read the same since.
     is_resting: bool,
+}
+
+impl Scripted for Queue {
+    fn script(&mut self) -> &mut Script {
+        &mut self.script
+    }
+
+    fn rests(&self) -> bool {
+        self.is_resting
+    }
 }
 
 impl Queue {
@@ -107,7 +120,7 @@ impl Queue {
             address: new.address,
             listed_at: new.address,
             first_seen: t,
-            info: new.info,
+            info: Arc::new(new.info),
             source: new.source,
             ring: new.ring,
             backlog: None,
@@ -124,8 +137,14 @@ impl Queue {
         }
     }
 
-    pub fn script(&mut self) -> &mut Script {
-        &mut self.script
+    /// For changing its ring, which the next pass will then read whatever memory shows.
+    pub fn wake(&mut self) -> &mut Result<SampledRing, String> {
+        self.is_resting = false;
+        &mut self.ring
+    }
+
+    pub fn set_peer(&mut self, peer: Peer) {
+        Arc::make_mut(&mut self.info).peer = Some(peer);
     }
 
     pub fn opened(&mut self) -> Option<OpenQueue<'_>> {
@@ -138,11 +157,6 @@ impl Queue {
             signaled: ring.outstanding.map(|outstanding| outstanding.signaled),
             reader: &mut *ring.reader,
         })
-    }
-
-    #[allow(dead_code)]
-    pub fn set_peer(&mut self, peer: crate::trace::Peer) {
-        self.info.peer = Some(peer);
     }
 
     pub fn describe_again(&mut self) {
@@ -172,10 +186,13 @@ impl Queue {
                 owner: found.owner.or(known.owner.clone()),
                 netdev: found.netdev.or(known.netdev.clone()),
                 txq: found.txq.or(known.txq),
+                serves: found.serves.or(known.serves.clone()),
                 ..found
             };
-            is_news |= info != *known;
-            (self.info, *tx_queue) = (info, watched_by.or(*tx_queue));
+            if info != **known {
+                (self.info, is_news) = (Arc::new(info), true);
+            }
+            *tx_queue = watched_by.map(Box::new).or(tx_queue.take());
         }
         if is_news {
             records.push(self.info_record(describer.pass.t));
@@ -183,18 +200,18 @@ impl Queue {
     }
 
     pub fn info_record(&self, t: BootTime) -> Record {
-        let (id, info) = (self.id, self.info.clone().into());
+        let (id, info) = (self.id, self.info.clone());
         Record::Queue { t, id, info }
     }
 
     pub fn sample_record(&self, t: BootTime) -> Option<Record> {
-        let (id, sample) = (self.id, self.recorded.clone()?.into());
+        let (id, sample) = (self.id, self.recorded.clone()?);
         Some(Record::Sample { t, id, sample })
     }
 
     pub fn unannounced_tx_ring(&mut self) -> Option<(TxQueue, RingAddresses)> {
         let tx_queue = self.source.tx_queue()?;
-        Some((tx_queue, self.ring.as_mut().ok()?.unannounced.take()?))
+        Some((tx_queue, self.ring.as_mut().ok()?.announce(self.address)?))
     }
 
     pub fn read_timeouts(&mut self, memory: &dyn KernelMemory) {
@@ -208,37 +225,34 @@ impl Queue {
         &mut self,
         memory: &dyn KernelMemory,
         pass: &Pass,
+        driver: Option<&dyn Driver>,
         cqs: &mut Cqs,
     ) -> ReadResult<()> {
         self.read_timeouts(memory);
-        // One with no ring never rests, as its samples are unobserved.
         let Ok(ring) = &mut self.ring else {
             return Ok(());
         };
         let (state_before, qp) = (ring.qp_state(), pass.core().zip(self.source.qp()));
         let had_reading = ring.reading.is_some();
+        // Before the ring, whose requests may not have been fetched ahead.
+        if let Some(now) =
+            driver.and_then(|driver| NonZeroU64::new(driver.incarnation(memory, self.address)?))
+            && self.incarnation.replace(now).is_some_and(|own| own != now)
+        {
+            return Err(ReadError::Replaced);
+        }
         let confirm = || qp.map_or(Ok(()), |(core, qp)| core.confirm(memory, &qp.identity));
         let is_news = ring.read(memory, confirm);
         self.is_resting &= is_news == Ok(false);
         if ring.tail_moved {
             cqs.note_moved_ring(ring.cqs[0]);
         }
-        let is_stuck = !ring.tail_moved && ring.is_owed();
-        if let Some((_, qp)) = qp.filter(|_| is_stuck || self.incarnation.is_some()) {
-            let now = pass
-                .driver_at(qp.identity.device)
-                .and_then(|driver| driver.incarnation(memory, self.address));
-            if now
-                .zip(self.incarnation)
-                .is_some_and(|(now, before)| now != before)
-            {
-                return Err(ReadError::Replaced);
-            }
-            self.incarnation = now.or(self.incarnation).filter(|_| is_stuck);
-        }
         if is_news? && let Some(reading) = &ring.reading {
             if had_reading && state_before != reading.qp_state {
                 self.descriptions_left = self.descriptions_left.max(1);
+            }
+            if self.info.user {
+                (self.counter).note_library(reading.ring.head, || ring.reader.posted(memory));
             }
             self.counter.note_ring(reading, ring.outstanding);
         }
@@ -261,16 +275,22 @@ impl Queue {
         }
         let had_failure = self.failure;
         self.follow_failure(cqs);
+        if self.failure.is_some() {
+            cqs.note_failure(&keys);
+        }
         let (mut sample, tail_moved) = match (&self.ring, &mut self.backlog) {
             (Ok(ring), _) => (ring.sample(), ring.tail_moved),
             (_, Some(backlog)) => {
                 let hooked = || probes?.hooked(self.source.qp()?.identity.device);
                 let losses = hooked().map_or(Losses::Some, |device| device.losses);
-                backlog.sample(self.counter.counts(), self.counter.resets(), losses)
+                backlog.sample(&self.counter.counts(), self.counter.resets(), losses)
             }
             (Err(reason), None) => (unobserved(Some(reason.clone())), false),
         };
         sample.resets = self.counter.resets();
+        if !settings.instant {
+            sample.counts = self.counter.counts();
+        }
         self.add_totals(&mut sample);
         if sample.unobserved.is_none() {
             let is_due = [sample.awaits_progress(), sample.receives > Some(0)];
@@ -278,6 +298,15 @@ impl Queue {
                 let (key, is_due) = (keys[side as usize], is_due[side as usize]);
                 cqs.state(pass.memory, key, (&self.info, side), is_due)
             });
+        }
+        // Only when it moves, or a busy queue would make news of each idle one on its CQ.
+        if self.info.user && sample.ring.is_some_and(|ring| !ring.hides_laps) {
+            let now = tail_moved
+                .then(|| cqs.total(pass.memory, keys[0]))
+                .flatten();
+            sample.send_cq_total = now
+                .map(Box::new)
+                .or_else(|| self.recorded.as_ref()?.send_cq_total.clone());
         }
         let bears_on_cq = sample.send_cq.is_some() || sample.recv_cq.is_some();
         sample.process = bears_on_cq.then(|| self.process_state(pass)).flatten();
@@ -290,7 +319,7 @@ impl Queue {
         records.extend(steps.map(|steps| Record::History { t, id, steps }));
 
         let is_calm = !(tail_moved || bears_on_cq || sample.awaits_progress())
-            && sample.unobserved.is_none()
+            && (sample.unobserved.is_none() || (self.ring.is_err() && self.backlog.is_none()))
             && sample.failure.is_none()
             && sample.receives.is_none();
         self.is_resting = !self.record_sample(t, sample, records) && is_calm;
@@ -298,7 +327,7 @@ impl Queue {
 
     fn add_totals(&self, sample: &mut Sample) {
         (sample.failure, sample.timeouts) = (self.failure, self.timeouts);
-        sample.counts = self.counter.counts().clone();
+        sample.latency = self.counter.latency();
     }
 
     fn process_state(&self, pass: &Pass) -> Option<ProcessState> {
@@ -328,7 +357,8 @@ impl Queue {
             let steps = slot.map(|slot| history::steps(&slot, &pass.jiffies));
             records.extend(steps.map(|steps| Record::History { t, id, steps }));
         }
-        let mut sample = self.recorded.clone().unwrap_or_default();
+        let mut sample = self.recorded.as_deref().cloned().unwrap_or_default();
+        sample.counts = self.counter.counts();
         self.add_totals(&mut sample);
         self.record_sample(t, sample, records);
         records.push(Record::Closed { t, id });
@@ -336,9 +366,9 @@ impl Queue {
 
     /// Tells whether it was news.
     fn record_sample(&mut self, t: BootTime, sample: Sample, records: &mut Vec<Record>) -> bool {
-        let is_news = self.recorded.as_ref() != Some(&sample);
+        let is_news = self.recorded.as_deref() != Some(&sample);
         if is_news {
-            self.recorded = Some(sample);
+            self.recorded = Some(Arc::new(sample));
             records.extend(self.sample_record(t));
         }
         is_news

@@ -2,7 +2,7 @@
 
 use super::Pass;
 use super::interfaces::Interfaces;
-use super::queue::Source;
+use super::queue::{Queue, Source};
 use super::ring::SampledRing;
 use super::table::QueueTable;
 use crate::drivers::Revision;
@@ -20,7 +20,7 @@ pub fn qps(table: &mut QueueTable, pass: &Pass, revision: &Revision) {
         !revision.is_only_netdev_indexes || unread.and_then(driver_of).is_some()
     });
     for address in stale.map(|queue| queue.address).collect::<Vec<_>>() {
-        table.depart(address);
+        table.reopen(address);
     }
     // No probe counts for a user QP, so one that can now be read goes on as the same queue.
     for queue in table.queues.values_mut() {
@@ -28,7 +28,7 @@ pub fn qps(table: &mut QueueTable, pass: &Pass, revision: &Revision) {
             && let Some((core, driver)) = pass.core().zip(driver_of(qp))
             && let Ok(ring) = SampledRing::of_qp(pass.memory, core, driver, qp, &mut table.cqs)
         {
-            queue.ring = Ok(ring);
+            *queue.wake() = Ok(ring);
         }
     }
 }
@@ -40,7 +40,7 @@ pub fn netdev_queues(table: &mut QueueTable, pass: &Pass, interfaces: &Interface
         };
         let open = driver.send_queues(pass.memory, &interface.netdev, interface.ulp.is_some());
         for open in open.into_iter().flatten() {
-            if let Some(Ok(ring)) = table.queues.get_mut(&open.address).map(|own| &mut own.ring) {
+            if let Some(Ok(ring)) = table.queues.get_mut(&open.address).map(Queue::wake) {
                 ring.read_with(driver, open);
             }
         }

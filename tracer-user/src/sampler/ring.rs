@@ -14,15 +14,15 @@ pub struct SampledRing {
     pub reader: Box<dyn SendRing>,
     pub cqs: CqKeys,
     /// Where its head and tail are, until the watchdog's probe has been told.
-    pub unannounced: Option<RingAddresses>,
+    unannounced: Option<Indexes>,
     /// Its table could not be read in this pass, so it may be gone.
-    pub unlisted: Option<ReadError>,
+    is_unlisted: bool,
     /// The last reading that worked.
     pub reading: Option<RingReading>,
     pub outstanding: Option<Outstanding>,
     pub tail_moved: bool,
     /// Why this pass has no reading.
-    error: Option<ReadError>,
+    error: Option<Box<ReadError>>,
 }
 
 pub fn unobserved(reason: Option<String>) -> Sample {
@@ -32,21 +32,30 @@ pub fn unobserved(reason: Option<String>) -> Sample {
     }
 }
 
-fn addresses(queue: KernelAddress, offsets: RingOffsets) -> Option<RingAddresses> {
-    (offsets.hops[0] == ABSENT && offsets.head != ABSENT).then(|| RingAddresses {
-        head: (queue + u64::from(offsets.head)).0,
-        tail: (queue + u64::from(offsets.tail)).0,
-        width: offsets.width.into(),
-    })
+/// Offsets in the queue.
+struct Indexes {
+    head: u32,
+    tail: u32,
+    width: u8,
+}
+
+impl Indexes {
+    fn of(offsets: RingOffsets) -> Option<Self> {
+        (offsets.hops[0] == ABSENT && offsets.head != ABSENT).then_some(Self {
+            head: offsets.head,
+            tail: offsets.tail,
+            width: offsets.width as u8,
+        })
+    }
 }
 
 impl SampledRing {
-    fn new(reader: Box<dyn SendRing>, cqs: CqKeys, unannounced: Option<RingAddresses>) -> Self {
+    fn new(reader: Box<dyn SendRing>, cqs: CqKeys, offsets: RingOffsets) -> Self {
         Self {
             reader,
             cqs,
-            unannounced,
-            unlisted: None,
+            unannounced: Indexes::of(offsets),
+            is_unlisted: false,
             reading: None,
             outstanding: None,
             tail_moved: false,
@@ -66,21 +75,32 @@ impl SampledRing {
         let (real, reader) = opened.map_err(|error| error.to_string())?;
         *qp = Qp { qp_type, ..real };
         let (reader, cqs) = (reader?, cqs.join_verbs(memory, core, driver, &real));
-        let addresses = addresses(real.identity.address, driver.ring_offsets());
-        Ok(Self::new(reader, cqs, addresses))
+        Ok(Self::new(reader, cqs, driver.ring_offsets()))
     }
 
     pub fn of_netdev(driver: &dyn NetdevDriver, queue: SendQueue, cqs: &mut Cqs) -> Self {
         let (reader, cq) = driver.open(queue);
         let cq = cqs.join(queue.address + driver.cq_member(), cq, Polling::AtEachEvent);
-        let addresses = addresses(queue.address, driver.ring_offsets());
-        Self::new(reader, [Some(cq), None], addresses)
+        Self::new(reader, [Some(cq), None], driver.ring_offsets())
     }
 
     /// Reads the same ring by other offsets from now on.
     pub fn read_with(&mut self, driver: &dyn NetdevDriver, queue: SendQueue) {
         self.reader = driver.open(queue).0;
-        self.unannounced = addresses(queue.address, driver.ring_offsets());
+        self.unannounced = Indexes::of(driver.ring_offsets());
+    }
+
+    pub fn announce(&mut self, queue: KernelAddress) -> Option<RingAddresses> {
+        let Indexes { head, tail, width } = self.unannounced.take()?;
+        Some(RingAddresses {
+            head: (queue + u64::from(head)).0,
+            tail: (queue + u64::from(tail)).0,
+            width: width.into(),
+        })
+    }
+
+    pub fn unlist(&mut self, error: ReadError) {
+        (self.is_unlisted, self.error) = (true, Some(Box::new(error)));
     }
 
     /// Tells whether the reading differs from the last. `confirm` checks afterwards that the
@@ -90,9 +110,11 @@ impl SampledRing {
         memory: &dyn KernelMemory,
         confirm: impl FnOnce() -> ReadResult<()>,
     ) -> ReadResult<bool> {
-        let unlisted = self.unlisted.take();
-        let result = unlisted.map_or_else(|| self.read_listed(memory, confirm), Err);
-        self.error = result.err();
+        if let (true, Some(error)) = (std::mem::take(&mut self.is_unlisted), &self.error) {
+            return Err(**error);
+        }
+        let result = self.read_listed(memory, confirm);
+        self.error = result.err().map(Box::new);
         result
     }
 
@@ -126,13 +148,6 @@ impl SampledRing {
         self.reading?.qp_state
     }
 
-    pub fn is_owed(&self) -> bool {
-        self.reading.is_some_and(|reading| reading.ring.full)
-            || self
-                .outstanding
-                .is_some_and(|outstanding| outstanding.signaled > 0)
-    }
-
     /// How many are posted and have not completed.
     pub fn receives(&self) -> Option<u32> {
         let (head, tail) = self.reading?.recv?;
@@ -141,7 +156,7 @@ impl SampledRing {
 
     /// The part of a sample that the ring tells.
     pub fn sample(&self) -> Sample {
-        let reading = match (self.error, self.reading) {
+        let reading = match (&self.error, self.reading) {
             (Some(error), _) => return unobserved(Some(format!("cannot read its ring: {error}"))),
             (_, Some(reading)) if reading.doubt.is_none() => reading,
             (_, reading) => return unobserved(reading.and_then(|own| own.doubt).map(Into::into)),

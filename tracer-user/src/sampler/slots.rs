@@ -49,7 +49,7 @@ impl<'a> SlotMatcher<'a> {
                 continue;
             }
             let is_ours = |queue: &&mut Queue| {
-                queue.counter.slot == Some(head.index)
+                queue.counter.slot() == Some(head.index)
                     || (is_for(queue, &head, &slot) && queue.first_seen <= BootTime(slot.end_ns))
             };
             match table.queues.get_mut(&head.queue).filter(is_ours) {
@@ -67,7 +67,7 @@ impl<'a> SlotMatcher<'a> {
                 }
                 None => {}
             }
-            slots.release(head.index);
+            slots.release(&head);
         }
     }
 
@@ -80,14 +80,14 @@ impl<'a> SlotMatcher<'a> {
         });
         for head in slots.taken().filter(|head| head.linked) {
             if let Some(queue) = table.queues.get_mut(&head.queue) {
-                slots.set_muted(head.index, false);
+                slots.set_muted(&head, false);
                 if slots.is_shadowed(&head) {
-                    slots.release(head.index);
+                    slots.release(&head);
                 } else {
-                    queue.counter.slot = Some(head.index);
+                    queue.counter.set_slot(head.index);
                 }
             } else if table.is_listed(head.queue) {
-                slots.set_muted(head.index, true);
+                slots.set_muted(&head, true);
             } else if head.end == DESTROYED || table.departed.contains_key(&head.queue) {
                 let slot = slots.read(head.index);
                 let mut departed = table.departed.get_mut(&head.queue).into_iter().flatten();
@@ -97,12 +97,12 @@ impl<'a> SlotMatcher<'a> {
                     None if head.end != DESTROYED => continue,
                     None => self.add_short_lived(table, &head, &slot, records),
                 }
-                slots.release(head.index);
+                slots.release(&head);
             } else if !table.selection.devices.is_empty() {
                 let device = KernelAddress(slots.read(head.index).device);
                 let is_left_out = |device: &Device| !table.selection.has_device(&device.name);
                 let device = self.pass.device_at(device);
-                slots.set_muted(head.index, device.is_some_and(is_left_out));
+                slots.set_muted(&head, device.is_some_and(is_left_out));
             }
         }
     }
@@ -123,7 +123,7 @@ impl<'a> SlotMatcher<'a> {
                 Err(_) => Countable::generic(device, Some(self.probes)),
             }
             && let info = describe::qp(device, Qpn(slot.number), QpType(slot.qp_type.into()))
-            && slot.muted == 0
+            && !head.is_muted
             && table.selection.has(&info)
         {
             let new = NewQueue {

@@ -1,5 +1,7 @@
 //! The one table of queues, kept in step with the kernel's.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::cqs::Cqs;
@@ -37,6 +39,8 @@ pub struct QueueTable {
     /// How often each device's, or netdev's, queue numbers have been used.
     generations: FxHashMap<String, FxHashMap<u64, u32>>,
     passes: u64,
+    /// The pass whose new queues were there before it.
+    lists_old_queues_at: u64,
     last_id: u64,
 }
 
@@ -44,12 +48,19 @@ impl QueueTable {
     pub fn new(selection: Selection) -> Self {
         Self {
             selection,
+            lists_old_queues_at: 1,
             ..Self::default()
         }
     }
 
     pub fn begin_pass(&mut self) {
         (self.passes, self.left_out) = (self.passes + 1, 0);
+    }
+
+    /// The next pass opens it anew, and counts from there.
+    pub fn reopen(&mut self, address: KernelAddress) {
+        self.depart(address);
+        self.lists_old_queues_at = self.passes + 1;
     }
 
     /// Gives a queue its id, and the next generation of its `number`.
@@ -65,7 +76,12 @@ impl QueueTable {
         let uses = numbers.entry(number).or_default();
         new.info.generation = std::mem::replace(uses, *uses + 1);
         self.last_id += 1;
-        Queue::new(QueueId(self.last_id), t, self.passes == 1, new)
+        Queue::new(
+            QueueId(self.last_id),
+            t,
+            self.passes == self.lists_old_queues_at,
+            new,
+        )
     }
 
     /// The kernel lists something at `address`. If that is new, `open` gives its queue, or `None`
@@ -107,8 +123,8 @@ impl QueueTable {
         for listing in listings.filter(|own| device.is_none_or(|device| own.place.0 == device)) {
             listing.last_pass = self.passes;
             let queue = listing.queue.and_then(|queue| self.queues.get_mut(&queue));
-            if let Some(Ok(ring)) = queue.map(|queue| &mut queue.ring) {
-                ring.unlisted = Some(error);
+            if let Some(Ok(ring)) = queue.map(Queue::wake) {
+                ring.unlist(error);
             }
         }
     }
@@ -128,7 +144,10 @@ impl QueueTable {
         let (device, name) = (from.to_owned(), to.to_owned());
         let event = Box::new(Event::Renamed { device, to: name });
         records.push(Record::Event { t, event });
-        let of_queues = self.queues.values_mut().map(|queue| &mut queue.info.device);
+        let infos = self.queues.values_mut().map(|queue| &mut queue.info);
+        let of_queues = infos
+            .filter(|info| info.device == from)
+            .map(|info| &mut Arc::make_mut(info).device);
         let names = of_queues.chain(&mut self.selection.devices);
         names
             .filter(|name| *name == from)
@@ -136,6 +155,12 @@ impl QueueTable {
         let numbers = self.generations.remove(from);
         self.generations
             .extend(numbers.map(|numbers| (to.to_owned(), numbers)));
+    }
+
+    /// No probe counts for a user QP. Of one that was not selected, that is not known.
+    pub fn may_have_slots(&self) -> usize {
+        let users = self.queues.values().filter(|queue| queue.info.user);
+        self.listings.len().saturating_sub(users.count()) + self.left_out as usize
     }
 
     pub fn is_listed(&self, address: KernelAddress) -> bool {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 
 use super::{Field, Layout};
@@ -37,8 +37,8 @@ pub struct Btf {
     base: Option<Arc<Btf>>,
     first_id: u32,
     first_string: usize,
-    types: Vec<u8>,
-    strings: Vec<u8>,
+    types: Bytes,
+    strings: Bytes,
     starts: Vec<u32>,
     /// By a hash of the name, which saves copying each one.
     structs: FxHashMap<u64, u32>,
@@ -92,6 +92,12 @@ fn hash(name: &[u8]) -> u64 {
 impl Btf {
     /// A module's BTF needs vmlinux's as `base`.
     pub fn parse(bytes: &[u8], base: Option<Arc<Btf>>) -> Option<Self> {
+        Self::from_file(bytes.to_vec(), base)
+    }
+
+    /// The same with no copy, as the kernel's is several megabytes.
+    pub fn from_file(bytes: Vec<u8>, base: Option<Arc<Btf>>) -> Option<Self> {
+        let bytes = Bytes::from(bytes);
         let [
             magic,
             header,
@@ -99,10 +105,10 @@ impl Btf {
             type_len,
             string_start,
             string_len,
-        ] = words(&mut &*bytes)?;
+        ] = words(&mut &bytes[..])?;
         let section = |start: u32, len: u32| {
             let rest = bytes.get(header as usize + start as usize..)?;
-            Some(rest.get(..len as usize)?.to_vec())
+            Some(bytes.slice_ref(rest.get(..len as usize)?))
         };
         let mut btf = Self {
             first_id: base

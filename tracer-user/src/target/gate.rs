@@ -118,6 +118,24 @@ impl<M: KernelMemory> RamGate<M> {
         place.ok_or(ReadError::NotRam)
     }
 
+    /// `last` is a page and its place, which spares its other words the lookup.
+    fn admit_word(&self, address: u64, last: &mut Option<(u64, u64)>) -> ReadResult<u64> {
+        let (page, within) = (address & !(PAGE - 1), address % PAGE);
+        let place = match *last {
+            _ if !address.is_multiple_of(8) => return Err(ReadError::NotRam),
+            Some((known, place)) if known == page => place,
+            _ => {
+                let (address, len) = (KernelAddress(page), PAGE as usize);
+                match self.admits_as_is(Span { address, len }) {
+                    true => page,
+                    false => self.translate(page, PAGE)?.0,
+                }
+            }
+        };
+        *last = Some((page, place));
+        Ok(place + within)
+    }
+
     /// Appends the admitted spans that together show `span`.
     fn admit(&self, span: Span, admitted: &mut Vec<Span>) -> ReadResult<()> {
         if self.admits_as_is(span) {
@@ -152,16 +170,28 @@ impl<M: KernelMemory> KernelMemory for RamGate<M> {
         results.into_iter().collect()
     }
 
-    fn read_batch(&self, spans: &[Span], mut into: &mut [u8], results: &mut Vec<ReadResult<()>>) {
-        // A run of spans that need no lookup goes to the kernel in one piece.
-        for run in spans.chunk_by(|a, b| self.admits_as_is(*a) && self.admits_as_is(*b)) {
-            let (bytes, rest) = into.split_at_mut(run.iter().map(|span| span.len).sum());
-            match run {
-                [span] => results.push(self.read(span.address, bytes)),
-                _ => self.raw.read_batch(run, bytes, results),
-            }
-            into = rest;
+    fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
+        // Nearly all lie in the largest stretch of RAM, and then need no copy.
+        let largest = self.ram.iter().max_by_key(|range| range.end - range.start);
+        let (start, len) = largest.map_or((0, 0), |range| (range.start, range.end - range.start));
+        let (start, len) = ((self.paging.direct_map + start).0, len.saturating_sub(7));
+        let is_usual = |address: &u64| address.wrapping_sub(start) < len;
+        if addresses.iter().all(is_usual) {
+            return self.raw.gather(addresses, words);
         }
+        let (mut admitted, mut failed, mut last_page) = (addresses.to_vec(), Vec::new(), None);
+        for (index, address) in admitted.iter_mut().enumerate() {
+            if !is_usual(address) {
+                *address = self
+                    .admit_word(*address, &mut last_page)
+                    .unwrap_or_else(|_| {
+                        failed.push(index);
+                        self.top_table.0
+                    });
+            }
+        }
+        failed.extend(self.raw.gather(&admitted, words));
+        failed
     }
 }
 

@@ -62,6 +62,9 @@ fn vmalloc_ram_is_read_and_an_ioremap_beside_it_is_not() {
         assert_eq!(read(VMALLOC + PAGE - 4), Err(ReadError::NotRam));
         assert_eq!(read(VMALLOC + 2 * PAGE), Err(ReadError::Unmapped));
         assert_eq!(read(0x1000), Err(ReadError::NotRam));
+        let (addresses, mut words) = ([VMALLOC + PAGE, VMALLOC, direct_map + 0x9000], [0; 3]);
+        assert_eq!(memory.gather(&addresses, &mut words), [0]);
+        assert_eq!(words[1..], [7, 7]);
     }
 }
 
@@ -92,6 +95,8 @@ proptest! {
         let (mut bytes, mut results) = (vec![0; spans.iter().map(|span| span.len).sum()], vec![]);
         gate.read_batch(&spans, &mut bytes, &mut results);
         prop_assert_eq!(results.len(), spans.len());
+        let words: Vec<_> = spans.iter().flat_map(|span| [span.address.0, span.address.0 & !7]).collect();
+        gate.gather(&words, &mut words.clone());
         for span in gate.raw.touched.take() {
             let allowed = [IMAGES, FIXED_DIRECT_MAP + PAGE..FIXED_DIRECT_MAP + RAM_END];
             let last = span.address.0 + span.len as u64 - 1;

@@ -89,6 +89,52 @@ pub trait KernelMemory {
             into = rest;
         }
     }
+
+    /// Unsigned members of the struct at `base`.
+    fn read_fields(
+        &self,
+        base: KernelAddress,
+        fields: &[Field],
+        into: &mut [u64],
+    ) -> ReadResult<()> {
+        if let ([field], [value]) = (fields, &mut *into) {
+            *value = 0;
+            return self.read(
+                base + *field,
+                &mut bytemuck::bytes_of_mut(value)[..field.width()],
+            );
+        }
+        let start = fields.iter().map(|field| field.offset as usize).min();
+        let end = fields
+            .iter()
+            .map(|field| field.offset as usize + field.width());
+        let (start, end) = (start.unwrap_or(0), end.max().unwrap_or(0));
+        if end - start > NEARBY {
+            let mut each = fields.chunks(1).zip(into.chunks_mut(1));
+            return each.try_for_each(|(field, value)| self.read_fields(base, field, value));
+        }
+        // With room to load a whole word at the last member, which is quicker than a copy.
+        let mut window = [0; NEARBY + 8];
+        self.read(base + start as u64, &mut window[..end - start])?;
+        for (value, field) in into.iter_mut().zip(fields) {
+            let word = (&window[field.offset as usize - start..]).get_u64_le();
+            *value = word & (u64::MAX >> (64 - 8 * field.width()));
+        }
+        Ok(())
+    }
+
+    /// The aligned word at each address. Returns the indexes of those that are known not to have
+    /// been read; one that was unmapped may also read as zero, as freed memory may.
+    fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
+        let mut failed = Vec::new();
+        for (index, (address, word)) in addresses.iter().zip(words).enumerate() {
+            let into = bytemuck::bytes_of_mut(word);
+            if self.read(KernelAddress(*address), into).is_err() {
+                failed.push(index);
+            }
+        }
+        failed
+    }
 }
 
 /// Members that lie within this many bytes are read together, and so at nearly one instant.
@@ -112,7 +158,7 @@ impl dyn KernelMemory + '_ {
     }
 
     pub fn pointer(&self, address: KernelAddress) -> ReadResult<KernelAddress> {
-        Ok(KernelAddress(u64::from_le_bytes(self.array(address)?)))
+        self.field(address, Field::new(0, 8)).map(KernelAddress)
     }
 
     /// What a pointer member leads to. `None` if either is null, or it cannot be read.
@@ -130,9 +176,7 @@ impl dyn KernelMemory + '_ {
 
     /// An unsigned member of the struct at `base`.
     pub fn field(&self, base: KernelAddress, field: Field) -> ReadResult<u64> {
-        let mut bytes = [0; 8];
-        self.read(base + field, &mut bytes[..field.width()])?;
-        Ok(u64::from_le_bytes(bytes))
+        Ok(self.fields(base, [field])?[0])
     }
 
     pub fn optional(&self, base: KernelAddress, field: Option<Field>) -> ReadResult<Option<u64>> {
@@ -144,25 +188,8 @@ impl dyn KernelMemory + '_ {
         base: KernelAddress,
         fields: [Field; N],
     ) -> ReadResult<[u64; N]> {
-        let start = fields.iter().map(|field| field.offset as usize).min();
-        let end = fields
-            .iter()
-            .map(|field| field.offset as usize + field.width());
-        let (start, end) = (start.unwrap_or(0), end.max().unwrap_or(0));
         let mut values = [0; N];
-        if end - start > NEARBY {
-            for (value, field) in values.iter_mut().zip(fields) {
-                *value = self.field(base, field)?;
-            }
-            return Ok(values);
-        }
-        // With room to load a whole word at the last member, which is quicker than a copy.
-        let mut window = [0; NEARBY + 8];
-        self.read(base + start as u64, &mut window[..end - start])?;
-        for (value, field) in values.iter_mut().zip(fields) {
-            let word = (&window[field.offset as usize - start..]).get_u64_le();
-            *value = word & (u64::MAX >> (64 - 8 * field.width()));
-        }
+        self.read_fields(base, &fields, &mut values)?;
         Ok(values)
     }
 

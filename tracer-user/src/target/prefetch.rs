@@ -1,120 +1,227 @@
-//! Lets plain sequential code read many objects with few trips to the kernel.
+//! Lets plain sequential code read many objects with few trips to the kernel, and not at all while
+//! they rest.
 //!
-//! An object is mostly read the same way from one pass to the next. So the reads that it needed
+//! An object is mostly read the same way from one pass to the next. So the words that it needed
 //! last time are fetched ahead in one batch, together with its neighbours', and handed out for as
-//! long as it asks for the same ones.
+//! long as it asks for the same ones. If none of them has changed, it need not be visited.
 
 use std::cell::{Cell, RefCell};
+use std::hash::Hasher;
+use std::num::NonZeroU64;
 
-use super::{KernelAddress, KernelMemory, ReadResult, Span};
+use rustc_hash::FxHasher;
+use tracer_common::GATHERED_WORDS;
 
-/// A ring's contents move with every pass, and are not worth fetching ahead.
-const LARGEST_SPAN: usize = 512;
-const LONGEST_SCRIPT: usize = 16;
-const OBJECTS_PER_BATCH: usize = 256;
+use super::{Field, KernelAddress, KernelMemory, ReadResult};
 
-/// The reads that one object needed last time.
+const WORD: u64 = 8;
+/// A longer read is of a ring's contents, which move with every pass.
+const LONGEST_READ: usize = 18;
+const LONGEST_SCRIPT: usize = 96;
+
+/// What one object read last time.
 #[derive(Default)]
-pub struct Script(Vec<Span>);
+pub struct Script {
+    /// The addresses of aligned words.
+    words: Box<[u64]>,
+    /// Of their values, if the visit saw those and nothing else.
+    digest: Option<NonZeroU64>,
+}
+
+pub trait Scripted {
+    fn script(&mut self) -> &mut Script;
+    /// Whether a visit that read the same as the last would change nothing.
+    fn rests(&self) -> bool;
+}
+
+fn digest(values: &[u64]) -> Option<NonZeroU64> {
+    let mut hasher = FxHasher::default();
+    hasher.write(bytemuck::cast_slice(values));
+    NonZeroU64::new(hasher.finish())
+}
+
+fn word_of(address: KernelAddress) -> u64 {
+    address.0 & !(WORD - 1)
+}
 
 struct Replay<'a> {
     memory: &'a dyn KernelMemory,
-    script: RefCell<Vec<Span>>,
-    fetched: Cell<(&'a [u8], &'a [ReadResult<()>])>,
-    position: Cell<usize>,
+    /// What is left of the script: each address with its word. Emptied at the first read that it
+    /// does not hold, so that reads happen in the order asked for.
+    ahead: Cell<(&'a [u64], &'a [u64])>,
+    fetched: usize,
+    /// How much of the script was followed before that read.
+    departed_at: Cell<Option<usize>>,
+    /// What was read from there on, for as long as it is worth fetching ahead.
+    departures: &'a RefCell<Vec<u64>>,
+    is_too_long: Cell<bool>,
+}
+
+impl Replay<'_> {
+    fn followed(&self) -> usize {
+        (self.departed_at.get()).unwrap_or(self.fetched - self.ahead.get().0.len())
+    }
+
+    #[inline(never)]
+    fn depart(&self, count: usize, words: impl Iterator<Item = u64>) {
+        self.departed_at.set(Some(self.followed()));
+        self.ahead.set((&[], &[]));
+        let mut departures = self.departures.borrow_mut();
+        let len = self.followed() + departures.len() + count;
+        if self.is_too_long.get() || count > LONGEST_READ || len > LONGEST_SCRIPT {
+            return self.is_too_long.set(true);
+        }
+        departures.extend(words);
+    }
+
+    /// Neighbours in one word take one place in the script.
+    fn fetched_fields(
+        &self,
+        base: KernelAddress,
+        fields: &[Field],
+        into: &mut [u64],
+    ) -> Option<()> {
+        let (script, fetched) = self.ahead.get();
+        let (mut words, mut last, mut bits) = (script.iter().zip(fetched), u64::MAX, 0);
+        for (field, value) in fields.iter().zip(into) {
+            let address = base + *field;
+            if word_of(address) != last {
+                (last, bits) = words.next().map(|(address, bits)| (*address, *bits))?;
+            }
+            let within = address.0.wrapping_sub(last);
+            let spare = WORD
+                .checked_sub(within)?
+                .checked_sub(field.width() as u64)?;
+            *value = bits << (8 * spare) >> (8 * (spare + within));
+        }
+        let used = script.len() - words.len();
+        self.ahead.set((&script[used..], &fetched[used..]));
+        Some(())
+    }
 }
 
 impl KernelMemory for Replay<'_> {
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
-        let len = into.len();
-        let (span, position) = (Span { address, len }, self.position.get());
-        self.position.set(position + 1);
-        let mut script = self.script.borrow_mut();
-        if let (bytes, [result, results @ ..]) = self.fetched.get()
-            && script.get(position) == Some(&span)
-        {
-            into.copy_from_slice(&bytes[..len]);
-            self.fetched.set((&bytes[len..], results));
-            return *result;
+        let (first, skipped) = (word_of(address), (address.0 % WORD) as usize);
+        let count = (skipped + into.len()).div_ceil(WORD as usize);
+        let words = || (0..count as u64).map(|index| first.wrapping_add(index * WORD));
+        let (script, fetched) = self.ahead.get();
+        if count <= script.len() && words().zip(script).all(|(word, own)| word == *own) {
+            into.copy_from_slice(&bytemuck::cast_slice(fetched)[skipped..][..into.len()]);
+            self.ahead.set((&script[count..], &fetched[count..]));
+            return Ok(());
         }
-        // Nothing older is used from here on, so reads still happen in the order asked for.
-        self.fetched.set((&[], &[]));
-        script.truncate(position);
-        if script.len() == position && position < LONGEST_SCRIPT && len <= LARGEST_SPAN {
-            script.push(span);
-        }
+        self.depart(count, words());
         self.memory.read(address, into)
+    }
+
+    fn read_fields(
+        &self,
+        base: KernelAddress,
+        fields: &[Field],
+        into: &mut [u64],
+    ) -> ReadResult<()> {
+        if self.fetched_fields(base, fields, into).is_some() {
+            return Ok(());
+        }
+        let mut last = u64::MAX;
+        let words = fields.iter().map(|field| word_of(base + *field));
+        let distinct = words.filter(|word| std::mem::replace(&mut last, *word) != *word);
+        self.depart(fields.len(), distinct);
+        self.memory.read_fields(base, fields, into)
     }
 }
 
-/// Calls `visit` on each object, with memory that has its usual reads at hand.
-pub fn for_each<'a, T: 'a>(
+/// Calls `visit` on each object, with memory that has its usual reads at hand. One that rests is
+/// passed over while all of those give what they did.
+pub fn for_each<'a, T: Scripted + 'a>(
     memory: &dyn KernelMemory,
     objects: impl Iterator<Item = &'a mut T>,
-    script: impl Fn(&mut T) -> &mut Script,
     mut visit: impl FnMut(&dyn KernelMemory, &mut T),
 ) {
-    let mut objects = objects.peekable();
-    let (mut batch, mut spans, mut bytes, mut results) = (vec![], vec![], vec![], vec![]);
-    while objects.peek().is_some() {
-        batch.extend(objects.by_ref().take(OBJECTS_PER_BATCH));
-        spans.clear();
-        spans.extend(batch.iter_mut().flat_map(|object| &script(object).0));
-        let size = |spans: &[Span]| spans.iter().map(|span| span.len).sum();
-        bytes.resize(size(&spans), 0);
-        results.clear();
-        memory.read_batch(&spans, &mut bytes, &mut results);
-        let (mut bytes, mut results) = (&bytes[..], &results[..]);
-        for object in batch.drain(..) {
-            let own = std::mem::take(&mut script(object).0);
-            let (own_bytes, own_results);
-            (own_bytes, bytes) = bytes.split_at(size(&own));
-            (own_results, results) = results.split_at(own.len());
-            let replay = Replay {
-                memory,
-                script: RefCell::new(own),
-                fetched: Cell::new((own_bytes, own_results)),
-                position: Cell::new(0),
-            };
-            visit(&replay, object);
-            let mut used = replay.script.into_inner();
-            used.truncate(replay.position.get());
-            script(object).0 = used;
+    let departures = RefCell::default();
+    in_batches(memory, objects, |object, script, fetched| {
+        let seen = fetched.and_then(digest);
+        if seen.is_some() && seen == object.script().digest && object.rests() {
+            return;
+        }
+        let replay = replay(memory, script, fetched, &departures);
+        visit(&replay, object);
+        let (own, followed) = (object.script(), &script[..replay.followed()]);
+        let is_same = replay.departed_at.get().is_none() && followed.len() == script.len();
+        own.digest = seen.filter(|_| is_same);
+        let departures = departures.borrow();
+        if followed.len() + departures.len() == script.len() {
+            own.words[followed.len()..].copy_from_slice(&departures);
+        } else {
+            own.words = [followed, &departures].concat().into();
+        }
+    });
+}
+
+/// For another visit that begins with the same reads. It leaves the scripts as they are.
+pub fn revisit<'a, T: Scripted + 'a>(
+    memory: &dyn KernelMemory,
+    objects: impl Iterator<Item = &'a mut T>,
+    mut visit: impl FnMut(&dyn KernelMemory, &mut T),
+) {
+    let departures = RefCell::default();
+    in_batches(memory, objects, |object, script, fetched| {
+        let replay = replay(memory, script, fetched, &departures);
+        replay.is_too_long.set(true);
+        visit(&replay, object);
+    });
+}
+
+fn replay<'a>(
+    memory: &'a dyn KernelMemory,
+    script: &'a [u64],
+    fetched: Option<&'a [u64]>,
+    departures: &'a RefCell<Vec<u64>>,
+) -> Replay<'a> {
+    departures.borrow_mut().clear();
+    Replay {
+        memory,
+        ahead: Cell::new(fetched.map(|fetched| (script, fetched)).unwrap_or_default()),
+        fetched: fetched.map_or(0, <[u64]>::len),
+        departed_at: Cell::new(None),
+        departures,
+        is_too_long: Cell::new(false),
+    }
+}
+
+/// Shows `act` each object with its script, and with the values unless one could not be fetched.
+/// No script is split between two trips, so its words are of nearly one instant.
+fn in_batches<'a, T: Scripted + 'a>(
+    memory: &dyn KernelMemory,
+    mut objects: impl Iterator<Item = &'a mut T>,
+    mut act: impl FnMut(&mut T, &[u64], Option<&[u64]>),
+) {
+    let (mut batch, mut addresses) = (Vec::new(), Vec::with_capacity(GATHERED_WORDS));
+    let (mut values, mut next) = (vec![0; GATHERED_WORDS], objects.next());
+    while next.is_some() {
+        addresses.clear();
+        while let Some(object) = next.take() {
+            let words = &object.script().words;
+            if addresses.len() + words.len() > GATHERED_WORDS || batch.len() == GATHERED_WORDS {
+                next = Some(object);
+                break;
+            }
+            addresses.extend_from_slice(words);
+            batch.push((object, addresses.len()));
+            next = objects.next();
+        }
+        let failed = memory.gather(&addresses, &mut values[..addresses.len()]);
+        let mut start = 0;
+        for (object, end) in batch.drain(..) {
+            let is_whole = !failed.iter().any(|index| (start..end).contains(index));
+            let fetched = is_whole.then(|| &values[start..end]);
+            act(object, &addresses[start..end], fetched);
+            start = end;
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::target::fake::FakeMemory;
-
-    fn chase(memory: &FakeMemory, script: &mut Script, start: KernelAddress) -> u64 {
-        let mut value = 0;
-        for_each(
-            memory,
-            [script].into_iter(),
-            |own| own,
-            |memory, _| {
-                value = memory.pointer(memory.pointer(start).unwrap()).unwrap().0;
-            },
-        );
-        value
-    }
-
-    #[test]
-    fn a_pointer_that_moved_is_followed_to_its_new_place() {
-        let (memory, mut script) = (FakeMemory::default(), Script::default());
-        let [start, old, new] = [8; 3].map(|size| memory.allocate(size));
-        memory.write(old, &[1]);
-        memory.write(new, &[2]);
-        memory.set_pointer(start, old);
-        assert_eq!(chase(&memory, &mut script, start), 1);
-        memory.write(old, &[3]);
-        memory.reads.set(0);
-        assert_eq!(chase(&memory, &mut script, start), 3);
-        assert_eq!(memory.reads.get(), 2, "both reads were in the batch");
-        memory.set_pointer(start, new);
-        assert_eq!(chase(&memory, &mut script, start), 2);
-    }
-}
+#[path = "prefetch_tests.rs"]
+mod tests;

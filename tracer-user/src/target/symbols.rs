@@ -1,12 +1,19 @@
 //! The few symbols that we need, from text in the form of `/proc/kallsyms`.
 
-use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 use super::KernelAddress;
 
-/// By name, then by module: static symbols share names across modules.
+/// In order of name. Static symbols share names across modules.
 #[derive(Clone, Debug, Default)]
-pub struct Symbols(FxHashMap<String, Vec<(Option<String>, KernelAddress)>>);
+pub struct Symbols(Vec<Symbol>);
+
+#[derive(Clone, Debug)]
+struct Symbol {
+    name: Box<str>,
+    module: Option<Arc<str>>,
+    address: KernelAddress,
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Function {
@@ -39,12 +46,19 @@ impl Symbols {
     /// Keeps the symbols called `names`, and all of those in `modules`.
     pub fn parse(kallsyms: &[u8], names: &[&str], modules: &[&str]) -> Self {
         let mut symbols = Self::default();
-        let mut start = 0;
+        symbols.add_lines(kallsyms, names, modules);
+        symbols
+    }
+
+    pub fn add_lines(&mut self, kallsyms: &[u8], names: &[&str], modules: &[&str]) {
+        let (mut start, known) = (0, self.0.len());
         for end in memchr::memchr_iter(b'\n', kallsyms) {
-            symbols.add(&kallsyms[start..end], names, modules);
+            self.add(&kallsyms[start..end], names, modules);
             start = end + 1;
         }
-        symbols
+        if self.0.len() > known {
+            self.0.sort_by(|a, b| a.name.cmp(&b.name));
+        }
     }
 
     /// A line reads `ffffffffc0a01000 t name\t[module]`.
@@ -61,15 +75,24 @@ impl Symbols {
         if among(names, name) || module.is_some_and(|module| among(modules, module)) {
             let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
             let address = u64::from_str_radix(&text(address), 16).ok()?;
-            let places = self.0.entry(text(name)).or_default();
-            places.push((module.map(text), KernelAddress(address)));
+            let shared = |module| {
+                let last = self.0.last().and_then(|last| last.module.clone());
+                last.filter(|last| last.as_bytes().eq(module))
+                    .unwrap_or_else(|| text(module).into())
+            };
+            let (name, module) = (text(name).into(), module.map(shared));
+            self.0.push(Symbol {
+                name,
+                module,
+                address: KernelAddress(address),
+            });
         }
         Some(())
     }
 
     /// Without privilege they all read as zero.
     pub fn has_addresses(&self) -> bool {
-        self.0.values().flatten().any(|(_, at)| !at.is_null())
+        self.0.iter().any(|symbol| !symbol.address.is_null())
     }
 
     /// Whether the module was loaded, if it is one whose symbols were kept.
@@ -79,18 +102,22 @@ impl Symbols {
 
     /// Those of a module's symbols that have `part` in their names.
     pub fn named_with(&self, module: &str, part: &str) -> impl Iterator<Item = KernelAddress> {
-        let named = self.0.iter().filter(move |(name, _)| name.contains(part));
-        let places = named.flat_map(|(_, places)| places);
-        places
-            .filter(move |(home, _)| home.as_deref() == Some(module))
-            .map(|(_, at)| *at)
+        let is_wanted =
+            move |own: &&Symbol| own.module.as_deref() == Some(module) && own.name.contains(part);
+        self.0.iter().filter(is_wanted).map(|symbol| symbol.address)
     }
 
     /// `module` is `None` for the kernel itself.
     pub fn address(&self, module: Option<&str>, name: &str) -> Option<KernelAddress> {
-        let places = self.0.get(name)?;
-        let (_, address) = places.iter().find(|(home, _)| home.as_deref() == module)?;
-        Some(*address)
+        let first = self.0.partition_point(|symbol| &*symbol.name < name);
+        let mut named = self.0[first..]
+            .iter()
+            .take_while(|symbol| &*symbol.name == name);
+        Some(
+            named
+                .find(|symbol| symbol.module.as_deref() == module)?
+                .address,
+        )
     }
 }
 
@@ -129,7 +156,7 @@ mod tests {
         #[test]
         fn only_wanted_symbols_come_out_of_any_text(text in "([0-9a-f]{15,17} d [ab\t\\[\\]]{0,6}\n){0,9}") {
             let symbols = Symbols::parse(text.as_bytes(), &["a"], &[]);
-            prop_assert!(symbols.0.keys().all(|name| name == "a"));
+            prop_assert!(symbols.0.iter().all(|symbol| &*symbol.name == "a"));
         }
     }
 }

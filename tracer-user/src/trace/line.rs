@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::ser::{self, Impossible, Serialize};
 
-use super::Record;
+use super::{Counts, Record};
 
 pub fn append(out: &mut Vec<u8>, record: &Record) -> serde_json::Result<()> {
     let start = out.len();
@@ -31,6 +31,37 @@ fn append_sample(out: &mut Vec<u8>, record: &Record) -> Written {
     sample.serialize(Plain(out))?;
     out[brace] = b',';
     (out.len() > brace + 2).then_some(()).ok_or(Unusual)
+}
+
+/// Counts that came from rings alone are written without the nulls of all the others.
+#[allow(dead_code)]
+pub fn counts<S: ser::Serializer>(counts: &Counts, serializer: S) -> Result<S::Ok, S::Error> {
+    /// Version 0.1 cannot read counts that lack these.
+    #[derive(Default, serde::Serialize)]
+    struct Empty {}
+    #[derive(Default, serde::Serialize)]
+    struct Send {
+        posted: Option<u64>,
+        post_errnos: Empty,
+        error_statuses: Empty,
+    }
+    #[derive(Default, serde::Serialize)]
+    struct Recv {
+        completed: Option<u64>,
+        error_statuses: Empty,
+    }
+    #[derive(Default, serde::Serialize)]
+    struct OfRings {
+        send: Send,
+        recv: Recv,
+    }
+    let (mut short, mut same) = (OfRings::default(), Counts::default());
+    (short.send.posted, short.recv.completed) = (counts.send.posted, counts.recv.completed);
+    (same.send.posted, same.recv.completed) = (counts.send.posted, counts.recv.completed);
+    match same == *counts {
+        true => short.serialize(serializer),
+        false => counts.serialize(serializer),
+    }
 }
 
 /// It is left to serde_json.

@@ -14,6 +14,7 @@ const BPFTRACE_FENTRY: &str = "bpftrace, fentry";
 const BPFTRACE_KPROBE: &str = "bpftrace, kprobe";
 const DEFAULT: &str = "watch";
 const KPROBE: &str = "watch --attach kprobe";
+const LATENCY: &str = "watch --latency";
 const NONE: &str = "watch --attach none";
 const SCAN: &str = "scan";
 
@@ -21,11 +22,7 @@ const SCAN: &str = "scan";
 const TRACERS: [(&str, &str, Option<&str>); 10] = [
     (BPFTRACE_FENTRY, "under_bpftrace fentry", None),
     (DEFAULT, "under_probes", Some(BPFTRACE_FENTRY)),
-    (
-        "watch --attach fentry",
-        "under_probes --attach fentry",
-        Some(BPFTRACE_FENTRY),
-    ),
+    (LATENCY, "under_latency --attach fentry", Some(DEFAULT)),
     (BPFTRACE_KPROBE, "under_bpftrace kprobe", None),
     (
         KPROBE,
@@ -92,6 +89,7 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
     for (name, rival, limit) in [
         (DEFAULT, BPFTRACE_FENTRY, 0.5),
         (KPROBE, BPFTRACE_KPROBE, 0.8),
+        (LATENCY, DEFAULT, 1.1),
     ] {
         let ratio = added[name][0] / added[rival][0];
         targets.at_most(limit, &format!("{name}: a request, against {rival}"), ratio);

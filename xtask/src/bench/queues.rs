@@ -7,25 +7,92 @@ use super::guest::Counter;
 use super::targets::Targets;
 
 const SCRIPT: &str = include_str!("../../scripts/bench-queues.sh");
+const FEW: f64 = 1_000.0;
+const USUAL: f64 = 4_000.0;
+const MANY: f64 = 10_000.0;
+const KIB: f64 = 1024.0;
+const MIB: f64 = KIB * KIB;
+
+/// Instructions in a pass, and bytes.
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    idle: f64,
+    moved: f64,
+    memory: f64,
+}
+
+/// Gives the instructions for each queue, beyond those of the `fixed` cost.
+fn measure(guest: &mut Counter, command: &str, queues: f64, fixed: Cost) -> Result<Cost> {
+    guest.run(&format!("{SCRIPT}\n{command} {queues}"))?;
+    let cost = Cost {
+        idle: (guest.figure("idle")? - fixed.idle) / queues,
+        moved: (guest.figure("moved")? - fixed.moved) / queues,
+        memory: guest.figure("memory")?,
+    };
+    let (start, memory) = (guest.figure("start")? / 1e6, cost.memory / MIB);
+    let Cost { idle, moved, .. } = cost;
+    print!("{queues:>8}{start:>11.0} M{idle:>10.0}{moved:>10.0}{memory:>10.1} MiB");
+    Ok(cost)
+}
 
 pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
     let mut guest = Counter::boot(kernel, "queues")?;
     guest.run("start_mlx5")?;
-    println!("\nQPs on {kernel}; instructions in millions, the kernel's included");
     println!(
-        "{:>8}{:>14}{:>12}{:>12}{:>14}{:>16}",
-        "QPs", "until ready", "idle pass", "all moved", "peak memory", "idle records"
+        "\nQPs on {kernel}, with no probes and a trace. Instructions: for one QP all of a pass's, \
+         and for more, those that each adds"
     );
-    for queues in [1, 1_000, 10_000] {
-        guest.run(&format!("queues={queues}\n{SCRIPT}"))?;
-        let millions = |name| guest.figure(name).map(|count| count / 1e6);
-        let (start, pass, busy) = (millions("start")?, millions("pass")?, millions("busy")?);
-        let (memory, records) = (millions("memory")?, guest.figure("records")?);
-        println!("{queues:>8}{start:>14.0}{pass:>12.2}{busy:>12.2}{memory:>11.1} MB{records:>16}");
-        if queues == 1_000 {
-            targets.at_most(64.0, "1,000 QPs: peak memory, MB", memory);
-            targets.at_most(0.0, "1,000 QPs: records while idle", records);
-        }
+    println!(
+        "{:>8}{:>13}{:>10}{:>10}{:>14}{:>20}",
+        "QPs", "until ready", "idle", "moved", "peak memory", "rdma res show qp"
+    );
+    let mut idle_records = 0.0;
+    let mut sample = |queues, fixed| {
+        let cost = measure(&mut guest, "sample_only", queues, fixed)?;
+        println!("{:>20.0}", guest.figure("rdma")? / queues);
+        idle_records += guest.figure("records")?;
+        anyhow::Ok(cost)
+    };
+    let fixed = sample(1.0, Cost::default())?;
+    let (few, usual, many) = (
+        sample(FEW, fixed)?,
+        sample(USUAL, fixed)?,
+        sample(MANY, fixed)?,
+    );
+    measure(&mut guest, "with_probes", USUAL, fixed)?;
+    println!("  with probes, and made after the start");
+
+    let further = (many.memory - few.memory) / (MANY - FEW) / KIB;
+    for (limit, what, measured) in [
+        (
+            1_500.0,
+            "4,000 QPs: instructions for an idle one",
+            usual.idle,
+        ),
+        (
+            8_000.0,
+            "4,000 QPs: instructions for one that moved",
+            usual.moved,
+        ),
+        (32.0, "4,000 QPs: peak memory, MiB", usual.memory / MIB),
+        (
+            2.0,
+            "1,000 to 10,000 QPs: KiB for each further one",
+            further,
+        ),
+        (
+            1.1,
+            "an idle QP among 10,000, against 1,000",
+            many.idle / few.idle,
+        ),
+        (
+            1.1,
+            "one that moved among 10,000, against 1,000",
+            many.moved / few.moved,
+        ),
+        (0.0, "samples of idle QPs", idle_records),
+    ] {
+        targets.at_most(limit, what, measured);
     }
     Ok(())
 }

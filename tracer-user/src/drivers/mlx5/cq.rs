@@ -158,6 +158,11 @@ impl CompletionQueue for Cq {
 
     fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
         let ring = self.entries(memory)?;
+        // Most often there is none, which the next entry's last byte tells.
+        let last = ring.last_byte(memory, first)?;
+        if last >> 4 == INVALID_OPCODE || (last & 1 != 0) != ring.is_odd_lap(first) {
+            return Ok(Vec::new());
+        }
         let written = |index, entry: &[u8]| is_valid(&ring, index, entry);
         ring.decode_written(memory, first, written, |entry| self.decode(entry))
     }

@@ -3,7 +3,7 @@
 //! directory in debugfs for each, and inode numbers are not reused.
 
 use crate::target::layout::offsets;
-use crate::target::{KernelAddress, KernelMemory};
+use crate::target::{Field, KernelAddress, KernelMemory};
 
 offsets! {
     pub struct DebugFields in "mlx5_ib" {
@@ -26,9 +26,8 @@ impl Incarnations {
     pub fn of(&self, memory: &dyn KernelMemory, qp: KernelAddress) -> Option<u64> {
         let Self(debug, inodes) = self;
         let entry = memory.pointer(qp + debug.entry).ok()?.non_null()?;
-        let [_device, object, _type, directory] = memory.pointers(entry, 4).ok()?[..] else {
-            return None;
-        };
+        let members = [Field::new(8, 8), Field::new(24, 8)];
+        let [object, directory] = memory.fields(entry, members).ok()?.map(KernelAddress);
         let inode = memory.pointer(directory + inodes.inode).ok()?;
         memory
             .field(inode, inodes.number)

@@ -8,6 +8,7 @@ pub mod preflight;
 pub mod sysfs;
 
 use std::cell::{Cell, RefCell};
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
@@ -23,6 +24,8 @@ use super::{
     Target, Wanted,
 };
 use crate::trace::{BootTime, Module, Record};
+
+const KALLSYMS_RUN: u64 = 1 << 16;
 
 pub struct LiveTarget {
     wanted: Wanted,
@@ -46,9 +49,21 @@ impl LiveTarget {
     }
 }
 
+/// In runs of whole lines, as all of it would be much of our peak memory.
+fn read_kallsyms(mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    let (mut file, mut text) = (fs::File::open("/proc/kallsyms")?, Vec::new());
+    while (&mut file).take(KALLSYMS_RUN).read_to_end(&mut text)? > 0 {
+        let whole = memchr::memrchr(b'\n', &text).map_or(0, |end| end + 1);
+        take(&text[..whole]);
+        text.drain(..whole);
+    }
+    Ok(())
+}
+
 fn read_symbols(wanted: &Wanted) -> Result<Symbols> {
-    let kallsyms = fs::read("/proc/kallsyms").context("cannot read /proc/kallsyms")?;
-    let symbols = Symbols::parse(&kallsyms, &wanted.symbols, &wanted.modules);
+    let mut symbols = Symbols::default();
+    read_kallsyms(|lines| symbols.add_lines(lines, &wanted.symbols, &wanted.modules))
+        .context("cannot read /proc/kallsyms")?;
     ensure!(
         symbols.has_addresses(),
         "/proc/kallsyms hides the kernel's addresses; allow root to see them with \
@@ -74,7 +89,9 @@ impl Target for LiveTarget {
     }
 
     fn functions_at(&self, addresses: &[KernelAddress]) -> Vec<Function> {
-        Function::at(&fs::read("/proc/kallsyms").unwrap_or_default(), addresses)
+        let mut functions = Vec::new();
+        let _ = read_kallsyms(|lines| functions.extend(Function::at(lines, addresses)));
+        functions
     }
 
     fn loaded_modules(&self) -> LoadedModules {
@@ -87,7 +104,12 @@ impl Target for LiveTarget {
 
     fn btf(&self, name: &str, base: Option<Arc<Btf>>) -> io::Result<Btf> {
         let bytes = fs::read(Path::new("/sys/kernel/btf").join(name))?;
-        Btf::parse(&bytes, base).ok_or_else(|| io::Error::other("its BTF is of an unknown form"))
+        let btf = Btf::from_file(bytes, base);
+        let btf = btf.ok_or_else(|| io::Error::other("its BTF is of an unknown form"))?;
+        if name == "vmlinux" {
+            self.memory.raw().learn(&btf);
+        }
+        Ok(btf)
     }
 
     fn device_names(&self) -> Vec<String> {

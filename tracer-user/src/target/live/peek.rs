@@ -1,21 +1,28 @@
-//! The running kernel's memory, read by the `peek` program.
+//! The running kernel's memory, read by the `peek` and `gather` programs.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Zeroable;
-use tracer_common::{Config, PEEK_BYTES, PEEK_SPAN_BYTES, PEEK_SPANS, PeekBuffer, PeekSpan};
+use tracer_common::{
+    Config, GATHER_STEP, GATHERED_WORDS, PEEK_BYTES, PEEK_SPAN_BYTES, PEEK_SPANS, PeekBuffer,
+    PeekSpan,
+};
 
 use super::bpf::{Mapped, Object, Program, ProgramKind};
 use super::clock;
 use crate::target::Jiffies;
+use crate::target::btf::Btf;
 use crate::target::gate::{RamGate, system_ram};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult, Span, Symbols};
 use crate::trace::BootTime;
 
 pub struct Peek {
+    object: RefCell<Option<Object>>,
     program: Program,
+    /// Without it, every word is read as it is asked for.
+    gather: OnceCell<Program>,
     buffer: RefCell<Mapped<PeekBuffer>>,
 }
 
@@ -27,13 +34,18 @@ pub fn open(symbols: &Symbols) -> Result<RamGate<Peek>> {
         "/proc/iomem shows no RAM; run as root on the host, with CAP_SYS_ADMIN"
     );
     let load = || {
-        let object = Object::new(|name| (name == "PEEK").then_some(1))?;
+        let object = Object::new(|name| (name == "PEEK").then_some(1), None)?;
         let program = object.load("peek", ProgramKind::RawTracepoint, &Config::zeroed())?;
         program
             .run(0)
             .context("the kernel cannot run a program on demand")?;
         let buffer = RefCell::new(object.mapped("PEEK", 1)?);
-        anyhow::Ok(Peek { program, buffer })
+        anyhow::Ok(Peek {
+            object: RefCell::new(Some(object)),
+            program,
+            gather: OnceCell::new(),
+            buffer,
+        })
     };
     let peek = load().context(
         "cannot read kernel memory, which needs eBPF as in Linux 5.10 or RHEL 8.8, and no \
@@ -43,8 +55,19 @@ pub fn open(symbols: &Symbols) -> Result<RamGate<Peek>> {
 }
 
 impl Peek {
-    /// The kernel's clocks at the last read.
+    /// The kernel's BTF tells whether words can be loaded with no call to a helper.
+    pub fn learn(&self, vmlinux: &Btf) {
+        if let Some(mut object) = self.object.take() {
+            object.learn(vmlinux);
+            match object.load_direct("gather", ProgramKind::RawTracepoint, &Config::zeroed()) {
+                Ok(program) => drop(self.gather.set(program)),
+                Err(error) => log::debug!("{error:#}"),
+            }
+        }
+    }
+
     pub fn jiffies(&self) -> Jiffies {
+        let _ = self.program.run(0);
         let mut buffer = self.buffer.borrow_mut();
         let buffer = buffer.first_mut();
         Jiffies {
@@ -87,7 +110,11 @@ fn result(copied: bool) -> ReadResult<()> {
 
 impl KernelMemory for Peek {
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
-        let mut copied = true;
+        let (mut copied, len) = (true, into.len());
+        if (1..=PEEK_SPAN_BYTES).contains(&len) {
+            self.run(&[Span { address, len }], into, |ok| copied = ok);
+            return result(copied);
+        }
         for (index, part) in into.chunks_mut(PEEK_BYTES).enumerate() {
             let mut spans = [Span { address, len: 0 }; PEEK_BYTES / PEEK_SPAN_BYTES];
             for (page, (span, bytes)) in spans
@@ -101,6 +128,23 @@ impl KernelMemory for Peek {
             self.run(&spans, part, |ok| copied &= ok);
         }
         result(copied)
+    }
+
+    fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
+        let (mut buffer, len) = (self.buffer.borrow_mut(), addresses.len());
+        let program = self.gather.get().filter(|_| len <= GATHERED_WORDS);
+        if let Some((program, last)) = program.zip(addresses.last()) {
+            let steps = len.div_ceil(GATHER_STEP);
+            let (wanted, spare) = buffer.first_mut().words[..steps * GATHER_STEP].split_at_mut(len);
+            wanted.copy_from_slice(addresses);
+            // What the last run left there has not passed the gate.
+            spare.fill(*last);
+            if program.run(steps as u64).is_ok() {
+                words.copy_from_slice(&buffer.first_mut().words[..len]);
+                return Vec::new();
+            }
+        }
+        (0..len).collect()
     }
 
     fn read_batch(

@@ -38,14 +38,15 @@ impl<T: Pod> Mapped<T> {
         place
     }
 
-    /// The part of element `index` that lies at `offset`. Each word of it is whole.
-    pub fn read<Part: Pod>(&self, index: usize, offset: usize) -> Part {
-        let mut part = Part::zeroed();
-        for (word, into) in bytemuck::bytes_of_mut(&mut part).chunks_mut(8).enumerate() {
-            let value = self.u64(index, offset + word * 8).load(Ordering::Acquire);
-            into.copy_from_slice(&value.to_ne_bytes()[..into.len()]);
+    /// Each word of it is whole.
+    pub fn read(&self, index: usize) -> T {
+        let (mut copy, first) = (T::zeroed(), self.place::<T>(index, 0).cast::<u64>());
+        let words: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut copy));
+        for (offset, word) in words.iter_mut().enumerate() {
+            // SAFETY: `place` checked the element, which the cast has shown to be aligned words.
+            *word = unsafe { AtomicU64::from_ptr(first.add(offset)) }.load(Ordering::Acquire);
         }
-        part
+        copy
     }
 
     pub fn u64(&self, index: usize, offset: usize) -> &AtomicU64 {

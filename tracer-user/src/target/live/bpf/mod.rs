@@ -12,4 +12,4 @@ mod syscall;
 pub use super::preflight::check_kprobes;
 pub use mapped::Mapped;
 pub use object::{Object, counter_rows};
-pub use syscall::{Link, Place, Program, ProgramKind, module_btf};
+pub use syscall::{Link, Place, Program, ProgramKind, create_array, module_btf, set_inner_map};

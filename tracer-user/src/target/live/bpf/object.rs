@@ -1,7 +1,7 @@
 //! The embedded object: its shared maps, and copies of its programs.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::MapData;
@@ -12,14 +12,19 @@ use tracer_common::{Config, HookCounters};
 use super::functions::Functions;
 use super::syscall::ProgramKind;
 use super::{Mapped, Program, placeholders, syscall};
+use crate::target::btf::Btf;
 
 static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/ebpf/qptrace.bpf.o"));
 
+/// Any struct of the kernel's that begins with plain words.
+const CAST_STRUCT: &str = "pt_regs";
 const READ_ONLY_DATA: &str = ".rodata";
 /// The programs index these arrays themselves, once each is made a single element.
 const HOOK_COUNTERS: &str = "HOOK_COUNTERS";
-const SLOTS: &str = "SLOTS";
+const FLAT: [&str; 2] = ["INDEX", "SLOTS"];
+/// An array of maps, which the object only names.
+const CHUNKS: &str = "CHUNKS";
 /// Old kernels take no larger element than these make. Any further CPUs share rows.
 const MAX_COUNTER_ROWS: usize = 2048;
 
@@ -34,9 +39,8 @@ pub struct Object {
     parsed: aya_obj::Object,
     maps: BTreeMap<String, MapData>,
     cpu_mask: u32,
-    slots_are_flat: bool,
-    /// The BTF id of `bpf_rdonly_cast`.
-    pub cast_function: Option<u32>,
+    /// The BTF ids of `bpf_rdonly_cast`, and of a struct to cast to.
+    cast: Option<(u32, u32)>,
 }
 
 fn create(name: &str, definition: &aya_obj::Map) -> Result<MapData> {
@@ -65,26 +69,23 @@ fn descriptor(map: &MapData) -> i32 {
 
 impl Object {
     /// Makes the maps that `wanted` gives a number of entries for; 0 keeps the object's own.
-    pub fn new(wanted: impl Fn(&str) -> Option<u32>) -> Result<Self> {
+    pub fn new(wanted: impl Fn(&str) -> Option<u32>, chunks: Option<BorrowedFd>) -> Result<Self> {
         // Before 5.11 maps count against this limit. If it stays low, making one will say so.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         let mut parsed = aya_obj::Object::parse(OBJECT).context("cannot parse the eBPF object")?;
         let log_level = [log::max_level() as u8];
         parsed.patch_map_data(HashMap::from([("AYA_LOG_LEVEL", (&log_level[..], false))]))?;
         let mut definitions = std::mem::take(&mut parsed.maps);
-        let (mut maps, mut cpu_mask, mut slots_are_flat) = (BTreeMap::new(), 0, false);
+        let (mut maps, mut cpu_mask) = (BTreeMap::new(), 0);
         for (name, definition) in &mut definitions {
-            let Some(entries) = wanted(name) else {
+            let Some(entries) = wanted(name).filter(|_| name != CHUNKS) else {
                 continue;
             };
             let map = if name == HOOK_COUNTERS {
                 cpu_mask = entries.next_power_of_two() - 1;
                 create_flat(name, definition, cpu_mask + 1)?
-            } else if name == SLOTS
-                && let Ok(map) = create_flat(name, definition, entries)
-            {
-                slots_are_flat = true;
-                map
+            } else if FLAT.contains(&name.as_str()) {
+                create_flat(name, definition, entries)?
             } else {
                 if entries != 0 {
                     definition.set_max_entries(entries);
@@ -96,7 +97,8 @@ impl Object {
 
         // A map that was not wanted is used only by programs that are not loaded.
         let descriptors = definitions.iter().map(|(name, definition)| {
-            let fd = maps.get(name).map_or(-1, descriptor);
+            let given = chunks.filter(|_| name == CHUNKS).map(|fd| fd.as_raw_fd());
+            let fd = maps.get(name).map(descriptor).or(given).unwrap_or(-1);
             (name.as_str(), fd, definition)
         });
         let text_sections: HashSet<_> = parsed
@@ -110,8 +112,7 @@ impl Object {
             parsed,
             maps,
             cpu_mask,
-            slots_are_flat,
-            cast_function: None,
+            cast: None,
         })
     }
 
@@ -131,6 +132,29 @@ impl Object {
             .with_context(|| format!("cannot map the eBPF array {name}"))
     }
 
+    pub fn learn(&mut self, vmlinux: &Btf) {
+        let function = vmlinux.function("bpf_rdonly_cast").map(|(id, _)| id);
+        self.cast = function.zip(vmlinux.struct_id(CAST_STRUCT));
+    }
+
+    /// With direct loads of kernel memory, where this kernel takes them in such a program.
+    pub fn load_direct(&self, name: &str, kind: ProgramKind, config: &Config) -> Result<Program> {
+        let load = |cast_type| {
+            self.load(
+                name,
+                kind,
+                &Config {
+                    cast_type,
+                    ..*config
+                },
+            )
+        };
+        match self.cast {
+            Some((_, cast_type)) => load(cast_type).or_else(|_| load(0)),
+            None => load(0),
+        }
+    }
+
     pub fn load(&self, name: &str, kind: ProgramKind, config: &Config) -> Result<Program> {
         let program = self.parsed.programs.get(name);
         let program = program.with_context(|| format!("the eBPF object has no program {name}"))?;
@@ -139,7 +163,7 @@ impl Object {
         let mut code = function.instructions.clone();
         let config = Config {
             cpu_mask: self.cpu_mask,
-            slots_are_flat: self.slots_are_flat.into(),
+            position_is_two_halves: config.ring.is_two_halves().into(),
             position_is_one_word: config.ring.is_one_word().into(),
             ..*config
         };
@@ -149,10 +173,11 @@ impl Object {
                 HOOK_COUNTERS,
                 config.hook * size_of::<HookCounters>() as u32,
             ),
-            flat(SLOTS, 0).filter(|_| self.slots_are_flat),
+            flat(FLAT[0], 0),
+            flat(FLAT[1], 0),
         ];
         placeholders::fill_constants(&mut code, &config);
-        if let Some(id) = self.cast_function.filter(|_| config.cast_type != 0) {
+        if let Some((id, _)) = self.cast.filter(|_| config.cast_type != 0) {
             placeholders::fill_casts(&mut code, id);
         }
         for (map, offset) in flat_maps.into_iter().flatten() {

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Instant;
 
 use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_link_info, bpf_prog_info,
-    bpf_prog_type, perf_event_attr,
+    bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_link_info, bpf_map_type,
+    bpf_prog_info, bpf_prog_type, perf_event_attr,
 };
 
 use super::functions::Functions;
@@ -20,6 +20,7 @@ use crate::target::live::sysfs::read_text;
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
 const PERF_EVENT_IOC_ENABLE: libc::Ioctl = 0x2400;
 const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = 0x4004_2408;
+const MAPPABLE: u32 = 1 << 10;
 const KRETPROBE_CONFIG: u64 = 1;
 const VERIFIER_LOG_BYTES: usize = 1 << 24;
 
@@ -44,15 +45,13 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
 }
 
 fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<libc::c_long> {
-    // SAFETY: every caller keeps what `attr` points at alive, and states its true size.
-    checked(unsafe {
-        libc::syscall(
-            libc::SYS_bpf,
-            command as u32,
-            &raw mut *attr,
-            size_of::<bpf_attr>(),
-        )
-    })
+    // The kernel copies all of it, and the sampler makes this call for each queue that moves.
+    let size = match command {
+        bpf_cmd::BPF_PROG_TEST_RUN => std::mem::offset_of!(bpf_attr, test.ctx_out),
+        _ => size_of::<bpf_attr>(),
+    };
+    // SAFETY: every caller keeps what `attr` points at alive, and states no more than its size.
+    checked(unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attr, size) })
 }
 
 fn owned(fd: libc::c_long) -> OwnedFd {
@@ -84,6 +83,36 @@ pub fn fill_and_freeze(map: impl AsFd, bytes: &[u8]) -> io::Result<()> {
     attr.__bindgen_anon_2.__bindgen_anon_1.value = bytes.as_ptr() as u64;
     bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut attr)?;
     bpf(bpf_cmd::BPF_MAP_FREEZE, &mut freeze).map(drop)
+}
+
+/// An array that can be mapped, or with a `model` an array of maps like that one.
+pub fn create_array(
+    value_size: usize,
+    entries: u32,
+    model: Option<BorrowedFd>,
+) -> io::Result<OwnedFd> {
+    let mut attr = bpf_attr::zeroed();
+    // SAFETY: all members of the union are plain integers.
+    let map = unsafe { &mut attr.__bindgen_anon_1 };
+    (map.key_size, map.value_size, map.max_entries) = (4, value_size as u32, entries);
+    (map.map_type, map.map_flags, map.inner_map_fd) = match model {
+        Some(model) => (
+            bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS as u32,
+            0,
+            raw(model),
+        ),
+        None => (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, MAPPABLE, 0),
+    };
+    bpf(bpf_cmd::BPF_MAP_CREATE, &mut attr).map(owned)
+}
+
+/// It takes effect at once, and then waits for every CPU.
+pub fn set_inner_map(outer: impl AsFd, key: u32, inner: impl AsFd) -> io::Result<()> {
+    let (mut attr, value) = (bpf_attr::zeroed(), raw(&inner));
+    attr.__bindgen_anon_2.map_fd = raw(&outer);
+    attr.__bindgen_anon_2.key = &raw const key as u64;
+    attr.__bindgen_anon_2.__bindgen_anon_1.value = &raw const value as u64;
+    bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut attr).map(drop)
 }
 
 pub fn load_btf(bytes: &[u8]) -> io::Result<OwnedFd> {

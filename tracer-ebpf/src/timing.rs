@@ -1,0 +1,78 @@
+//! Times some of a queue's signaled requests, from their post to the poll that takes them.
+//!
+//! Reading the clock twice costs as much as all the rest of a probe. So one request is followed at
+//! a time, and a random number of posts is let by before the next, whatever their rhythm.
+
+use tracer_common::{LATENCY_BUCKETS, Slot, latency_bucket};
+
+use crate::config;
+use crate::events::now_ns;
+use crate::memory::{add, low_half, opaque, pinned};
+
+/// The posts that are let by are fewer than this.
+const LONGEST_PAUSE: u64 = 32;
+
+#[inline(always)]
+pub fn on_post(slot: &mut Slot, position: u64, signaled: u64) {
+    if config!(latency) != 0 && slot.posts.history.recorded >= slot.timing.due_at {
+        core::hint::cold_path();
+        if signaled != 0 || slot.signal_all != 0 {
+            begin(slot, position);
+        }
+    }
+}
+
+#[inline(never)]
+#[unsafe(export_name = "begin_timing")]
+fn begin(slot: &mut Slot, position: u64) {
+    (slot.timing.due_at, slot.timing.place) = (u64::MAX, low_half(position));
+    let now = now_ns();
+    unsafe { (&raw mut slot.timing.posted_ns).write_volatile(now) };
+}
+
+/// `position` is the ring's, after a poll that took sends.
+#[inline(always)]
+pub fn on_poll(slot: &mut Slot, position: u64) {
+    if config!(latency) != 0 && slot.timing.posted_ns != 0 {
+        core::hint::cold_path();
+        // At the head it is still being posted. This holds wherever the indexes wrap.
+        let from_tail = |place: u64| low_half(place.wrapping_sub(position >> 32));
+        if from_tail(slot.timing.place) > from_tail(position) {
+            finish(slot);
+        }
+    }
+}
+
+#[inline(never)]
+#[unsafe(export_name = "finish_timing")]
+fn finish(slot: &mut Slot) {
+    let timing = &mut slot.timing;
+    let posted_ns = unsafe { (&raw const timing.posted_ns).read_volatile() };
+    // Another CPU's poll may have come first.
+    if posted_ns == 0 {
+        return;
+    }
+    unsafe { (&raw mut timing.posted_ns).write_volatile(0) };
+    let now = now_ns();
+    let ns = now.saturating_sub(posted_ns);
+    add(&mut timing.sum_ns, ns);
+    timing.max_ns = timing.max_ns.max(ns);
+    let bucket = opaque(latency_bucket(ns));
+    let bucket = if pinned(bucket) < LATENCY_BUCKETS as u64 {
+        bucket
+    } else {
+        LATENCY_BUCKETS as u64 - 1
+    };
+    add(
+        unsafe { timing.buckets.get_unchecked_mut(bucket as usize) },
+        1,
+    );
+    let pause = tracer_common::place(now, 0, LONGEST_PAUSE.ilog2());
+    unsafe { (&raw mut timing.due_at).write_volatile(slot.posts.history.recorded + pause) };
+}
+
+/// For a request that was refused or has failed, whose time would say nothing.
+#[inline(always)]
+pub fn abandon(slot: &mut Slot) {
+    (slot.timing.posted_ns, slot.timing.due_at) = (0, 0);
+}
