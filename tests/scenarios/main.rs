@@ -24,6 +24,7 @@ mod no_btf;
 mod outcomes;
 mod past;
 mod probe_kinds;
+mod probe_latency;
 mod probe_pace;
 mod recording;
 mod rig;

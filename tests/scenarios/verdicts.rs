@@ -96,12 +96,12 @@ scenarios! {
         assert!(took <= 3.0, "scan took {took:.2}s");
     }
 
-    fn scan_counts_nothing_because_it_attaches_nothing(kernel) {
+    fn scan_attaches_nothing_and_counts_by_the_ring(kernel) {
         let run = STALL.run(kernel);
         let scan = run.report("scan");
         assert_has!(scan.summary, {"coverage": {"hooks": []}});
         assert_has!(scan.queue(json!({"lqpn": run.load_qpn(0)})), {
-            "state": "stalled", "owner": "qpload", "send": {"posted": null}, "ring": {"head": 45, "tail": 40},
+            "state": "stalled", "owner": "qpload", "send": {"posted": 0, "signaled": null}, "ring": {"head": 45, "tail": 40},
         });
     }
 

@@ -58,7 +58,7 @@ scenarios! {
         assert_eq!(run.text("kprobes"), "");
         let watch = run.report("watch");
         assert_has!(watch.only_finding(), {"lqpn": run.load_qpn(0), "age_is_lower_bound": false});
-        assert_has!(watch.queue(json!({"lqpn": run.load_qpn(0)})), {"send": {"posted": null}});
+        assert_has!(watch.queue(json!({"lqpn": run.load_qpn(0)})), {"send": {"posted": 5, "signaled": null}});
     }
 
     fn text_names_the_queue_and_the_fault(kernel) {

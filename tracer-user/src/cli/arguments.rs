@@ -124,6 +124,7 @@ impl Sampling {
             },
             attach: probing.attach,
             exact_errors: probing.exact_errors,
+            latency: probing.latency,
             recording,
         }
     }
@@ -138,12 +139,16 @@ pub struct Probing {
     /// Count failed posts of every errno, with a return probe that makes each post cost more
     #[arg(long)]
     exact_errors: bool,
+    /// Time some of each kernel QP's signaled requests, from post to completion
+    #[arg(long)]
+    latency: bool,
 }
 
 impl Probing {
     pub const NONE: Self = Self {
         attach: Attach::None,
         exact_errors: false,
+        latency: false,
     };
 }
 

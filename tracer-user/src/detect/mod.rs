@@ -142,7 +142,7 @@ impl Detector {
                 let state = adapter_entry(&mut self.adapters, &adapter.device);
                 (state.adapter, state.is_described) = ((**adapter).clone(), true);
             }
-            Record::UnboundCard(card) => self.unbound_cards.push(card.clone()),
+            Record::UnboundCard(card) => self.unbound_cards.push((**card).clone()),
             Record::Logged(logged) => self.logged = Some(logged.clone()),
             Record::Health { t, device, fault } => {
                 let adapter = adapter_entry(&mut self.adapters, device);

@@ -72,15 +72,6 @@ impl Probes {
     pub fn new(
         attach: Attach,
         exact_errors: bool,
-        readers: &Readers,
-        memory: &dyn KernelMemory,
-    ) -> Result<Self> {
-        Self::start(attach, exact_errors, false, readers, memory)
-    }
-
-    pub fn start(
-        attach: Attach,
-        exact_errors: bool,
         latency: bool,
         readers: &Readers,
         memory: &dyn KernelMemory,

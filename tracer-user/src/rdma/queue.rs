@@ -13,7 +13,6 @@ pub trait SendRing {
 
     /// All requests ever posted, in 32 bits, for a ring whose head does not count that. Asked when
     /// the reading has changed.
-    #[allow(dead_code)]
     fn posted(&mut self, _: &dyn KernelMemory) -> Option<u32> {
         None
     }

@@ -93,18 +93,10 @@ impl Sampler {
     }
 
     /// Returns what it could not see.
-    pub fn pass(
-        &mut self,
-        pass: &Pass,
-        probes: Option<&mut Probes>,
-        records: &mut Vec<Record>,
-    ) -> Coverage {
-        self.pass_with(pass, probes, records, &mut |_| {})
-    }
-
+    ///
     /// Shows `follow` all of `records` every so often, so that whoever keeps the queues' last
     /// samples can let go of the old ones as the new are made.
-    pub fn pass_with(
+    pub fn pass(
         &mut self,
         pass: &Pass,
         mut probes: Option<&mut Probes>,

@@ -107,7 +107,7 @@ impl Past {
                 None => NoDriver::Unknown,
             };
             card.reason = selection.devices.is_empty().then_some(reason);
-            Some(Record::UnboundCard(card))
+            Some(Record::UnboundCard(Box::new(card)))
         };
         functions.iter().filter_map(explained).collect()
     }

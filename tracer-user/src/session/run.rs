@@ -44,6 +44,7 @@ pub struct Options {
     pub layouts: Sources,
     pub attach: Attach,
     pub exact_errors: bool,
+    pub latency: bool,
     /// A trace is being saved, so the kernel's log is wanted.
     pub recording: bool,
 }
@@ -77,6 +78,8 @@ pub struct Run {
     wall_offset_ns: i64,
     /// These go out with the next pass.
     records: Vec<Record>,
+    /// How many of them the detector has taken.
+    detected: usize,
     warnings: Vec<String>,
 }
 
@@ -109,6 +112,7 @@ impl Run {
             let probes = Probes::new(
                 options.attach,
                 options.exact_errors,
+                options.latency,
                 &readers,
                 target.memory(),
             );
@@ -116,6 +120,9 @@ impl Run {
             probes.map_err(warn).ok()
         };
         let probes = (options.attach != Attach::None).then(attach).flatten();
+        if options.latency && options.attach == Attach::None {
+            warnings.push("--latency needs probes; with --attach none no request is timed".into());
+        }
         let pass = Pass::begin(&*target, &readers);
         options.selection.resolve_names(&pass);
         let devices = pass
@@ -172,6 +179,7 @@ impl Run {
             target,
             probes,
             records,
+            detected: 0,
             warnings,
         })
     }
@@ -182,7 +190,8 @@ impl Run {
         let frame = dropped.map_or_else(Vec::new, |dropped| self.frame(dropped));
         let t = self.sample(is_last);
         let mut records = std::mem::take(&mut self.records);
-        records.iter().for_each(|record| self.detector.push(record));
+        let unseen = &records[std::mem::take(&mut self.detected)..];
+        unseen.iter().for_each(|record| self.detector.push(record));
         let (news, mut warnings) = (
             self.detector.take_news(),
             std::mem::take(&mut self.warnings),
@@ -233,7 +242,11 @@ impl Run {
             self.wall_offset_ns = wall_offset_ns;
             records.push(Record::Clock { t, wall_offset_ns });
         }
-        let mut coverage = self.sampler.pass(&pass, self.probes.as_mut(), records);
+        let mut detect = |records: &[Record]| {
+            let unseen = &records[std::mem::replace(&mut self.detected, records.len())..];
+            unseen.iter().for_each(|record| self.detector.push(record));
+        };
+        let mut coverage = (self.sampler).pass(&pass, self.probes.as_mut(), records, &mut detect);
         coverage
             .blind_spots
             .splice(..0, self.readers.blind_spots.clone());

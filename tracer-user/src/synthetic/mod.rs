@@ -52,6 +52,7 @@ pub fn run(target: FakeTarget) -> Run {
         layouts: Sources::default(),
         attach: Attach::None,
         exact_errors: false,
+        latency: false,
         recording: false,
     };
     Run::start(Box::new(target), options).unwrap()

@@ -34,7 +34,6 @@ fn append_sample(out: &mut Vec<u8>, record: &Record) -> Written {
 }
 
 /// Counts that came from rings alone are written without the nulls of all the others.
-#[allow(dead_code)]
 pub fn counts<S: ser::Serializer>(counts: &Counts, serializer: S) -> Result<S::Ok, S::Error> {
     /// Version 0.1 cannot read counts that lack these.
     #[derive(Default, serde::Serialize)]

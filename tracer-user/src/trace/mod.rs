@@ -5,7 +5,6 @@ mod consumer;
 pub mod counters;
 mod decompress;
 mod identity;
-#[allow(dead_code)]
 mod latency;
 #[allow(dead_code)]
 pub mod line;

@@ -45,6 +45,7 @@ pub struct Sample {
     #[serde(skip_serializing_if = "is_zero")]
     pub timeouts: u32,
     #[serde(skip_serializing_if = "Counts::is_unknown")]
+    #[serde(serialize_with = "super::line::counts")]
     pub counts: Counts,
     /// With `--latency`.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -14,7 +14,7 @@ pub enum Record {
         modules: Vec<Module>,
     },
     Adapter(Box<Adapter>),
-    UnboundCard(UnboundCard),
+    UnboundCard(Box<UnboundCard>),
     Health {
         t: BootTime,
         device: String,

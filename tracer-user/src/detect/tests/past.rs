@@ -110,7 +110,7 @@ fn a_second_card_with_no_driver_is_a_finding_unless_that_is_on_purpose() {
             pci_id: "15b3:1003".into(),
             reason: Some(reason),
         };
-        let run = scan(0, Record::UnboundCard(card));
+        let run = scan(0, Record::UnboundCard(Box::new(card)));
         assert_eq!(
             run.verdicts(),
             Vec::from_iter(is_finding.then_some(Verdict::PciProbeFailed))
