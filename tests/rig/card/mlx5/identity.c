@@ -28,6 +28,7 @@ static void general_caps(void *cap)
 	CAP(eth_net_offloads, ethernet);
 	CAP(nic_flow_table, enhanced || ethernet);
 	CAP(vport_counters, 1);
+	CAP(max_qp_cnt, 16);
 	CAP(out_of_seq_cnt, 1);
 	CAP(retransmission_q_counters, 1);
 	CAP(rc, 1);
