@@ -51,7 +51,8 @@ stall_ib0() {
 # overflow_qp INDEX: fills the ring of one of the load's QPs with requests that ask for no completion.
 overflow_qp() { load signal_every 0 && qp "$1" post 100 && load signal_every 1; }
 
-# The numbers of NVMe-oF's QPs on the initiator's side, but for the first, which is the admin queue.
+# The numbers of NVMe-oF's QPs on the initiator's side in the last scan, but for the admin queue's.
 nvme_io_qpns() {
-  rdma -j resource show qp | jq -r '[.[] | select(.comm == "nvme_rdma").lqpn] | sort[1:] | join(",")'
+  tail -n 1 "$OUT/scan.out" |
+    jq -r '[.queues[] | select(.owner == "nvme_rdma").lqpn] | sort[1:] | join(",")'
 }

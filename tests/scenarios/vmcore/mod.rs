@@ -16,6 +16,8 @@ const OVERFLOWED: usize = 0;
 const STALLED: usize = 1;
 const IDLE: usize = 2;
 
+const TAINT_WARN: u64 = 1 << 9;
+
 fn sick(kernel: Kernel) -> Run {
     let script = format!(
         r#"{}
@@ -173,7 +175,9 @@ scenarios! {
         let [live, dumped] = ["scan.jsonl", "dump.jsonl"].map(|trace| run.json_lines(trace));
         let offset = |trace: &[Value]| trace[0]["wall_offset_ns"].as_i64().expect("an offset");
         assert!(offset(&live).abs_diff(offset(&dumped)) < 100_000_000);
-        assert_eq!(dumped[0]["taint"], live[0]["taint"]);
+        // Older watchdogs warn, which came after the live scan.
+        let taint = |trace: &[Value]| trace[0]["taint"].as_u64().expect("a mask") & !TAINT_WARN;
+        assert_eq!(taint(&dumped), taint(&live));
 
         let mut makedumpfile = kdump::makedumpfile().expect("makedumpfile");
         makedumpfile.args(["--dump-dmesg", "vmcore", "dmesg"]).current_dir(&run.dir);
@@ -224,6 +228,11 @@ scenarios! {
     fn discovery_works_on_a_dump_whose_btf_is_ignored(kernel) {
         let run = sick(kernel);
         assert_names_both_faults(&run, &run.scan_dump("vmcore", &["--no-btf"]));
+    }
+
+    fn stalled_queue_s_disk_is_named(kernel) {
+        let (_, printed, _) = sick(kernel).scan_file("vmcore", &[]);
+        assert!(printed.contains("disk nvme0n1"), "{printed}");
     }
 
     fn watchdog_in_the_log_is_a_finding(kernel) {

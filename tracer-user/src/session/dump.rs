@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use super::{Ended, Options, Run, StartError};
 use crate::detect::Finding;
-use crate::drivers;
 use crate::explain::{Explainer, Explanation};
-use crate::rdma::block;
 use crate::target::dump::{Dump, DumpTarget};
 use crate::trace::Destination;
 
@@ -26,9 +24,7 @@ pub fn explain_log(dump: &Dump) -> Option<Explanation> {
 }
 
 pub fn open(dump: Dump) -> anyhow::Result<DumpTarget> {
-    let mut wanted = drivers::wanted();
-    wanted.symbols.push(block::HOTPLUG_STEPS);
-    DumpTarget::open(dump, wanted)
+    DumpTarget::open(dump, super::run::wanted())
 }
 
 pub fn scan(

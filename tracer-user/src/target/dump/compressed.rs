@@ -52,7 +52,10 @@ fn count_ones(bytes: &[u8]) -> u64 {
 
 impl Compressed {
     pub fn open(file: DumpFile) -> Result<(Self, Notes)> {
-        ensure!(file.array(MACHINE)? == *b"x86_64\0", super::NOT_X86_64);
+        // Newer QEMU does not name the machine. It saves the registers that we know only on x86.
+        let machine = file.array(MACHINE)?;
+        let is_named = machine == *b"x86_64\0";
+        ensure!(is_named || machine == *b"Unknown", super::NOT_X86_64);
         let mut header = &file.array::<16>(STATUS)?[..];
         let [status, block_size, header_blocks, bitmap_blocks] =
             [(); 4].map(|()| header.get_u32_le());
@@ -67,6 +70,7 @@ impl Compressed {
         );
         let mut place = &file.array::<16>(NOTES)?[..];
         let notes = Notes::read(&file, place.get_u64_le(), place.get_u64_le())?;
+        ensure!(is_named || !notes.cpus.is_empty(), super::NOT_X86_64);
 
         let ram_bitmap = (1 + u64::from(header_blocks)) * PAGE;
         let kept_bitmap = ram_bitmap + blocks * PAGE / 2;
