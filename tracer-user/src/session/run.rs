@@ -152,11 +152,11 @@ impl Run {
             Sampler::new(options.selection.clone(), options.settings),
             Vec::new(),
         );
-        if let Err(error) = target.read_log(&mut records, BACKLOG_MESSAGES) {
+        let mut backlog = Vec::new();
+        if let Err(error) = target.read_log(&mut backlog, BACKLOG_MESSAGES) {
             warnings.push(format!("cannot read the kernel's log: {error}"));
         }
-        sampler.past.read(&records, target.log_lag_ns());
-        records.retain(|_| options.recording);
+        take_log(&*target, &mut sampler, backlog, options.recording.then_some(&mut records));
         records.extend(
             sampler
                 .past
@@ -266,22 +266,13 @@ impl Run {
         // A log that cannot be opened was warned of at the start.
         let mut messages = Vec::new();
         let _ = self.target.read_log(&mut messages, MESSAGES_PER_PASS);
-        let has_messages = self.options.recording
-            && (!messages.is_empty() || self.detector.now() == self.detector.header().started);
         if !messages.is_empty() {
-            self.sampler.past.read(&messages, self.target.log_lag_ns());
-            records.extend(messages.into_iter().filter(|_| self.options.recording));
+            take_log(&*self.target, &mut self.sampler, messages, self.options.recording.then_some(records));
         }
         let lacks = self.target.blind_spots().into_iter();
         (coverage.blind_spots).extend(lacks.map(|reason| drivers::blind_spot(None, reason)));
         self.record_coverage(t, is_last, coverage);
         self.companions.date_stalls(t, &mut self.records);
-        if has_messages
-            && let lag_ns = self.target.log_lag_ns()
-            && lag_ns.abs() >= LEAST_LOG_LAG_NS
-        {
-            self.records.insert(0, Record::LogClock { t, lag_ns });
-        }
         let took_us = self.target.now().since(t).as_micros() as u64;
         self.records.push(Record::Tick { t, took_us });
         t
@@ -366,5 +357,15 @@ impl Run {
             records.push(Record::Coverage(Box::new(coverage.clone())));
         }
         self.coverage = (t, coverage);
+    }
+}
+
+/// The sampler learns from every message. A trace gets them too, after the lag of their clock.
+fn take_log(target: &dyn Target, sampler: &mut Sampler, messages: Vec<Record>, trace: Option<&mut Vec<Record>>) {
+    let (t, lag_ns) = (target.now(), target.log_lag_ns());
+    sampler.past.read(&messages, lag_ns);
+    let clock = (lag_ns.abs() >= LEAST_LOG_LAG_NS).then_some(Record::LogClock { t, lag_ns });
+    if let Some(records) = trace {
+        records.extend(clock.into_iter().chain(messages));
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 impl Run {
-    fn nvme(&mut self, state: ConsumerState, change: impl FnOnce(&mut Consumer)) {
+    pub(super) fn nvme(&mut self, state: ConsumerState, change: impl FnOnce(&mut Consumer)) {
         let mut consumer = Box::new(Consumer {
             serves: Serves {
                 controller: Some("nvme0".into()),

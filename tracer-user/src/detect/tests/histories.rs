@@ -2,6 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::subsequence;
 
 use super::*;
 
@@ -36,6 +37,12 @@ enum Step {
     /// Its retries run out, or it answers with an error.
     ServerFails(u64, u32),
     CompletionsAreLeft,
+    /// A storage client loses the server, or has it back.
+    ServerIsGone(bool),
+    /// Peers use up a queue's buffers, or it gets new ones.
+    BuffersRunOut(u64, bool),
+    /// These counters grow, besides those of the retries.
+    PortCounts(Vec<&'static str>),
     /// A process can make its rings read as it likes.
     JobDoes(u64, Box<Sample>),
     Passes(u64),
@@ -61,6 +68,9 @@ fn step() -> impl Strategy<Value = Step> {
         (SERVER, prop::sample::select(vec![9, 10, 11, 12, 13]))
             .prop_map(|(id, status)| Step::ServerFails(id, status)),
         Just(Step::CompletionsAreLeft),
+        any::<bool>().prop_map(Step::ServerIsGone),
+        (0..8u64, any::<bool>()).prop_map(|(id, is_empty)| Step::BuffersRunOut(id, is_empty)),
+        subsequence(Vec::from_iter(counters::COUNTERS.iter().map(|own| own.0)), 0..4).prop_map(Step::PortCounts),
         (JOB, anything_of_a_process()).prop_map(|(id, sample)| Step::JobDoes(id, Box::new(sample))),
         (1..200u64).prop_map(Step::Passes),
         (1..40u64).prop_map(Step::LateBy),
@@ -96,6 +106,13 @@ proptest! {
                 Step::CompletionsAreLeft => {
                     let tail = tails[LATE_POLLER as usize];
                     run.sample(LATE_POLLER, Sample { send_cq: waiting(true, false), ..ring(tail + 3, tail) })
+                }
+                Step::ServerIsGone(true) => run.nvme(ConsumerState::Down, |_| {}),
+                Step::ServerIsGone(false) => run.nvme(ConsumerState::Up, |_| {}),
+                Step::BuffersRunOut(id, is_empty) => run.receives(id, is_empty.then_some(ReceiveRing::Own)),
+                Step::PortCounts(growing) => {
+                    sent += 64;
+                    run.read_port_that_has_sent(sent, &growing)
                 }
                 Step::JobDoes(id, sample) => run.sample(id, *sample),
                 Step::LateBy(seconds) => run.sleep(seconds),

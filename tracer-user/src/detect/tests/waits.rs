@@ -5,6 +5,10 @@ use super::*;
 impl Run {
     /// The helper's answer, in which the counters `growing` grow and the rest stand.
     fn read_port(&mut self, growing: &[&str]) {
+        self.read_port_that_has_sent(5, growing);
+    }
+
+    pub(super) fn read_port_that_has_sent(&mut self, sent: u64, growing: &[&str]) {
         for _ in 0..2 {
             let count = |name| {
                 if growing.contains(name) {
@@ -20,7 +24,7 @@ impl Run {
                 t: self.t,
                 device: "mlx5_0".into(),
                 port: 1,
-                port_xmit_data: Some(5),
+                port_xmit_data: Some(sent),
                 counters: counters.collect(),
                 ..PortReading::default()
             })));
@@ -28,7 +32,7 @@ impl Run {
         }
     }
 
-    fn receives(&mut self, id: u64, empty: Option<ReceiveRing>) {
+    pub(super) fn receives(&mut self, id: u64, empty: Option<ReceiveRing>) {
         let (t, id) = (self.t, QueueId(id));
         self.push(Record::Receives { t, id, empty });
     }
