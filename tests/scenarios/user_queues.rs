@@ -1,6 +1,7 @@
 //! Queues that processes post to: Debian's own benchmarks and MPI, and a program that misbehaves.
 
-use vm_tests::host;
+mod mpi;
+mod ranks;
 
 use crate::harness::job::JOB;
 use crate::harness::prelude::*;
@@ -183,7 +184,7 @@ scenarios! {
         assert_eq!(watch.queues(json!({"owner": "vm-job", "state": "closed"})).len(), 40);
     }
 
-    fn a_devx_qp_is_listed_as_unobserved(kernel) {
+    fn a_devx_qp_whose_ring_is_not_found_is_unobserved(kernel) {
         let run = MLX5.then_replug().run(kernel, &script(r#"
             remove_devices
             start_mlx5 devx=1
@@ -208,30 +209,6 @@ scenarios! {
         let scan = run.report("scan");
         assert_eq!(scan.only_finding(), scan.finding(noted(&run, "job1")));
         assert_has!(scan.only_finding(), {"verdict": "no-completions"});
-    }
-}
-
-scenarios! {
-    fn an_mpi_job_is_quiet_until_its_traffic_stops(kernel) {
-        host::install(&["libucx0", "netpipe-openmpi", "openmpi-bin"]).expect("Open MPI installs");
-        let run = MLX5.run(kernel, &script(r#"
-            start_mpi -s
-            record healthy qptrace watch --json --attach none "${quick[@]}" --duration 600ms
-            rank_pid 0 >sender.pid
-            jq "select(.queues).queues[] | select(.pid == $(<sender.pid) and .qp_type == \"RC\" and .state == \"active\").lqpn" \
-                healthy.out >sender.qpn
-            card stall_qpn "$(<sender.qpn)"
-            nap 0.1
-            scan "${quick[@]}"
-        "#));
-        let watch = run.report("healthy");
-        watch.assert_healthy();
-        let ranks: std::collections::BTreeSet<_> =
-            watch.queues(json!({"owner": "NPopenmpi", "qp_type": "RC"})).iter().map(|queue| queue["pid"].as_u64()).collect();
-        assert_eq!(ranks.len(), 2);
-        let scan = run.report("scan");
-        assert_eq!(scan.only_finding(), scan.finding(noted(&run, "sender")));
-        assert_has!(scan.only_finding(), {"verdict": "no-completions", "owner": "NPopenmpi"});
     }
 }
 

@@ -112,7 +112,7 @@ static bool deliver(struct qp *to, const struct qp *from, u32 length, u8 opcode,
 	complete_request(&(struct outcome){
 		.qp = to,
 		.opcode = opcode,
-		.index = consume_receive(to, length),
+		.index = consume_receive(to, opcode == OP_WRITE_IMMEDIATE ? 0 : length),
 		.length = length,
 		.from_qpn = from->qpn == gsi_qpn ? 1 : from->qpn,
 		.immediate = immediate,
@@ -172,6 +172,16 @@ static void send_raw(const struct qp *qp, u8 *segments, u8 *end)
 				 length - routes - transport - checksum);
 }
 
+static u32 read_or_write(u8 opcode, u8 *remote, u8 *end)
+{
+	u32 length = walk_segments(remote + SEGMENT_SIZE, end, MAX_MESSAGE, false);
+
+	dma_copy(BE32(remote, 8), BE64(remote, 0), message, length, opcode == OP_WRITE);
+	if (opcode == OP_READ)
+		walk_segments(remote + SEGMENT_SIZE, end, length, true);
+	return length;
+}
+
 static bool is_retry_due(struct qp *qp, unsigned int pause_ms)
 {
 	if (qp->next_retry && time_before(jiffies, qp->next_retry))
@@ -182,10 +192,11 @@ static bool is_retry_due(struct qp *qp, unsigned int pause_ms)
 
 static bool send_connected(struct qp *qp, struct work_request *request, u8 *segments, u8 *end)
 {
-	struct qp *to = xa_load(&qps, qp->peer_qpn);
+	struct qp *to = xa_load(&qps, qp->is_dc ? request->to_qpn : qp->peer_qpn);
+	u32 length;
 
 	/* The peer's number may have gone to a stranger. */
-	if (!to || to->peer_qpn != qp->qpn)
+	if (!to || (qp->is_dc ? !to->is_dc : to->peer_qpn != qp->qpn))
 		return false;
 	if (to->state >= QP_RTR && to->state != QP_ERROR && !has_receive(to)) {
 		if (is_retry_due(qp, RNR_PAUSE_MS)) {
@@ -194,17 +205,9 @@ static bool send_connected(struct qp *qp, struct work_request *request, u8 *segm
 		}
 		return false;
 	}
-	return deliver(to, qp, walk_segments(segments, end, MAX_MESSAGE, false), request->opcode,
-		       *(__be32 *)(request->wqe + 12));
-}
-
-static void read_or_write(u8 opcode, u8 *remote, u8 *end)
-{
-	u32 length = walk_segments(remote + SEGMENT_SIZE, end, MAX_MESSAGE, false);
-
-	dma_copy(BE32(remote, 8), BE64(remote, 0), message, length, opcode == OP_WRITE);
-	if (opcode == OP_READ)
-		walk_segments(remote + SEGMENT_SIZE, end, length, true);
+	length = request->opcode == OP_WRITE_IMMEDIATE ? read_or_write(OP_WRITE, segments, end) :
+							 walk_segments(segments, end, MAX_MESSAGE, false);
+	return deliver(to, qp, length, request->opcode, *(__be32 *)(request->wqe + 12));
 }
 
 /* Returns false if the wire or the receiver is not ready. A netdev's packets go nowhere. */

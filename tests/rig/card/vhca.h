@@ -39,7 +39,7 @@
 
 /* The families agree on these numbers. */
 enum { QP_RESET, QP_INIT, QP_RTR, QP_RTS, QP_ERROR = 6 };
-enum { OP_NOP, OP_SEND_INVALIDATE, OP_WRITE = 8, OP_SEND = 10, OP_SEND_IMMEDIATE, OP_READ = 16 };
+enum { OP_NOP, OP_SEND_INVALIDATE, OP_WRITE = 8, OP_WRITE_IMMEDIATE, OP_SEND, OP_SEND_IMMEDIATE, OP_READ = 16 };
 enum { FLUSHED = 5, OUT_OF_RETRIES = 0x15 };
 enum { EVENT_COMPLETION, EVENT_CQ_ERROR = 4, EVENT_QP_FATAL, EVENT_PORT = 9, EVENT_COMMAND };
 enum { EVENT_LAST_WQE = 0x13 };
@@ -63,7 +63,7 @@ struct cq {
 	struct ring ring;
 	struct list_head unpolled; /* linked while the host has entries to take */
 	__be32 *polled_record, *arm_record;
-	int cqn, eqn, log_size;
+	int cqn, eqn, log_size, entry_size;
 	u32 produced, events;
 	bool detects_overrun, is_overrun;
 };
@@ -98,6 +98,7 @@ struct qp {
 	__be32 *send_record, *receive_record;
 	enum transport transport;
 	bool has_sq, has_rq, has_srq, signals_all;
+	bool is_dc; /* each request names its target */
 	int qpn, state, peer_qpn, peer_lid, send_cqn, recv_cqn, srqn;
 	int log_sq, sq_stride, sq_offset, log_rq, rq_stride, rq_offset;
 	u16 sq_consumed, rq_consumed;

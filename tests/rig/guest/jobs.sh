@@ -39,13 +39,32 @@ start_pair() {
     echo $((BASH_REMATCH[1])) >"$name.qpn"
 }
 
-# start_mpi [NETPIPE ARGUMENTS]: two ranks of NetPIPE, on Open MPI over UCX's verbs transports.
+# start_mpi RANKS TRANSPORTS PROGRAM [ARGUMENTS]: a job on Open MPI over UCX, with its launcher's pid
+# in $mpi_pid. UCX's own choice is "^sm", which leaves out only the shared memory of one node.
 start_mpi() {
-  nice -19 mpirun --allow-run-as-root -np 2 -H localhost:2 --mca plm isolated --mca btl self \
-    --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs:aux \
-    NPopenmpi -l 64 -u 64 -p 0 -n 1000000000 -o /dev/null "$@" >"$OUT/mpi.log" 2>&1 &
+  rm -f "$OUT/mpi.log"
+  UCX_TLS=$2 nice -19 mpirun --allow-run-as-root -np "$1" -H "localhost:$1" --mca plm isolated \
+    --mca btl self --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any \
+    --mca mpi_yield_when_idle 1 "${@:3}" >"$OUT/mpi.log" 2>&1 &
+  mpi_pid=$!
   await 120 holds "$OUT/mpi.log" 'starting the main loop'
 }
 
-# rank_pid N
-rank_pid() { grep -lzx "OMPI_COMM_WORLD_RANK=$1" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3; }
+kill_mpi() {
+  local rank ranks
+  read -r -a ranks <"/proc/$mpi_pid/task/$mpi_pid/children" || true
+  kill -KILL "$mpi_pid" "${ranks[@]}" && ! wait "$mpi_pid" 2>/dev/null || return
+  for rank in "${ranks[@]}"; do await 10 test ! -e "/proc/$rank" || return; done
+}
+
+# start_collective: two ranks of tests/rig/job/collective.c, whose path is in $COLLECTIVE, as
+# torchrun would start them. Their pids are in ${rank_pids[@]}, and rankN.qpns has each one's QPs.
+start_collective() {
+  local rank
+  rank_pids=()
+  for rank in 0 1; do
+    TORCHELASTIC_RUN_ID=training WORLD_SIZE=2 RANK=$rank "$COLLECTIVE" >"$OUT/rank$rank.qpns" &
+    rank_pids+=($!)
+  done
+  await 30 holds "$OUT/rank0.qpns" . && await 30 holds "$OUT/rank1.qpns" .
+}

@@ -1,19 +1,36 @@
-//! `tests/rig/job`, a verbs program that misbehaves on request.
+//! The programs of `tests/rig/job`. Each is built at first use, and is the assignment that a script
+//! needs in order to start it.
 
 use std::process::Command;
 use std::sync::LazyLock;
 
 use vm_tests::host::{self, Checked};
 
-/// Builds it, and is the assignment that a script needs before `start_job`.
-pub static JOB: LazyLock<String> = LazyLock::new(|| {
-    let job = host::target_dir().join("vm-job");
+/// A verbs program that misbehaves on request.
+pub static JOB: LazyLock<String> = LazyLock::new(|| build("gcc", "main", "job"));
+/// Posts as NCCL does.
+pub static COLLECTIVE: LazyLock<String> =
+    LazyLock::new(|| build("gcc", "collective", "collective"));
+pub static ALLREDUCE: LazyLock<String> = LazyLock::new(|| {
+    let packages = [
+        "libopenmpi-dev",
+        "libucx0",
+        "netpipe-openmpi",
+        "openmpi-bin",
+    ];
+    host::install(&packages).expect("Open MPI installs");
+    build("mpicc.openmpi", "allreduce", "allreduce")
+});
+
+fn build(compiler: &str, source: &str, name: &str) -> String {
+    let program = host::target_dir().join(format!("vm-{name}"));
+    let source = host::workspace().join(format!("tests/rig/job/{source}.c"));
     host::install(&["gcc", "libibverbs-dev"]).expect("the job's packages install");
-    Command::new("gcc")
+    Command::new(compiler)
         .args(["-O1", "-Wall", "-Wextra", "-Werror", "-o"])
-        .args([&job, &host::workspace().join("tests/rig/job/main.c")])
+        .args([&program, &source])
         .args(["-libverbs", "-lmlx5"])
         .check()
         .expect("the job builds");
-    format!("JOB='{}'", job.display())
-});
+    format!("{}='{}'", name.to_uppercase(), program.display())
+}

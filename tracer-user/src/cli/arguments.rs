@@ -81,9 +81,12 @@ pub struct Sampling {
     /// Only the QP with this local number, in decimal or after 0x; may be repeated
     #[arg(long = "lqpn", value_name = "N", value_parser = qpn)]
     lqpns: Vec<Qpn>,
-    /// Only the QPs of this process; may be repeated
+    /// Only the QPs of this process and its descendants; may be repeated
     #[arg(long = "pid", value_name = "PID")]
     pids: Vec<u32>,
+    /// Only the QPs of the job with this id, as Slurm, PBS, torchrun or PMIx gave it; may be repeated
+    #[arg(long = "job", value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    jobs: Vec<String>,
     /// Sample no more queues than this, and say how many were left out
     #[arg(long, value_name = "N", default_value_t = 131_072, value_parser = clap::value_parser!(u32).range(1..))]
     max_queues: u32,
@@ -109,13 +112,14 @@ impl Sampling {
                 rc_stall_after_ms: millis(self.rc_stall_after),
                 recent_ms: None,
                 instant: false,
-                filtered: !(self.lqpns.is_empty() && self.pids.is_empty()),
+                filtered: !(self.lqpns.is_empty() && self.pids.is_empty() && self.jobs.is_empty()),
             },
             selection: Selection {
                 devices: self.devices.clone(),
                 ports: Vec::new(),
                 lqpns: self.lqpns.clone(),
                 pids: self.pids.clone(),
+                jobs: self.jobs.clone(),
                 max_queues: self.max_queues as usize,
             },
             layouts: Sources {

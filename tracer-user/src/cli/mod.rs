@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::render::terminal::printable;
-use crate::session::helper;
+use crate::session::{helper, qp_helper};
 use crate::target::live::preflight;
 
 /// Tells which RDMA queue stopped completing, since when, and why
@@ -61,6 +61,8 @@ enum Command {
     WriteManuals(manuals::Args),
     #[command(hide = true, name = helper::COMMAND)]
     AskAdapter { device: String, port: Option<u32> },
+    #[command(hide = true, name = qp_helper::COMMAND)]
+    AskQps { device: String, questions: String },
 }
 
 /// The exit status, which scripts rely on.
@@ -155,6 +157,9 @@ fn run(command: Command) -> anyhow::Result<Status> {
         Command::Layout(args) => layout::run(args),
         Command::Peek(args) => peek::run(args),
         Command::WriteManuals(args) => manuals::run(args),
+        Command::AskQps { device, questions } => {
+            Ok(qp_helper::serve(&device, &questions).map(|()| Status::Clean)?)
+        }
         Command::AskAdapter { device, port } => {
             Ok(helper::serve(&device, port).map(|()| Status::Clean)?)
         }

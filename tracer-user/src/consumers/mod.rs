@@ -3,6 +3,7 @@
 
 mod blocked;
 mod iser;
+pub mod job;
 mod lustre;
 mod mounts;
 mod nfs;

@@ -154,6 +154,7 @@ impl Detector {
                 Some(Unobserved::queue(queue, queue.why_unobserved(self.now())?))
             }),
         );
+        all.extend(self.unconfirmed_processes());
         let blindness = &self.blindness;
         let gaps = self.time_unobserved().map(|time| {
             format!("sampling fell behind by {time:.1?} in all; a stall that began and ended in a gap is not seen")

@@ -6,8 +6,8 @@ use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::trace::{
-    Blocked, BootTime, CqState, Dating, DeviceFault, PortReading, ProcessState, QpState, Qpn,
-    QueueId, QueueInfo, Request, Ring, Side, Step,
+    Blocked, BootTime, CqState, Dating, DeviceFault, PortReading, ProcessState, QpContext, QpState,
+    Qpn, QueueId, QueueInfo, Request, Ring, Side, Step,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -47,6 +47,7 @@ named!(Verdict {
     ReceiveStarved,
     CqOverrun,
     ConsumerDown,
+    RankStopped,
 });
 
 named!(Severity { Warning, Error });
@@ -98,6 +99,7 @@ named!(QueueStatus {
     Error,
     Unobserved,
     Outstanding,
+    Unconfirmed,
     Active,
     Idle,
     Closed,
@@ -219,6 +221,9 @@ impl Finding {
 pub struct Evidence {
     pub ring: Option<Ring>,
     pub signaled_outstanding: Option<u32>,
+    pub unsignaled_outstanding: Option<u32>,
+    /// What the adapter said of those.
+    pub qp_context: Option<QpContext>,
     pub receives_outstanding: Option<u32>,
     pub qp_state: Option<QpState>,
     /// The oldest that is outstanding.

@@ -7,6 +7,7 @@ mod coverage;
 mod finding;
 mod findings;
 mod instant;
+mod jobs;
 mod past;
 mod port;
 mod progress;
@@ -29,6 +30,8 @@ use self::coverage::Blindness;
 pub use self::coverage::Unobserved;
 pub use self::finding::*;
 use self::findings::Findings;
+use self::jobs::Jobs;
+pub use self::jobs::{ProcessSummary, QpQuestion};
 use self::progress::Since;
 pub use self::queue::Queue;
 use self::queue::{Moment, Suspect};
@@ -49,6 +52,7 @@ pub struct Detector {
     queues: SequentialMap<QueueId, Queue>,
     adapters: BTreeMap<String, AdapterState>,
     findings: Findings,
+    jobs: Jobs,
     /// The queues that a tick may have to look at.
     suspects: SequentialMap<QueueId, Suspect>,
     /// The connected QPs that have no buffer posted, and those that just had none.
@@ -239,8 +243,11 @@ impl Detector {
             | Record::KernelMessage { .. }
             | Record::LogClock { .. }
             | Record::Continued
+            | Record::Context { .. }
+            | Record::Process { .. }
             | Record::Unknown => {}
         }
+        self.follow_jobs(record);
     }
 
     fn described_adapters(&self) -> impl Iterator<Item = &Adapter> {
@@ -303,6 +310,7 @@ impl Detector {
     }
 
     fn close(&mut self, id: QueueId, t: BootTime) {
+        self.leave_process(id, t);
         let closed = self.with_queue(id, t, |queue, at, findings| {
             queue.close(at, findings);
             (queue.has_had_finding, queue.info.user)

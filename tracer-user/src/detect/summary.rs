@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::port::Port;
-use super::{Decision, Detector, Finding, Queue, QueueStatus, Scope, Unobserved};
+use super::{Decision, Detector, Finding, ProcessSummary, Queue, QueueStatus, Scope, Unobserved};
 use crate::trace::{Adapter, BootTime, Coverage, Event, Header, Link, UnboundCard};
 
 #[derive(Clone, Copy, Serialize)]
@@ -28,6 +28,7 @@ pub struct Summary<'a> {
     pub links: Vec<PortSummary<'a>>,
     /// By device, then by number.
     pub queues: Vec<(&'a Queue, QueueStatus)>,
+    pub processes: Vec<ProcessSummary>,
     pub findings: Vec<&'a Finding>,
     /// Of all findings, those left out too.
     pub scopes: BTreeSet<Scope>,
@@ -99,6 +100,7 @@ impl Detector {
             unobserved: self.unobserved(&queues),
             time_unobserved: self.time_unobserved(),
             queues: queues.iter().map(|&queue| (queue, status(queue))).collect(),
+            processes: self.processes(),
             findings: self.findings().collect(),
             scopes: self.findings.scopes(),
             events: self.events.iter().collect(),

@@ -40,6 +40,7 @@ impl Detector {
         let stall_after = self.header.settings.stall_after();
         self.ticks.as_ref().is_some_and(|ticks| {
             ticks.last.since(ticks.first_seen) >= stall_after
+                && !self.awaits_contexts()
                 && (!ticks.followed_gap || self.blindness.gaps > 1)
         })
     }

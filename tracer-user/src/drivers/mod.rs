@@ -16,6 +16,7 @@ mod rxe;
 mod tests;
 
 pub use self::layouts::Revision;
+pub use self::mlx5::read_qp_dump;
 pub use self::readers::{Readers, blind_spot};
 pub use self::resolver::Sources;
 use crate::rdma::hooks::{HookSpec, KERNEL_HOOKS, Role};

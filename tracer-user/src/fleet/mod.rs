@@ -5,6 +5,7 @@ mod blame;
 mod digest;
 mod history;
 mod node;
+pub mod waits;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

@@ -9,12 +9,12 @@ use super::discovery::{Check, Step};
 use super::hooks::{HookSpec, Role};
 use super::ib_core::{IbCore, Qp};
 use super::netdev::{Netdev, TxQueue};
-use super::{CompletionQueue, SendRing, Visibility};
+use super::{CompletionQueue, SendRing, UntrackedQp, Visibility};
 use crate::target::layout::FieldSet;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
 };
-use crate::trace::{DeviceFault, Qpn};
+use crate::trace::DeviceFault;
 
 /// One kernel module.
 pub struct DriverSpec {
@@ -113,12 +113,13 @@ pub trait Driver {
     }
 
     /// The device's QPs that the RDMA core does not know of. `domains` are the entries of its
-    /// protection domains.
+    /// protection domains. It is asked in each pass, and unless `is_thorough` may look only for news.
     fn untracked_qps(
         &self,
         _: &dyn KernelMemory,
         _device: KernelAddress,
         _domains: &[KernelAddress],
+        _is_thorough: bool,
     ) -> Vec<UntrackedQp> {
         Vec::new()
     }
@@ -159,16 +160,6 @@ pub enum OpenedQp {
     /// It only passes its requests on to this QP, which is shown in its place.
     FrontFor(KernelAddress),
     Unobserved(&'static str),
-}
-
-/// A process's QP that can be listed, and no more.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct UntrackedQp {
-    pub address: KernelAddress,
-    pub number: Qpn,
-    /// The entry of a resource of the same process.
-    pub owner: KernelAddress,
-    pub reason: &'static str,
 }
 
 /// A reader, or why there can be none.

@@ -52,6 +52,10 @@ offsets! {
         command: "task_struct.comm",
         state: "task_struct.__state|task_struct.state",
     }
+    optional {
+        job_control: "task_struct.jobctl",
+        flags: "task_struct.flags",
+    }
 }
 
 offsets! {
@@ -175,6 +179,10 @@ pub struct IbCore {
 
 /// The bits of a task's state for stopped, traced and frozen.
 const TASK_HELD: u64 = 0x4 | 0x8 | 0x8000;
+/// Under cgroup v2 a frozen task only sleeps, and its `jobctl` tells why.
+const CGROUP_FROZEN: u64 = 1 << 23;
+/// The flag of cgroup v1's freezer. Later kernels set it on no process.
+const FROZEN_BEFORE_6_1: u64 = 0x1_0000;
 const INFINIBAND_PATH: u8 = 1;
 
 const QP_GONE: ReadError = ReadError::Implausible("the QP was freed while it was read");
@@ -302,37 +310,45 @@ impl IbCore {
         memory.string(name, 64).ok()
     }
 
-    /// The pid and command behind a user QP.
-    pub fn owning_process(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<(u32, String)> {
-        self.process(
-            memory,
-            memory.follow(qp.identity.address, self.fields.task?)?,
-        )
+    /// The thread that made a user QP.
+    pub fn task_of(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<KernelAddress> {
+        memory.follow(qp.identity.address, self.fields.task.filter(|_| qp.user)?)
     }
 
     /// The same for any resource, by its entry.
-    pub fn process_of_entry(
+    pub fn task_of_entry(
         &self,
         memory: &dyn KernelMemory,
         entry: KernelAddress,
-    ) -> Option<(u32, String)> {
-        self.process(memory, memory.follow(entry, self.fields.entry_task?)?)
+    ) -> Option<KernelAddress> {
+        memory.follow(entry, self.fields.entry_task?)
     }
 
-    fn process(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<(u32, String)> {
+    /// The pid and command behind a user QP.
+    pub fn owning_process(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<(u32, String)> {
+        self.process(memory, self.task_of(memory, qp)?)
+    }
+
+    pub fn process(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<(u32, String)> {
         let tasks = self.tasks?;
         let pid = memory.field(task, tasks.pid).ok()?;
         let leader = memory.pointer(task + tasks.leader).ok()?;
         Some((pid as u32, memory.string(leader + tasks.command, 16).ok()?))
     }
 
-    /// Either the thread that made the QP or the process's first may have exited.
-    pub fn is_process_stopped(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<bool> {
+    /// Either the thread or its process's first may have exited.
+    pub fn is_task_stopped(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<bool> {
         let tasks = self.tasks?;
-        let task = memory.follow(qp.identity.address, self.fields.task?)?;
-        let leader = memory.pointer(task + tasks.leader).ok()?;
-        let [own, leaders] = [task, leader].map(|task| memory.field(task, tasks.state).ok());
-        Some((own? | leaders?) & TASK_HELD != 0)
+        let is_held = |task| {
+            let has =
+                |field, bits| Some(memory.optional(task, field).ok()?.unwrap_or(0) & bits != 0);
+            Some(
+                has(Some(tasks.state), TASK_HELD)?
+                    || has(tasks.job_control, CGROUP_FROZEN)?
+                    || has(tasks.flags, FROZEN_BEFORE_6_1)?,
+            )
+        };
+        Some(is_held(task)? || is_held(memory.pointer(task + tasks.leader).ok()?)?)
     }
 
     /// Where the path lies in the attributes that a QP is modified with.

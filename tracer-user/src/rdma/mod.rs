@@ -13,9 +13,11 @@ pub mod port;
 mod queue;
 pub mod rdma_cm;
 pub mod ring_buffer;
+mod untracked;
 
 pub use self::driver::*;
 pub use self::queue::*;
+pub use self::untracked::*;
 use crate::target::layout::FieldSet;
 
 pub const FIELDS: [&[FieldSet]; 6] = [

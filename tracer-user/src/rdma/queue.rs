@@ -2,7 +2,7 @@
 //! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
 
 use crate::target::{KernelAddress, KernelMemory, ReadResult};
-use crate::trace::{EqState, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
+use crate::trace::{EqState, Peer, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
 
 pub trait SendRing {
     /// Called on every pass, so it makes few reads, and the same ones each time.
@@ -10,6 +10,11 @@ pub trait SendRing {
 
     /// Looks into the requests that the last `read` found outstanding. `None` if it cannot.
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>>;
+
+    /// Where its failed or oldest request is bound, if each request names a peer of its own.
+    fn far_end(&self) -> Option<(Peer, Qpn)> {
+        None
+    }
 
     /// All requests ever posted, in 32 bits, for a ring whose head does not count that. Asked when
     /// the reading has changed.
@@ -49,6 +54,8 @@ pub struct RingReading {
     pub progress: Option<u32>,
     /// A request leaves the ring once it is done, signaled or not, polled or not.
     pub frees_unsignaled: bool,
+    /// A process's last requests, if no completion is owed for them and none shows them done.
+    pub unconfirmed: u32,
     /// Why the ring, though it could be read, does not tell whether the queue is stuck.
     pub doubt: Option<&'static str>,
 }
@@ -62,6 +69,7 @@ impl RingReading {
             restarted: false,
             progress: None,
             frees_unsignaled: false,
+            unconfirmed: 0,
             doubt: None,
         }
     }

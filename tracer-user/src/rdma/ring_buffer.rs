@@ -89,6 +89,10 @@ impl RingBuffer {
         Ok(memory.array::<1>(entry.address + (entry.len as u64 - 1))?[0])
     }
 
+    pub fn address(&self, memory: &dyn KernelMemory, index: u32) -> ReadResult<KernelAddress> {
+        Ok(self.run(memory, index % self.entries, 1)?.address)
+    }
+
     /// Shows `visit` the index and bytes of `count` entries, until it returns false. Indexes go on
     /// counting past the ring's end, so that they tell the lap.
     pub fn scan(

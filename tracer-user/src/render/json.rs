@@ -5,8 +5,11 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::prose;
-use crate::detect::{Decision, Finding, PortSummary, QueueStatus, Summary, Unobserved};
+use crate::detect::{
+    Decision, Finding, PortSummary, ProcessSummary, QueueStatus, Summary, Unobserved,
+};
 use crate::explain::Explanation;
+use crate::fleet::waits::{self, Holdup};
 use crate::trace::{
     Adapter, BootTime, Counts, CqTotal, Event, Header, Hook, Latency, Module, QueueInfo, Ring,
     UnboundCard, millis,
@@ -57,6 +60,7 @@ struct QueueJson<'a> {
     #[serde(flatten)]
     counts: &'a Counts,
     ring: Option<Ring>,
+    unconfirmed: Option<u32>,
     longest_wait_ms: Option<u64>,
     latency: Option<&'a Latency>,
     send_cq_total: Option<&'a CqTotal>,
@@ -102,6 +106,8 @@ struct SummaryLine<'a> {
     ports: &'a [PortSummary<'a>],
     unbound_cards: &'a [UnboundCard],
     queues: Vec<QueueJson<'a>>,
+    processes: &'a [ProcessSummary],
+    jobs: Vec<Holdup>,
     findings: Vec<FindingJson<'a>>,
     events: Vec<EventJson<'a>>,
     coverage: CoverageJson<'a>,
@@ -135,6 +141,7 @@ pub fn summary(
         state,
         counts: &queue.sample.counts,
         ring: queue.sample.ring,
+        unconfirmed: queue.info.user.then(|| queue.unconfirmed()),
         longest_wait_ms: queue.longest_wait(summary.now).map(millis),
         latency: queue.sample.latency.as_deref(),
         send_cq_total: queue.sample.send_cq_total.as_deref(),
@@ -162,6 +169,8 @@ pub fn summary(
             adapters: &summary.adapters,
             unbound_cards: summary.unbound_cards,
             queues: queues.collect(),
+            processes: &summary.processes,
+            jobs: waits::of_node(summary),
             findings: summary
                 .findings
                 .iter()

@@ -41,10 +41,15 @@ pub fn clock(header: &Header, time: BootTime) -> String {
     header.wall_time(time).strftime("%H:%M:%S%.3fZ").to_string()
 }
 
-/// `nvme_rdma`, or `ib_write_bw[4242]`.
+/// `nvme_rdma`, or `ib_write_bw[4242]`, or `solver[4242] rank 7`.
 pub fn owner(info: &QueueInfo) -> Option<String> {
     let owner = info.owner.as_deref();
-    let pid = info.pid.map(|pid| format!("[{pid}]"));
+    let pid = info
+        .pid
+        .map(|pid| match info.job.as_ref().and_then(|job| job.rank) {
+            Some(rank) => format!("[{pid}] rank {rank}"),
+            None => format!("[{pid}]"),
+        });
     (owner.is_some() || pid.is_some())
         .then(|| owner.unwrap_or_default().to_owned() + &pid.unwrap_or_default())
 }

@@ -42,6 +42,7 @@ pub fn summary(
     for line in notes(summary)
         .iter()
         .chain(&coverage(summary))
+        .chain(&prose::job::of_node(summary))
         .chain(&conclusion(summary))
     {
         writeln!(out, "{}", printable(line))?;

@@ -98,6 +98,19 @@ impl Cqs {
         key
     }
 
+    /// A process's, that the RDMA core does not know of.
+    pub fn join_users(
+        &mut self,
+        key: KernelAddress,
+        reader: Box<dyn CompletionQueue>,
+    ) -> KernelAddress {
+        self.join(key, reader, Polling::Direct);
+        if let Some(cq) = self.get(Some(key)) {
+            cq.is_users = true;
+        }
+        key
+    }
+
     /// Both of a QP's.
     pub fn join_verbs(
         &mut self,

@@ -72,8 +72,12 @@ fn list_qps(
     for (index, address) in core.qps(memory, device)? {
         table.list(address, (device.address, index), |table| {
             let mut qp = core.qp(memory, address)?;
-            let (info, _) = describer.describe(device, &qp);
-            if !table.selection.has(&info) {
+            let (mut info, _) = describer.describe(device, &qp);
+            if !table.admits(
+                describer.pass,
+                (address, core.task_of(memory, &qp)),
+                &mut info,
+            ) {
                 return Ok(None);
             }
             let driver = readers.driver(device.module);

@@ -13,6 +13,7 @@ mod interfaces;
 mod listing;
 mod pass;
 mod past;
+mod processes;
 mod queue;
 mod reopen;
 mod ring;
@@ -69,6 +70,7 @@ impl Sampler {
             records.push(queue.info_record(t));
             records.extend(queue.sample_record(t));
         }
+        records.extend(self.table.processes.frame(t));
         self.adapters.frame(t, &mut records);
         records
     }
@@ -130,6 +132,7 @@ impl Sampler {
             probes.as_deref(),
             records,
         );
+        table.follow_processes(pass, records);
         events::note_peers(table, pass, &events, records);
         read_rings_and_cqs(table, pass);
         if let Some(slots) = &mut slots {

@@ -19,8 +19,8 @@ use crate::rdma::{Driver, RingReading, SendRing};
 use crate::target::prefetch::{Script, Scripted};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{
-    BootTime, Failure, Peer, ProcessState, QpState, QueueId, QueueInfo, Record, Sample, Settings,
-    Side, WcStatus,
+    BootTime, Failure, Peer, ProcessState, QpState, Qpn, QueueId, QueueInfo, Record, Sample,
+    Settings, Side, WcStatus,
 };
 
 /// A new QP gets its port and its peer over its first moments.
@@ -33,8 +33,8 @@ pub enum Source {
     Qp(Qp, Option<Box<TxQueue>>),
     /// Among an interface's send queues.
     Netdev(TxQueue),
-    /// Among a process's objects, and not in the core's table.
-    Untracked,
+    /// Among a process's objects, and not in the core's table. With a thread of that process.
+    Untracked(Option<KernelAddress>),
     /// Only in a probe's slot: it came and went between two passes.
     ShortLived,
 }
@@ -51,7 +51,7 @@ impl Source {
         match self {
             Self::Qp(_, tx_queue) => tx_queue.as_deref().copied(),
             Self::Netdev(tx_queue) => Some(*tx_queue),
-            Self::Untracked | Self::ShortLived => None,
+            Self::Untracked(_) | Self::ShortLived => None,
         }
     }
 }
@@ -182,6 +182,8 @@ impl Queue {
                 generation: known.generation,
                 port: found.port.or(known.port),
                 peer: found.peer.or(known.peer.clone()),
+                rqpn: known.rqpn,
+                job: known.job.clone(),
                 loopback: found.loopback.or(known.loopback),
                 owner: found.owner.or(known.owner.clone()),
                 netdev: found.netdev.or(known.netdev.clone()),
@@ -197,6 +199,21 @@ impl Queue {
         if is_news {
             records.push(self.info_record(describer.pass.t));
         }
+    }
+
+    /// Gives a record if that is news.
+    pub fn lead_to(&mut self, t: BootTime, peer: Option<Peer>, rqpn: Qpn) -> Option<Record> {
+        let (rqpn, known) = (Some(rqpn), &self.info);
+        if (&known.peer, known.rqpn) == (&peer, rqpn) {
+            return None;
+        }
+        self.info = QueueInfo {
+            peer,
+            rqpn,
+            ..QueueInfo::clone(known)
+        }
+        .into();
+        Some(self.info_record(t))
     }
 
     pub fn info_record(&self, t: BootTime) -> Record {
@@ -278,6 +295,11 @@ impl Queue {
         if self.failure.is_some() {
             cqs.note_failure(&keys);
         }
+        let has_failed = self.failure.is_some();
+        let standing = (self.ring.as_ref().ok()).filter(|ring| has_failed || !ring.tail_moved);
+        if let Some((peer, rqpn)) = standing.and_then(|ring| ring.reader.far_end()) {
+            records.extend(self.lead_to(pass.t, Some(peer), rqpn));
+        }
         let (mut sample, tail_moved) = match (&self.ring, &mut self.backlog) {
             (Ok(ring), _) => (ring.sample(), ring.tail_moved),
             (_, Some(backlog)) => {
@@ -331,11 +353,17 @@ impl Queue {
     }
 
     fn process_state(&self, pass: &Pass) -> Option<ProcessState> {
-        let qp = self.source.qp().filter(|qp| qp.user)?;
-        Some(match pass.core()?.is_process_stopped(pass.memory, qp) {
-            Some(true) => ProcessState::Stopped,
-            _ => ProcessState::Running,
-        })
+        let core = pass.core().filter(|_| self.info.user)?;
+        let task = match &self.source {
+            Source::Untracked(task) => *task,
+            source => core.task_of(pass.memory, source.qp()?),
+        };
+        Some(
+            match task.and_then(|task| core.is_task_stopped(pass.memory, task)) {
+                Some(true) => ProcessState::Stopped,
+                _ => ProcessState::Running,
+            },
+        )
     }
 
     /// No probe sees a process's completions, and it may exit on the first that fails. Its pages

@@ -4,7 +4,9 @@ use tracer_common::{ABSENT, RingAddresses, RingOffsets};
 
 use super::cqs::{CqKeys, Cqs};
 use crate::rdma::ib_core::{IbCore, Polling, Qp};
-use crate::rdma::{Driver, NetdevDriver, Outstanding, RingReading, SendQueue, SendRing};
+use crate::rdma::{
+    Driver, NetdevDriver, Outstanding, RingReading, SendQueue, SendRing, UntrackedQp,
+};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{QpState, Sample};
 
@@ -82,6 +84,15 @@ impl SampledRing {
         let (reader, cq) = driver.open(queue);
         let cq = cqs.join(queue.address + driver.cq_member(), cq, Polling::AtEachEvent);
         Self::new(reader, [Some(cq), None], driver.ring_offsets())
+    }
+
+    pub fn of_untracked(qp: UntrackedQp, cqs: &mut Cqs) -> Self {
+        let (reader, cq) = qp.rings.open();
+        Self::new(
+            reader,
+            [Some(cqs.join_users(qp.address, cq)), None],
+            RingOffsets::NONE,
+        )
     }
 
     /// Reads the same ring by other offsets from now on.
@@ -169,6 +180,7 @@ impl SampledRing {
             progress: reading.progress,
             frees_unsignaled: reading.frees_unsignaled,
             signaled: self.outstanding.map(|outstanding| outstanding.signaled),
+            unconfirmed: reading.unconfirmed,
             receives: self.receives().filter(|_| has_failed),
             qp_state: reading.qp_state,
             ..unobserved(is_opaque.then(|| OPAQUE.to_owned()))

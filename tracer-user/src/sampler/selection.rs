@@ -13,6 +13,7 @@ pub struct Selection {
     pub ports: Vec<(String, u32)>,
     pub lqpns: Vec<Qpn>,
     pub pids: Vec<u32>,
+    pub jobs: Vec<String>,
     pub max_queues: usize,
 }
 
@@ -78,9 +79,17 @@ impl Selection {
     }
 
     pub(super) fn has(&self, queue: &QueueInfo) -> bool {
+        self.has_with_ancestors(queue, &[])
+    }
+
+    /// `ancestors` are the pids above its process.
+    pub(super) fn has_with_ancestors(&self, queue: &QueueInfo, ancestors: &[u32]) -> bool {
+        let is_of_job = |name: &String| queue.job.as_ref().is_some_and(|job| job.is_called(name));
         self.has_device(&queue.device)
             && self.has_port(&queue.device, queue.port)
             && allows(&self.lqpns, queue.lqpn)
-            && allows(&self.pids, queue.pid)
+            && (allows(&self.pids, queue.pid)
+                || ancestors.iter().any(|pid| self.pids.contains(pid)))
+            && (self.jobs.is_empty() || self.jobs.iter().any(is_of_job))
     }
 }

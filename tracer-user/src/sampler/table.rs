@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::cqs::Cqs;
+use super::processes::Processes;
 use super::queue::{NewQueue, Queue, Source};
 use super::{ByAddress, Selection};
 use crate::target::{KernelAddress, ReadError, ReadResult};
@@ -31,6 +32,7 @@ pub struct QueueTable {
     /// Gone since the last pass. They still get their last counts and events.
     pub departed: ByAddress<Vec<Queue>>,
     pub cqs: Cqs,
+    pub processes: Processes,
     pub left_out: u64,
     /// QPs that a probe saw being connected, and that were gone by the next pass.
     pub unsampled: u64,

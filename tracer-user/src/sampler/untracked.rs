@@ -2,56 +2,56 @@
 
 use std::time::Duration;
 
+use super::Pass;
 use super::counts::Countable;
 use super::queue::{NewQueue, Source};
-use super::table::{Place, QueueTable};
-use super::{Pass, Selection};
-use crate::rdma::UntrackedQp;
+use super::ring::SampledRing;
+use super::table::QueueTable;
 use crate::rdma::ib_core::{Device, Table};
 use crate::trace::{BootTime, QueueInfo};
 
-/// Finding them takes a walk over every object of every process, and they show no progress anyway.
-const SEARCH_PERIOD: Duration = Duration::from_secs(10);
+/// A driver looks only at a process's newest objects in each pass, and at all of them this often.
+const THOROUGH_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct UntrackedQps {
-    found: Vec<(Place, UntrackedQp, QueueInfo)>,
-    next_search: BootTime,
+    next_thorough: BootTime,
 }
 
 impl UntrackedQps {
     pub fn list(&mut self, table: &mut QueueTable, pass: &Pass) {
-        if pass.t >= self.next_search {
-            self.next_search = pass.t + SEARCH_PERIOD;
-            self.found.clear();
-            for device in pass.devices() {
-                self.search(pass, &table.selection, device);
+        let is_thorough = pass.t >= self.next_thorough;
+        if is_thorough {
+            self.next_thorough = pass.t + THOROUGH_PERIOD;
+        }
+        for device in pass.devices() {
+            if table.selection.has_device(&device.name) {
+                list_of_device(table, pass, device, is_thorough);
             }
         }
-        // One that has gone may have left its memory to a queue that we can read.
-        (self.found).retain(|(place, qp, _)| !table.is_listed_as_other_than(qp.address, *place));
-        for (place, qp, info) in &self.found {
-            table.list(qp.address, *place, |table| {
-                let new = NewQueue {
-                    address: qp.address,
-                    info: info.clone(),
-                    source: Source::Untracked,
-                    ring: Err(qp.reason.to_owned()),
-                    countable: Countable::default(),
-                };
-                Ok(Some(table.create(pass.t, place.1, new)))
-            });
-        }
     }
+}
 
-    fn search(&mut self, pass: &Pass, selection: &Selection, device: &Device) -> Option<()> {
-        let core = pass.core().filter(|_| selection.has_device(&device.name))?;
-        let driver = pass.readers.driver(device.module).ok()?;
-        let domains = core.resources(pass.memory, device, Table::ProtectionDomains);
-        let domains: Vec<_> = domains.ok()?.into_iter().map(|(_, entry)| entry).collect();
-        for qp in driver.untracked_qps(pass.memory, device.address, &domains) {
-            let (pid, owner) = core.process_of_entry(pass.memory, qp.owner).unzip();
-            let info = QueueInfo {
+fn list_of_device(
+    table: &mut QueueTable,
+    pass: &Pass,
+    device: &Device,
+    is_thorough: bool,
+) -> Option<()> {
+    let (core, memory) = (pass.core()?, pass.memory);
+    let driver = pass.readers.driver(device.module).ok()?;
+    let domains = core.resources(memory, device, Table::ProtectionDomains);
+    let domains: Vec<_> = domains.ok()?.into_iter().map(|(_, entry)| entry).collect();
+    for qp in driver.untracked_qps(memory, device.address, &domains, is_thorough) {
+        let (address, place) = (qp.address, (device.address, qp.number.0.into()));
+        // One that has gone may have left its memory to a queue of the core's.
+        if table.is_listed_as_other_than(address, place) {
+            continue;
+        }
+        table.list(address, place, |table| {
+            let task = core.task_of_entry(memory, qp.owner);
+            let (pid, owner) = task.and_then(|task| core.process(memory, task)).unzip();
+            let mut info = QueueInfo {
                 device: device.name.clone(),
                 lqpn: Some(qp.number),
                 user: true,
@@ -59,10 +59,18 @@ impl UntrackedQps {
                 owner,
                 ..QueueInfo::default()
             };
-            let place = (device.address, qp.number.0.into());
-            self.found
-                .extend(selection.has(&info).then_some((place, qp, info)));
-        }
-        Some(())
+            if !table.admits(pass, (address, task), &mut info) {
+                return Ok(None);
+            }
+            let new = NewQueue {
+                address,
+                info,
+                source: Source::Untracked(task),
+                ring: Ok(SampledRing::of_untracked(qp, &mut table.cqs)),
+                countable: Countable::default(),
+            };
+            Ok(Some(table.create(pass.t, place.1, new)))
+        });
     }
+    Some(())
 }

@@ -3,6 +3,7 @@
 pub mod dump;
 pub mod helper;
 pub mod outputs;
+pub mod qp_helper;
 pub mod replay;
 mod run;
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::StartError;
 use super::helper::{Answer, Helpers};
 use super::outputs::{Companions, TraceWriter};
+use super::qp_helper::QpHelpers;
 use crate::consumers::{self, Consumers};
 use crate::detect::{Detector, Finding};
 use crate::drivers::{self, Readers, Sources};
@@ -67,6 +68,7 @@ pub struct Run {
     /// Only a live adapter can be asked.
     pub helpers: Option<Helpers>,
     companions: Companions,
+    qp_helpers: QpHelpers,
     options: Options,
     target: Box<dyn Target>,
     probes: Option<Probes>,
@@ -173,6 +175,7 @@ impl Run {
             trace: None,
             helpers: None,
             companions: Companions::default(),
+            qp_helpers: QpHelpers::default(),
             coverage: Default::default(),
             readers,
             options,
@@ -263,6 +266,8 @@ impl Run {
                 Answer::Link(link) => adapters.take_link(t, link),
             });
         }
+        let far_ends = self.qp_helpers.answers(t, records);
+        self.sampler.note_far_ends(t, far_ends, records);
         // A log that cannot be opened was warned of at the start.
         let mut messages = Vec::new();
         let _ = self.target.read_log(&mut messages, MESSAGES_PER_PASS);
@@ -283,6 +288,8 @@ impl Run {
         let (Some(helpers), adapters) = (&mut self.helpers, &mut self.sampler.adapters) else {
             return;
         };
+        let (now, questions) = (self.detector.now(), self.detector.qp_questions());
+        (self.qp_helpers).ask(now, &questions, |device| adapters.is_sound(device));
         adapters.ask(|device| helpers.ask(device, None));
         for (device, port) in self.detector.ports_of_interest() {
             if adapters.is_sound(device) {

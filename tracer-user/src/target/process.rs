@@ -81,6 +81,22 @@ impl ProcessMemory {
         Err(BAD_LIST)
     }
 
+    /// The `len` bytes at `address` in the address space `mm`, in a piece for each page.
+    pub fn pages(
+        self,
+        memory: &dyn KernelMemory,
+        mm: KernelAddress,
+        mut address: u64,
+        mut len: usize,
+    ) -> impl Iterator<Item = ReadResult<Vec<u8>>> {
+        std::iter::from_fn(move || {
+            let piece = Some(len.min((PAGE - address % PAGE) as usize)).filter(|len| *len > 0)?;
+            let place = self.translate(memory, mm, address);
+            (address, len) = (address.wrapping_add(piece as u64), len - piece);
+            Some(place.and_then(|place| memory.bytes(place, piece)))
+        })
+    }
+
     /// Up to `count` 32-bit words at `address` in the address space `mm`, as far as they are in RAM.
     pub fn words(
         &self,
@@ -89,16 +105,8 @@ impl ProcessMemory {
         address: u64,
         count: usize,
     ) -> Vec<u32> {
-        let mut bytes = Vec::new();
-        while bytes.len() < count * 4 {
-            let address = address.wrapping_add(bytes.len() as u64);
-            let len = (count * 4 - bytes.len()).min((PAGE - address % PAGE) as usize);
-            let place = self.translate(memory, mm, address);
-            match place.and_then(|place| memory.bytes(place, len)) {
-                Ok(piece) => bytes.extend(piece),
-                Err(_) => break,
-            }
-        }
+        let pages = self.pages(memory, mm, address, count * 4);
+        let bytes: Vec<u8> = pages.map_while(Result::ok).flatten().collect();
         let words = bytes.chunks_exact(4);
         words.map(|mut word| word.get_u32_le()).collect()
     }

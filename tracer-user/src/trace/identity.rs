@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Qpn, Serves};
+use super::{Job, Qpn, Serves};
 
 /// It is stated again when more becomes known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,9 +21,14 @@ pub struct QueueInfo {
     pub generation: u32,
     pub qp_type: Option<QpType>,
     pub peer: Option<Peer>,
+    /// The number of the peer's QP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rqpn: Option<Qpn>,
     /// The kernel module, or a user queue's command.
     pub owner: Option<String>,
     pub pid: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<Box<Job>>,
     pub netdev: Option<String>,
     pub txq: Option<u32>,
     /// Posted to from user space, where no probe fires.

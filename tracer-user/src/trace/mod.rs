@@ -5,6 +5,7 @@ mod consumer;
 pub mod counters;
 mod decompress;
 mod identity;
+mod job;
 mod latency;
 #[allow(dead_code)]
 pub mod line;
@@ -25,6 +26,7 @@ pub use codes::{WcStatus, errno_name};
 pub use consumer::*;
 pub use decompress::*;
 pub use identity::*;
+pub use job::*;
 pub use latency::Latency;
 pub use node::*;
 pub use output_path::{OutputPath, is_disk_trouble};

@@ -21,6 +21,9 @@ pub struct Sample {
     /// Outstanding requests that asked for a completion.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signaled: Option<u32>,
+    /// A process's last requests, if no completion is owed for them and none shows them done.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub unconfirmed: u32,
     /// Posted receives that have not completed; stated only for a QP in the error state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub receives: Option<u32>,

@@ -80,6 +80,18 @@ pub enum Record {
         id: QueueId,
         steps: Vec<Step>,
     },
+    /// The adapter's answer to a question about a QP that was put at `t`, or that there is none.
+    Context {
+        t: BootTime,
+        id: QueueId,
+        context: Option<QpContext>,
+    },
+    /// Of one that has queues. It runs until this says otherwise.
+    Process {
+        t: BootTime,
+        pid: u32,
+        state: TaskState,
+    },
     Closed {
         t: BootTime,
         id: QueueId,

@@ -3,6 +3,7 @@
 mod explain;
 mod guest;
 mod history;
+mod jobs;
 mod native;
 mod probes;
 mod queues;
@@ -39,6 +40,8 @@ enum Part {
     Vmcore,
     /// List a month of a node's history, and cut one incident out of it
     History,
+    /// Report on the generated scans of a job on 1,000 nodes
+    Jobs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -50,6 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
         Some(Part::Synthetic) => synthetic::run(&mut targets)?,
         Some(Part::Vmcore) => vmcore::run(args.kernel, &mut targets)?,
         Some(Part::History) => history::run(&mut targets)?,
+        Some(Part::Jobs) => jobs::run(&mut targets)?,
         None => {
             probes::run(args.kernel, &mut targets)?;
             queues::run(args.kernel, &mut targets)?;

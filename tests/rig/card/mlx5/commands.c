@@ -27,6 +27,10 @@ static int create(u16 opcode)
 		return create_cq(in);
 	case MLX5_CMD_OP_CREATE_QP:
 		return create_qp(in);
+	case MLX5_CMD_OP_CREATE_DCT:
+		return create_dct(in);
+	case MLX5_CMD_OP_CREATE_UMEM:
+		return create_umem(in);
 	case MLX5_CMD_OP_CREATE_SQ:
 		return create_netdev_sq(in);
 	case MLX5_CMD_OP_CREATE_RMP:
@@ -59,7 +63,10 @@ static void destroy(u16 opcode, u32 number)
 		return destroy_object(&eqs, number);
 	case MLX5_CMD_OP_DESTROY_CQ:
 		return destroy_object(&cqs, number);
+	case MLX5_CMD_OP_DESTROY_UMEM:
+		return destroy_umem(number);
 	case MLX5_CMD_OP_DESTROY_QP:
+	case MLX5_CMD_OP_DESTROY_DCT:
 	case MLX5_CMD_OP_DESTROY_SQ:
 		return destroy_object(&qps, number);
 	case MLX5_CMD_OP_DESTROY_RMP:
@@ -101,10 +108,10 @@ static void modify_or_query_qp(u16 opcode, struct qp *qp)
 	case MLX5_CMD_OP_MODIFY_SQ:
 		return set_qp_state(qp, MLX5_GET(modify_sq_in, in, ctx.state) == MLX5_SQC_STATE_RDY ?
 						QP_RTS : QP_RESET);
+	case MLX5_CMD_OP_DRAIN_DCT:
+		return raise_event(&(struct event){ .type = MLX5_EVENT_TYPE_DCT_DRAINED, .number = qp->qpn });
 	case MLX5_CMD_OP_QUERY_QP:
-		MLX5_SET(query_qp_out, out, qpc.state, qp->state);
-		MLX5_SET(query_qp_out, out, qpc.remote_qpn, qp->peer_qpn);
-		MLX5_SET(query_qp_out, out, qpc.primary_address_path.rlid, qp->peer_lid);
+		return query_qp(qp, out);
 	}
 }
 

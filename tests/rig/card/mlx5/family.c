@@ -22,6 +22,25 @@ static void leave_bus(void)
 	memset(&init_segment->health, 0xff, sizeof(init_segment->health));
 }
 
+static void power_off(void)
+{
+	destroy_all_stateless();
+	destroy_all_umems();
+}
+
+/* An address is long or short. The core expects a long one of a datagram, and none of any other. */
+static void resize_address(struct work_request *request, int wanted)
+{
+	struct mlx5_av *av = (void *)(request->wqe + SEGMENT_SIZE);
+	int size = be32_to_cpu(av->dqp_dct) & MLX5_EXTENDED_UD_AV ? DATAGRAM_HEADER_SIZE : SEGMENT_SIZE;
+	int rest = request->size - SEGMENT_SIZE - size;
+
+	if (rest < 0 || size == wanted)
+		return;
+	memmove((void *)av + wanted, (void *)av + size, rest);
+	request->size += wanted - size;
+}
+
 /* A WQE takes as many blocks as it needs, and may wrap. */
 static void fetch_send(const struct qp *qp, struct work_request *request)
 {
@@ -37,6 +56,10 @@ static void fetch_send(const struct qp *qp, struct work_request *request)
 	request->opcode = be32_to_cpu(control->opmod_idx_opcode);
 	request->is_signaled = control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE;
 	request->to_qpn = be32_to_cpu(av->dqp_dct) & INDEX_MASK;
+	if (qp->is_dc)
+		resize_address(request, 0);
+	else if (qp->transport == DATAGRAM && request->opcode == OP_SEND)
+		resize_address(request, DATAGRAM_HEADER_SIZE);
 }
 
 static bool register_mr(const struct work_request *request)
@@ -82,6 +105,8 @@ static u8 fill_cqe(struct mlx5_cqe64 *cqe, const struct outcome *done)
 	cqe->flags_rqpn = cpu_to_be32(done->from_qpn);
 	cqe->immediate = qp->qpn == gsi_qpn ? cpu_to_be32(IB_DEFAULT_PKEY_FULL) : done->immediate;
 	cqe->srqn = cpu_to_be32(qp->has_srq ? qp->srqn : 0);
+	if (done->opcode == OP_WRITE_IMMEDIATE)
+		return MLX5_CQE_RESP_WR_IMM;
 	return done->opcode == OP_SEND_INVALIDATE ? MLX5_CQE_RESP_SEND_INV :
 	       done->opcode == OP_SEND_IMMEDIATE  ? MLX5_CQE_RESP_SEND_IMM :
 						    MLX5_CQE_RESP_SEND;
@@ -89,7 +114,9 @@ static u8 fill_cqe(struct mlx5_cqe64 *cqe, const struct outcome *done)
 
 static void write_cqe(const struct cq *cq, const struct outcome *done)
 {
-	struct mlx5_cqe64 *slot = ring_at(&cq->ring, cq->produced % BIT(cq->log_size) * ENTRY_SIZE);
+	/* A long entry has its meaning in its second half. */
+	size_t end = (cq->produced % BIT(cq->log_size) + 1) * cq->entry_size;
+	struct mlx5_cqe64 *slot = ring_at(&cq->ring, end - ENTRY_SIZE);
 	struct mlx5_cqe64 cqe = {};
 	u8 kind = fill_cqe(&cqe, done);
 
@@ -115,6 +142,8 @@ static void write_eqe(const struct eq *eq, const struct event *event)
 			.cqn = number, .syndrome = MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN };
 	else if (event->type == EVENT_PORT)
 		eqe->data.port.port = 1 << 4;
+	else if (event->type == MLX5_EVENT_TYPE_DCT_DRAINED)
+		eqe->data.dct.dctn = number;
 	else
 		eqe->data.qp_srq.qp_srq_n = number;
 	smp_wmb();
@@ -129,7 +158,7 @@ const struct family mlx5_family = {
 	.power_on = power_on,
 	.run_firmware = run_firmware,
 	.leave_bus = leave_bus,
-	.power_off = destroy_all_stateless,
+	.power_off = power_off,
 	.has_send = send_record_is_ahead,
 	.fetch_send = fetch_send,
 	.execute_locally = register_mr,

@@ -34,6 +34,9 @@ static void general_caps(void *cap)
 	CAP(rc, 1);
 	CAP(ud, 1);
 	CAP(xrc, 1);
+	CAP(dct, devx);
+	CAP(compact_address_vector, 1);
+	CAP(debug, 1);
 	CAP(atomic, 1);
 	CAP(drain_sigerr, 1);
 	CAP(log_max_uctx, devx ? 10 : 0);
@@ -46,6 +49,7 @@ static void general_caps(void *cap)
 	CAP(log_max_eq_sz, 22);
 	CAP(log_max_srq, 16);
 	CAP(log_max_srq_sz, 15);
+	CAP(log_max_rmp, 16);
 	CAP(log_max_mkey, 16);
 	CAP(log_max_pd, 16);
 	CAP(log_max_msg, 30);
@@ -53,6 +57,8 @@ static void general_caps(void *cap)
 	CAP(log_max_mrw_sz, 64);
 	CAP(log_max_ra_req_qp, 4);
 	CAP(log_max_ra_res_qp, 4);
+	CAP(log_max_ra_req_dc, 4);
+	CAP(log_max_ra_res_dc, 4);
 	CAP(log_max_mcg, 10);
 	CAP(log_max_rqt_size, 11);
 	CAP(log_max_transport_domain, 16);
@@ -60,6 +66,7 @@ static void general_caps(void *cap)
 	CAP(log_max_current_mc_list, 4);
 	CAP(log_max_vlan_list, 4);
 	CAP(max_wqe_sz_sq, 1024);
+	CAP(max_wqe_sz_sq_dc, 1024);
 	CAP(max_wqe_sz_rq, 512);
 	CAP(max_qp_mcg, 64);
 	CAP(local_ca_ack_delay, 16);
@@ -80,6 +87,9 @@ static void query_caps(int type, void *cap)
 	case MLX5_CAP_ATOMIC:
 		MLX5_SET(atomic_caps, cap, atomic_operations, 3);
 		MLX5_SET(atomic_caps, cap, atomic_size_qp, 8);
+		break;
+	case MLX5_CAP_DEBUG:
+		MLX5_SET(debug_cap, cap, resource_dump, 1);
 		break;
 	case MLX5_CAP_FLOW_TABLE:
 		TABLE_CAP(ft_support, 1);
@@ -129,6 +139,9 @@ static void read_register(u16 id, void *request, void *reg)
 		break;
 	case MLX5_REG_PPCNT:
 		read_counters(MLX5_GET(ppcnt_reg, request, grp), MLX5_ADDR_OF(ppcnt_reg, reg, counter_set));
+		break;
+	case MLX5_REG_RESOURCE_DUMP:
+		dump_resource(request, reg);
 		break;
 	case MLX5_REG_PVLC:
 		MLX5_SET(pvlc_reg, reg, vl_hw_cap, 4);

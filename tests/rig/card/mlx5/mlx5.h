@@ -13,10 +13,28 @@
 #define ENTRY_SIZE 64 /* of a CQE, an EQE and a block of a send WQE */
 #define init_segment ((struct mlx5_init_seg *)registers)
 
+struct umem {
+	int page_shift;
+	size_t start;
+	__be64 pages[];
+};
+
+/* umems.c */
+int create_umem(void *in);
+void destroy_umem(u32 number);
+void destroy_all_umems(void);
+const struct umem *find_umem(u32 number);
+void *find_record(u32 number, u64 address);
+
+/* context.c */
+void query_qp(const struct qp *qp, void *out);
+void dump_resource(void *request, void *answer);
+
 /* objects.c */
 int create_eq(void *in);
 int create_cq(void *in);
 int create_qp(void *in);
+int create_dct(void *in);
 int create_netdev_sq(void *in);
 int create_srq(void *in);
 int create_mr(void *in);

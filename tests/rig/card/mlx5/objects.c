@@ -6,6 +6,17 @@
  */
 #include "mlx5.h"
 
+/* Where processes name their umems. The kernel passes these on unread, so its header lacks them. */
+#define CQC_RECORD_UMEM 4
+#define CREATE_CQ_UMEM_OFFSET 80
+#define CREATE_CQ_UMEM 88
+#define QPC_RECORD_UMEM 228
+#define CREATE_QP_UMEM_OFFSET 256
+#define CREATE_QP_UMEM 264
+#define WQ_RECORD_UMEM 40
+#define WQ_UMEM 44
+#define WQ_UMEM_OFFSET 48
+
 static DEFINE_IDA(stateless);
 
 static unsigned int first_qpn;
@@ -28,6 +39,16 @@ static void map_ring(struct ring *ring, void *pages, size_t bytes, int log_page,
 	ring_init(ring, pages, page_shift, (size_t)offset << (page_shift - 6), bytes);
 }
 
+/* Returns whether the command names a umem. Those are numbered from above zero. */
+static bool map_umem(struct ring *ring, u32 number, u64 offset, size_t bytes)
+{
+	const struct umem *umem = find_umem(number);
+
+	if (umem)
+		ring_init(ring, umem->pages, umem->page_shift, umem->start + offset, bytes);
+	return umem;
+}
+
 int create_eq(void *in)
 {
 	void *context = MLX5_ADDR_OF(create_eq_in, in, eq_context_entry);
@@ -45,16 +66,20 @@ int create_cq(void *in)
 {
 	void *context = MLX5_ADDR_OF(create_cq_in, in, cq_context);
 	struct cq *cq = new_cq();
+	size_t bytes;
 
 	cq->log_size = MLX5_GET(cqc, context, log_cq_size);
 	cq->detects_overrun = !MLX5_GET(cqc, context, oi);
+	cq->entry_size = ENTRY_SIZE << !!MLX5_GET(cqc, context, cqe_sz);
+	bytes = cq->entry_size << cq->log_size;
 	cq->eqn = ((u8 *)context)[23]; /* c_eqn, whose name differs between kernels */
-	cq->polled_record = phys_to_virt(MLX5_GET64(cqc, context, dbr_addr));
+	cq->polled_record = find_record(BE32(context, CQC_RECORD_UMEM), MLX5_GET64(cqc, context, dbr_addr));
 	cq->arm_record = cq->polled_record + 1;
 	/* A first arm writes zero, which polling could not tell from no arm at all. */
 	*cq->arm_record = cpu_to_be32(2 << 28);
-	map_ring(&cq->ring, MLX5_ADDR_OF(create_cq_in, in, pas), ENTRY_SIZE << cq->log_size,
-		 MLX5_GET(cqc, context, log_page_size), MLX5_GET(cqc, context, page_offset));
+	if (!map_umem(&cq->ring, BE32(in, CREATE_CQ_UMEM), BE64(in, CREATE_CQ_UMEM_OFFSET), bytes))
+		map_ring(&cq->ring, MLX5_ADDR_OF(create_cq_in, in, pas), bytes,
+			 MLX5_GET(cqc, context, log_page_size), MLX5_GET(cqc, context, page_offset));
 	cq->cqn = add(&cqs, cq, 0x400);
 	return cq->cqn;
 }
@@ -68,10 +93,8 @@ static struct qp *numbered_qp(bool is_gsi)
 	return qp;
 }
 
-static void set_records(struct qp *qp, u64 address)
+static void set_records(struct qp *qp, __be32 *records)
 {
-	__be32 *records = phys_to_virt(address);
-
 	qp->receive_record = &records[MLX5_RCV_DBR];
 	qp->send_record = &records[MLX5_SND_DBR];
 }
@@ -81,13 +104,16 @@ int create_qp(void *in)
 	void *context = MLX5_ADDR_OF(create_qp_in, in, qpc);
 	int type = MLX5_GET(qpc, context, st), rq_type = MLX5_GET(qpc, context, rq_type);
 	u64 doorbell = MLX5_GET64(qpc, context, dbr_addr);
+	u32 record_umem = BE32(context, QPC_RECORD_UMEM);
 	struct qp *qp = numbered_qp(type == MLX5_QP_ST_QP1);
+	size_t bytes;
 
-	qp->transport = type == MLX5_QP_ST_RC ? CONNECTED : DATAGRAM;
+	qp->is_dc = type == MLX5_QP_ST_DCI;
+	qp->transport = type == MLX5_QP_ST_RC || qp->is_dc ? CONNECTED : DATAGRAM;
 	/* Enhanced IPoIB's underlay QP only lends its number: it has no rings. */
-	if (!doorbell)
+	if (!doorbell && !record_umem)
 		return qp->qpn;
-	set_records(qp, doorbell);
+	set_records(qp, find_record(record_umem, doorbell));
 	qp->send_cqn = MLX5_GET(qpc, context, cqn_snd);
 	qp->recv_cqn = MLX5_GET(qpc, context, cqn_rcv);
 	qp->has_sq = !MLX5_GET(qpc, context, no_sq);
@@ -98,9 +124,24 @@ int create_qp(void *in)
 	qp->log_rq = MLX5_GET(qpc, context, log_rq_size);
 	qp->rq_stride = 16 << MLX5_GET(qpc, context, log_rq_stride);
 	qp->sq_offset = qp->has_rq ? qp->rq_stride << qp->log_rq : 0;
-	map_ring(&qp->ring, MLX5_ADDR_OF(create_qp_in, in, pas),
-		 qp->sq_offset + (qp->has_sq ? ENTRY_SIZE << qp->log_sq : 0),
-		 MLX5_GET(qpc, context, log_page_size), MLX5_GET(qpc, context, page_offset));
+	bytes = qp->sq_offset + (qp->has_sq ? ENTRY_SIZE << qp->log_sq : 0);
+	if (!map_umem(&qp->ring, BE32(in, CREATE_QP_UMEM), BE64(in, CREATE_QP_UMEM_OFFSET), bytes))
+		map_ring(&qp->ring, MLX5_ADDR_OF(create_qp_in, in, pas), bytes,
+			 MLX5_GET(qpc, context, log_page_size), MLX5_GET(qpc, context, page_offset));
+	return qp->qpn;
+}
+
+/* A DC target takes any initiator's messages into an SRQ, and has no ring of its own. */
+int create_dct(void *in)
+{
+	void *context = MLX5_ADDR_OF(create_dct_in, in, dct_context_entry);
+	struct qp *qp = numbered_qp(false);
+
+	qp->transport = CONNECTED;
+	qp->is_dc = qp->has_srq = true;
+	qp->srqn = MLX5_GET(dctc, context, srqn_xrqn);
+	qp->recv_cqn = MLX5_GET(dctc, context, cqn);
+	qp->state = QP_RTR;
 	return qp->qpn;
 }
 
@@ -113,7 +154,7 @@ int create_netdev_sq(void *in)
 	qp->has_sq = true;
 	qp->send_cqn = MLX5_GET(sqc, context, cqn);
 	qp->log_sq = MLX5_GET(wq, wq, log_wq_sz);
-	set_records(qp, MLX5_GET64(wq, wq, dbr_addr));
+	set_records(qp, phys_to_virt(MLX5_GET64(wq, wq, dbr_addr)));
 	map_ring(&qp->ring, MLX5_ADDR_OF(wq, wq, pas), ENTRY_SIZE << qp->log_sq,
 		 MLX5_GET(wq, wq, log_wq_pg_sz), 0);
 	return qp->qpn;
@@ -123,11 +164,14 @@ int create_srq(void *in)
 {
 	void *wq = MLX5_ADDR_OF(create_rmp_in, in, ctx.wq);
 	struct srq *srq = NEW(struct srq);
+	size_t bytes;
 
 	srq->stride = 1 << MLX5_GET(wq, wq, log_wq_stride);
-	srq->doorbell = phys_to_virt(MLX5_GET64(wq, wq, dbr_addr));
-	map_ring(&srq->ring, MLX5_ADDR_OF(wq, wq, pas), srq->stride << MLX5_GET(wq, wq, log_wq_sz),
-		 MLX5_GET(wq, wq, log_wq_pg_sz), MLX5_GET(wq, wq, page_offset));
+	srq->doorbell = find_record(BE32(wq, WQ_RECORD_UMEM), MLX5_GET64(wq, wq, dbr_addr));
+	bytes = srq->stride << MLX5_GET(wq, wq, log_wq_sz);
+	if (!map_umem(&srq->ring, BE32(wq, WQ_UMEM), BE64(wq, WQ_UMEM_OFFSET), bytes))
+		map_ring(&srq->ring, MLX5_ADDR_OF(wq, wq, pas), bytes,
+			 MLX5_GET(wq, wq, log_wq_pg_sz), MLX5_GET(wq, wq, page_offset));
 	return add(&srqs, srq, 0x800);
 }
 

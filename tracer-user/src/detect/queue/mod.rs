@@ -2,12 +2,14 @@
 
 mod faults;
 mod stalls;
+mod standstill;
 mod waits;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::stalls::Causes;
+use self::standstill::Standstill;
 use super::finding::*;
 use super::findings::Findings;
 use super::instant::{Instant, NO_AGE};
@@ -36,6 +38,7 @@ pub struct Queue {
     pub(super) unobserved_since: Option<(BootTime, BootTime)>,
     pub(super) was_ever_read: bool,
     pub(super) progress: Progress,
+    standstill: Option<Box<Standstill>>,
     longest_ended_wait: Duration,
     /// These three are of the ring's present wait.
     pub(super) was_asked_about: bool,
@@ -105,6 +108,7 @@ impl Queue {
             () if self.why_unobserved(now) == Some(NO_AGE) => QueueStatus::Outstanding,
             () if self.why_unobserved(now).is_some() => QueueStatus::Unobserved,
             () if is_working => QueueStatus::Active,
+            () if self.unconfirmed() > 0 => QueueStatus::Unconfirmed,
             () => QueueStatus::Idle,
         }
     }

@@ -63,13 +63,15 @@ impl Queue {
             self.progress.ring = self.progress.ring.and(Some(anew));
         }
         let stall = self.progress.stall(&self.sample, t, stall_after);
-        let stall = stall.filter(|stall| {
-            let cq = progress::cq(&self.sample, stall.side);
-            // Whatever held us up may have held up its poller too, so that gets one more pass.
-            let may_be_polled_next =
-                at.follows_gap && cq.is_some_and(|cq| cq.waiting_for_queue > 0);
-            self.stall.is_some() || !may_be_polled_next
-        });
+        let stall = stall
+            .map(|stall| self.as_adapter_tells(stall))
+            .filter(|stall| {
+                let cq = progress::cq(&self.sample, stall.side);
+                // Whatever held us up may have held up its poller too, so that gets one more pass.
+                let may_be_polled_next =
+                    at.follows_gap && cq.is_some_and(|cq| cq.waiting_for_queue > 0);
+                self.stall.is_some() || !may_be_polled_next
+            });
         let (drain, stall) = match stall {
             Some(stall) if stall.verdict == Verdict::DrainStuck => (Some(stall), None),
             other => (self.stuck_drain(at), other),

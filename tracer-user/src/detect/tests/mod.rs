@@ -6,6 +6,7 @@ mod consumers;
 mod coverage;
 mod histories;
 mod instant;
+mod jobs;
 mod outcomes;
 mod past;
 mod properties;

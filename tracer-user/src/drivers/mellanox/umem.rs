@@ -53,6 +53,11 @@ impl Umems {
         memory.field(umem, self.fields.length)
     }
 
+    /// Its address in its process.
+    pub fn start(&self, memory: &dyn KernelMemory, umem: KernelAddress) -> ReadResult<u64> {
+        memory.field(umem, self.fields.address)
+    }
+
     /// The pages of `len` bytes at `offset` in an `ib_umem`, and where in those pages they start.
     fn pin(
         &self,

@@ -20,7 +20,8 @@ use self::cq::{CoreCqFields, Cq, EqFields};
 use self::health::{HealthFields, HealthReader};
 use self::incarnation::{DebugFields, Incarnations, InodeFields};
 use self::srq::{SrqFields, Srqs};
-use self::user::devx::DevxFields;
+pub use self::user::context::read_qp_dump;
+use self::user::devx::{Devx, DevxFields};
 use self::user::{UserFields, UserQueues};
 use super::mellanox;
 use crate::rdma::hooks::{HookSpec, Role};
@@ -116,11 +117,12 @@ struct Mlx5 {
     health: Option<HealthReader>,
     incarnations: Option<Incarnations>,
     user: Option<UserQueues>,
-    devx: Option<DevxFields>,
+    devx: Option<Devx>,
 }
 
 impl Mlx5 {
     fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
+        let user = UserQueues::new(layout, symbols).ok();
         Ok(Self {
             qp: Rc::new((
                 QpFields::resolve(layout)?,
@@ -134,8 +136,8 @@ impl Mlx5 {
             incarnations: DebugFields::resolve(layout)
                 .and_then(|debug| Ok(Incarnations(debug, InodeFields::resolve(layout)?)))
                 .ok(),
-            user: UserQueues::new(layout, symbols).ok(),
-            devx: DevxFields::resolve(layout).ok(),
+            devx: Devx::new(layout, user.as_ref()).ok(),
+            user,
         })
     }
 }
@@ -222,8 +224,9 @@ impl Driver for Mlx5 {
         memory: &dyn KernelMemory,
         device: KernelAddress,
         domains: &[KernelAddress],
+        is_thorough: bool,
     ) -> Vec<UntrackedQp> {
-        let qps = self.devx.map(|devx| devx.qps(memory, device, domains));
+        let qps = (self.devx.as_ref()).map(|devx| devx.qps(memory, device, domains, is_thorough));
         qps.unwrap_or_default()
     }
 

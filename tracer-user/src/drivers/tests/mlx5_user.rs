@@ -1,3 +1,5 @@
+mod devx;
+
 use proptest::prelude::*;
 
 use super::mlx5::{
@@ -289,8 +291,8 @@ fn an_idle_qp_stays_in_sight_however_busy_its_cq() {
     assert_eq!(job.follow(&mut *ring).0.doubt, None);
     assert_eq!(
         job.node.memory.reads.get(),
-        4,
-        "its state, its maker and two doorbell records"
+        8,
+        "its state, two doorbell records, and what tells it from a successor"
     );
     job.post(&[SIGNALED]);
     job.neighbours_complete(ENTRIES / 2);
@@ -380,57 +382,44 @@ fn what_cannot_be_read_says_why() {
     job.node
         .set(pieces.unwrap(), "scatterlist", &[("page_link", 0)]);
     assert!(job.why_unobserved().contains("GPU"));
-    job.node
-        .set(job.qp.send_cq, "mlx5_ib_cq", &[("create_flags", 2)]);
-    assert!(job.why_unobserved().contains("overrun"));
 }
 
 #[test]
-fn a_devx_qp_is_found_among_its_processs_objects() {
-    let Job { node, qp, .. } = Job::new();
-    let [domain, context] = ["ib_pd"; 2].map(|name| node.allocate(name));
-    let [devx_qp, devx_cq] = [0x500 << 32 | 77, 0x400 << 32 | 78].map(|id| {
-        let object = node.memory.allocate(64);
-        node.set(
-            object,
-            "devx_obj",
-            &[("ib_dev", node.device.0), ("obj_id", id)],
+fn a_cq_that_may_be_overrun_is_read_by_its_owner_bits_whether_or_not_the_driver_says_so() {
+    for is_flagged in [true, false] {
+        let mut job = Job::new();
+        (job.node).set(job.qp.send_cq, "mlx5_ib_cq", &[("create_flags", 2)]);
+        if !is_flagged {
+            let fields = LAYOUT
+                .iter()
+                .filter(|(path, _)| !path.ends_with("cq.create_flags"));
+            job.node.driver = open(&crate::drivers::mlx5::SPEC, &fields.collect());
+        }
+        job.post(&[SIGNALED, SIGNALED, UNSIGNALED]);
+        for index in 0..2 * ENTRIES + 7 {
+            job.rings.complete(&job.node, QPN + 1, 0, index as u16);
+        }
+        job.complete(0);
+        let (mut ring, cq) = (job.node.ring(&job.qp), job.node.cq(&job.qp));
+        let waiting = || {
+            cq.waiting(
+                &job.node.memory,
+                cq.consumer_index(&job.node.memory).unwrap(),
+            )
+        };
+        assert_eq!(
+            (job.follow(&mut *ring).1, waiting()),
+            (outstanding(2, 1), Ok(vec![]))
         );
-        object
-    });
-    // The last stands for the list's head.
-    let objects = [
-        (domain, context),
-        (devx_qp, context),
-        (devx_cq, context),
-        (qp.identity.address, context),
-        (devx_qp, domain),
-    ];
-    let nodes = objects.map(|_| node.allocate("ib_uobject"));
-    for (index, (object, context)) in objects.into_iter().enumerate() {
-        let next = nodes[(index + 1) % nodes.len()] + field("ib_uobject.list");
-        node.set(
-            nodes[index],
-            "ib_uobject",
-            &[
-                ("object", object.0),
-                ("context", context.0),
-                ("list", next.0),
-            ],
+        job.take_all();
+        job.complete(1);
+        assert_eq!(job.follow(&mut *ring).0.unconfirmed, 1);
+        assert_eq!(
+            waiting().unwrap().len(),
+            usize::from(!is_flagged),
+            "its owner records after all"
         );
     }
-    node.set(domain, "ib_pd", &[("uobject", nodes[0].0)]);
-    let entry = domain + field("ib_pd.res");
-    let found = node
-        .driver
-        .untracked_qps(&node.memory, node.device, &[entry, entry]);
-    assert_eq!(
-        found
-            .iter()
-            .map(|qp| (qp.number, qp.owner))
-            .collect::<Vec<_>>(),
-        [(Qpn(77), entry)]
-    );
 }
 
 #[derive(Clone, Debug)]

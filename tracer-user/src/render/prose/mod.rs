@@ -3,6 +3,7 @@
 
 mod adapter;
 mod consumer;
+pub mod job;
 mod queue;
 mod waits;
 
@@ -81,6 +82,7 @@ pub fn headline(finding: &Finding) -> String {
         Verdict::NoProgress => format!("no progress for {age}"),
         Verdict::DrainStuck => format!("still not flushed after {age}"),
         Verdict::DeviceStalled => format!("no completions on any queue for {age}"),
+        Verdict::RankStopped => format!("its process has been stopped for {age}"),
         Verdict::PortDown => format!("its port has not been active for {age}"),
         Verdict::PeerNotReady => format!("its peer has had no buffer for it for {age}"),
         Verdict::ReceiveStarved => {
@@ -150,6 +152,7 @@ pub fn prose(finding: &Finding) -> Prose {
         Verdict::TxTimeout => queue::tx_timeout(finding),
         Verdict::DeviceStalled => adapter::device_stalled(finding),
         Verdict::DeviceFatal => adapter::device_fatal(&finding.evidence),
+        Verdict::RankStopped => job::rank_stopped(finding),
         Verdict::PortDown => adapter::port_down(finding),
         Verdict::PciProbeFailed => adapter::no_driver(finding),
         Verdict::PeerNotReady => waits::peer_not_ready(finding),

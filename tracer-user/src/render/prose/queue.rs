@@ -65,7 +65,8 @@ pub fn no_completions(finding: &Finding) -> Story {
         }
         None => silence_of_port(finding),
     };
-    story([ring(&finding.evidence), said(cq), Some(cause)], next)
+    let shown = super::job::unsignaled_stall(finding).or(said(cq));
+    story([ring(&finding.evidence), shown, Some(cause)], next)
 }
 
 fn retrying(finding: &Finding) -> (String, String) {

@@ -36,7 +36,9 @@ impl Look {
                 (Style::new(), Some(Color::Yellow))
             }
             QueueStatus::Active => (Style::new(), Some(Color::Green)),
-            QueueStatus::Idle | QueueStatus::Closed => (Style::new(), None),
+            QueueStatus::Unconfirmed | QueueStatus::Idle | QueueStatus::Closed => {
+                (Style::new(), None)
+            }
         };
         colour
             .filter(|_| self.has_colour)

@@ -89,20 +89,21 @@ impl UserRing {
         Ok(self.in_two_laps(posted + 1))
     }
 
-    /// libmlx4's own tail: the first request whose completion the process has not taken. Its
-    /// counters are believed only if they agree with the ring.
-    fn library_tail(&self, memory: &dyn KernelMemory, head: u32) -> Option<u16> {
+    /// libmlx4's own head, and its tail: the first request whose completion the process has not
+    /// taken. They are believed only if they agree with the ring, and with `head` if that is given.
+    fn library_counts(&self, memory: &dyn KernelMemory, head: Option<u32>) -> Option<(u32, u16)> {
         let reader = &self.cq.reader;
         let uobject = memory.pointer(self.qp.address + reader.uobject).ok()?;
         let words = reader.umems.library_words(memory, uobject, self.umem)?;
         let shape = (self.requests.entries, self.requests.stride.ilog2());
         (words.array_windows()).find_map(|&[entries, limit, own_head, tail, _, log_stride]| {
-            let agrees = (entries, log_stride) == shape && self.in_two_laps(own_head) == head;
+            let agrees = (entries, log_stride) == shape
+                && head.is_none_or(|head| self.in_two_laps(own_head) == head);
             // A process that writes its requests itself leaves these counters at zero.
             let is_sound = own_head != 0
                 && (1..=self.capacity).contains(&limit)
                 && own_head.wrapping_sub(tail) <= limit;
-            (agrees && is_sound).then_some(tail as u16)
+            (agrees && is_sound).then_some((own_head, tail as u16))
         })
     }
 
@@ -119,7 +120,10 @@ impl UserRing {
         };
         // The completion may also have been from before a reset.
         if !got_on && tail.is_none_or(|tail| self.behind(head, tail) != 0) {
-            let tails = tail.into_iter().chain(self.library_tail(memory, head));
+            let tails = tail.into_iter().chain(
+                self.library_counts(memory, Some(head))
+                    .map(|(_, tail)| tail),
+            );
             tail = tails.min_by_key(|tail| self.behind(head, *tail));
         }
         // No completion is owed to a ring that has never been posted to.
@@ -196,10 +200,13 @@ impl SendRing for UserRing {
         (self.last, self.progress) = (Some(look), self.progress.wrapping_add(got_on.into()));
         let tail = look.tail.unwrap_or(look.head as u16);
         let count = self.behind(look.head, tail).min(self.capacity);
+        let may_be_done = state != Some(QpState::Err) && count < self.capacity;
+        let unsignaled = (look.outstanding).filter(|own| own.signaled == 0 && may_be_done);
         Ok(RingReading {
             qp_state: state,
             restarted: is_unstarted && last.is_some_and(|last| last.head != 0),
             progress: Some(self.progress),
+            unconfirmed: unsignaled.map_or(0, |requests| requests.requests),
             doubt: (look.outstanding.is_none() && !got_on).then_some(OVERWRITTEN),
             ..RingReading::new(Ring {
                 head: tail.wrapping_add(count as u16).into(),
@@ -207,6 +214,10 @@ impl SendRing for UserRing {
                 ..Ring::free_running(count, 0, self.capacity)
             })
         })
+    }
+
+    fn posted(&mut self, memory: &dyn KernelMemory) -> Option<u32> {
+        Some(self.library_counts(memory, None)?.0)
     }
 
     fn inspect(&mut self, _: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {

@@ -1,9 +1,10 @@
 //! A process's CQ.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use super::Reader;
+use super::overrun_cq::OverrunCq;
 use crate::drivers::mellanox::send_log::{Format, LastSend, SendLog};
 use crate::drivers::mlx5::buffer::last_block;
 use crate::drivers::mlx5::cq::{decode, is_unwritten, is_valid};
@@ -17,7 +18,12 @@ const COMPRESSED: u8 = 0x0c;
 const FORMAT: Format = Format {
     is_valid,
     is_unwritten,
-    send_of,
+    send_of: |entry| request_on(Side::Send, entry),
+};
+
+const RECEIVES: Format = Format {
+    send_of: |entry| request_on(Side::Recv, entry),
+    ..FORMAT
 };
 
 pub struct UserCq {
@@ -27,11 +33,24 @@ pub struct UserCq {
     /// The `ib_umem`, which a resize replaces, and its entries.
     buffer: RefCell<(u64, RingBuffer)>,
     log: SendLog,
+    receives: SendLog,
+    /// Its owner has been seen to record what it takes.
+    is_proven: Cell<bool>,
+    overrun: OnceCell<Rc<OverrunCq>>,
 }
 
-fn send_of(entry: &[u8]) -> Option<(Qpn, u16)> {
-    let completion = decode(entry).filter(|completion| completion.side == Side::Send)?;
-    Some((completion.qpn?, (be32(last_block(entry), 60) >> 16) as u16))
+pub fn is_compressed(entry: &[u8]) -> bool {
+    last_block(entry)[63] & COMPRESSED == COMPRESSED
+}
+
+/// The block at which the request that an entry completes begins.
+pub fn request_of(entry: &[u8]) -> u16 {
+    (be32(last_block(entry), 60) >> 16) as u16
+}
+
+fn request_on(side: Side, entry: &[u8]) -> Option<(Qpn, u16)> {
+    let completion = decode(entry).filter(|completion| completion.side == side)?;
+    Some((completion.qpn?, request_of(entry)))
 }
 
 impl UserCq {
@@ -45,9 +64,36 @@ impl UserCq {
             cqn: memory.field(address, reader.fields.cqn)? as u32,
             buffer: RefCell::new(Self::buffer(memory, &reader, address)?),
             log: SendLog::new(&FORMAT, record),
+            receives: SendLog::new(&RECEIVES, record),
+            is_proven: Cell::new(false),
+            overrun: OnceCell::new(),
             reader,
             address,
         })
+    }
+
+    pub(super) fn entries_of(
+        memory: &dyn KernelMemory,
+        reader: &Reader,
+        address: KernelAddress,
+    ) -> ReadResult<RingBuffer> {
+        Ok(Self::buffer(memory, reader, address)?.1)
+    }
+
+    /// The same CQ, read with no regard to its consumer index.
+    pub fn as_overrun(&self) -> Rc<OverrunCq> {
+        let new = || Rc::new(OverrunCq::new(self.buffer.borrow().1.clone()));
+        self.overrun.get_or_init(new).clone()
+    }
+
+    pub fn prove(&self, memory: &dyn KernelMemory) -> ReadResult<bool> {
+        let is_proven = self.is_proven() || memory.be32(self.log.record)? != 0;
+        self.is_proven.set(is_proven);
+        Ok(is_proven)
+    }
+
+    pub fn is_proven(&self) -> bool {
+        self.is_proven.get()
     }
 
     fn buffer(
@@ -85,6 +131,15 @@ impl UserCq {
         self.log.taken(memory)
     }
 
+    /// The index of the QP's last receive to complete, if the CQ still shows it.
+    pub fn last_receive(&self, memory: &dyn KernelMemory, qpn: Qpn) -> Option<u16> {
+        let entries = self.entries(memory).ok()?;
+        match self.receives.last_send(memory, &entries, qpn, None).ok()? {
+            (LastSend::Block(index), _) => Some(index),
+            _ => None,
+        }
+    }
+
     pub fn last_send(
         &self,
         memory: &dyn KernelMemory,
@@ -102,14 +157,14 @@ impl CompletionQueue for Rc<UserCq> {
     }
 
     fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
-        let (ring, is_compressed) = (self.entries(memory)?, Cell::new(false));
+        let (ring, is_cut_short) = (self.entries(memory)?, Cell::new(false));
         let written = |index, entry: &[u8]| {
             let is_written = is_valid(&ring, index, entry);
-            is_compressed.set(is_written && last_block(entry)[63] & COMPRESSED == COMPRESSED);
-            is_written && !is_compressed.get()
+            is_cut_short.set(is_written && is_compressed(entry));
+            is_written && !is_cut_short.get()
         };
         let waiting = ring.decode_written(memory, first, written, decode)?;
-        match is_compressed.get() {
+        match is_cut_short.get() {
             true => Err(ReadError::Implausible("the CQ's entries are compressed")),
             false => Ok(waiting),
         }

@@ -4,22 +4,27 @@
 //! the pinned pages leave a question open, the library's counters are looked for near the handle
 //! that it gave the kernel. They are taken only if they agree with the ring and the doorbell record.
 
+use std::ops::RangeInclusive;
+
 use super::Reader;
 use crate::target::{KernelAddress, KernelMemory};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Counters {
     pub max_requests: u32,
+    /// All that were ever posted.
+    pub posted: u32,
     /// Requests whose completion the process has not taken.
     pub outstanding: u32,
 }
 
+/// `heads` are where the ring's head may be by now, and may wrap.
 pub(super) fn read(
     memory: &dyn KernelMemory,
     reader: &Reader,
     qp: KernelAddress,
     blocks: u32,
-    head: u16,
+    heads: RangeInclusive<u16>,
 ) -> Option<Counters> {
     let f = &reader.fields;
     let [uobject, umem] = memory.fields(qp, [f.uobject, f.buffer]).ok()?;
@@ -27,12 +32,12 @@ pub(super) fn read(
     let words = reader.umems.library_words(memory, uobject, umem)?;
     words
         .array_windows()
-        .find_map(|words| recognize(words, blocks, head))
+        .find_map(|words| recognize(words, blocks, &heads))
 }
 
 /// The first five have stood in this order in every release. The log of a block's size follows
 /// one or two words later.
-fn recognize(words: &[u32; 8], ring_blocks: u32, doorbell: u16) -> Option<Counters> {
+fn recognize(words: &[u32; 8], ring_blocks: u32, heads: &RangeInclusive<u16>) -> Option<Counters> {
     let [
         blocks,
         max_requests,
@@ -44,10 +49,13 @@ fn recognize(words: &[u32; 8], ring_blocks: u32, doorbell: u16) -> Option<Counte
     ] = *words;
     let outstanding = head.wrapping_sub(tail);
     // A process that writes its requests itself leaves these counters at zero.
-    let agrees = blocks == ring_blocks && next_block != 0 && next_block as u16 == doorbell;
+    let ahead = |head: u16| head.wrapping_sub(*heads.start());
+    let agrees =
+        blocks == ring_blocks && next_block != 0 && ahead(next_block as u16) <= ahead(*heads.end());
     let is_sound = (1..=blocks).contains(&max_requests) && outstanding <= max_requests;
     (agrees && is_sound && log_block.contains(&6)).then_some(Counters {
         max_requests,
+        posted: head,
         outstanding,
     })
 }

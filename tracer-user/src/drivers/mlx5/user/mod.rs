@@ -1,10 +1,15 @@
 //! QPs that a process posts to. The kernel never sees their traffic, but it has pinned their rings
 //! and doorbell records, and those show what was posted, what completed and what was taken.
 
+pub mod context;
 mod cq;
 pub mod devx;
 mod library;
+mod overrun_cq;
+mod overrun_ring;
+mod place;
 mod ring;
+mod sends;
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -12,10 +17,12 @@ use std::rc::{Rc, Weak};
 use rustc_hash::FxHashMap;
 
 use self::cq::UserCq;
+use self::overrun_cq::OverrunCqReader;
+use self::overrun_ring::{OverrunRing, Unproven};
+use self::place::Place;
 use self::ring::UserRing;
 use crate::drivers::mellanox::umem::{NOT_IN_HOST_MEMORY, Umems};
 use crate::rdma::ib_core::{Qp, QpType};
-use crate::rdma::ring_buffer::RingBuffer;
 use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp};
 use crate::target::layout::offsets;
 use crate::target::{
@@ -54,29 +61,7 @@ struct Reader {
     umems: Umems,
 }
 
-/// Where a QP's sends are. A process's pages outlive the QP, and go on showing what it last did.
-#[derive(PartialEq)]
-struct SendPages {
-    /// The thread that made the QP.
-    maker: u64,
-    blocks: RingBuffer,
-    record: KernelAddress,
-}
-
 impl Reader {
-    fn send_pages(&self, memory: &dyn KernelMemory, qp: KernelAddress) -> ReadResult<SendPages> {
-        let f = &self.fields;
-        let [maker, umem] = memory.fields(qp, [f.maker, f.buffer])?;
-        let [offset, blocks] = memory.fields(qp, [f.offset, f.blocks])?;
-        Ok(SendPages {
-            maker,
-            blocks: self
-                .umems
-                .ring(memory, (KernelAddress(umem), offset), blocks, LOG_BLOCK)?,
-            record: self.record(memory, qp + f.record)?,
-        })
-    }
-
     /// The doorbell record that an `mlx5_db` stands for.
     fn record(&self, memory: &dyn KernelMemory, own: KernelAddress) -> ReadResult<KernelAddress> {
         let f = &self.fields;
@@ -115,23 +100,33 @@ impl UserQueues {
         if blocks == 0 {
             return Ok(OpenedQp::Ring(Box::new(NoSendRing)));
         }
-        if umem == 0
-            || !matches!(
-                qp.qp_type,
-                QpType::RC | QpType::UC | QpType::UD | QpType::XRC_INI
-            )
-        {
+        // Of the driver's own types, only a DC initiator has a send ring.
+        let is_dc = qp.qp_type == QpType::DRIVER;
+        let is_standard = matches!(
+            qp.qp_type,
+            QpType::RC | QpType::UC | QpType::UD | QpType::XRC_INI
+        );
+        if umem == 0 || !(is_standard || is_dc) {
             return Ok(OpenedQp::Unobserved("user QPs of this type are not read"));
         }
-        let Some(cq) = self.cq(memory, qp.send_cq)? else {
-            return Ok(OpenedQp::Unobserved(match f.cq_flags {
-                Some(_) => "its CQ may be overrun, so its owner need not record what it has taken",
-                None => "this driver does not record whether its CQ may be overrun",
-            }));
-        };
-        let pages = self.reader.send_pages(memory, address)?;
-        let ring = UserRing::new(self.reader.clone(), qp.identity, pages, cq);
-        Ok(OpenedQp::Ring(Box::new(ring)))
+        let cq = self.cq(memory, qp.send_cq)?;
+        let place = Place::open(memory, self.reader.clone(), qp, cq.clone())?;
+        let recv_cq = (!qp.has_srq)
+            .then(|| self.cq(memory, qp.recv_cq).ok())
+            .flatten();
+        let overrun = |place| OverrunRing::new(place, cq.as_overrun(), is_dc);
+        Ok(OpenedQp::Ring(
+            match self.may_be_overrun(memory, qp.send_cq)? {
+                _ if is_dc => Box::new(overrun(place)),
+                Some(true) => Box::new(overrun(place)),
+                Some(false) => Box::new(UserRing::new(place, recv_cq)),
+                None => Box::new(Unproven {
+                    before: overrun(place.clone()),
+                    after: UserRing::new(place, recv_cq),
+                    cq,
+                }),
+            },
+        ))
     }
 
     pub fn open_cq(
@@ -139,30 +134,40 @@ impl UserQueues {
         memory: &dyn KernelMemory,
         address: KernelAddress,
     ) -> ReadResult<Option<Box<dyn CompletionQueue>>> {
-        Ok(self.cq(memory, address)?.map(|cq| Box::new(cq) as _))
+        let cq = self.cq(memory, address)?;
+        Ok(Some(match self.may_be_overrun(memory, address)? {
+            Some(true) => Box::new(OverrunCqReader::new(cq.as_overrun())),
+            Some(false) => Box::new(cq),
+            None => Box::new(Unproven {
+                before: OverrunCqReader::new(cq.as_overrun()),
+                after: cq.clone(),
+                cq,
+            }),
+        }))
     }
 
-    /// `None` for one whose consumer index may mean nothing.
-    fn cq(
+    /// `None` if the driver does not keep that.
+    fn may_be_overrun(
         &self,
         memory: &dyn KernelMemory,
-        address: KernelAddress,
-    ) -> ReadResult<Option<Rc<UserCq>>> {
-        let flags = memory.optional(address, self.reader.fields.cq_flags)?;
-        if flags.is_none_or(|flags| flags & CQ_IGNORES_OVERRUN != 0) {
-            return Ok(None);
-        }
+        cq: KernelAddress,
+    ) -> ReadResult<Option<bool>> {
+        let flags = memory.optional(cq, self.reader.fields.cq_flags)?;
+        Ok(flags.map(|flags| flags & CQ_IGNORES_OVERRUN != 0))
+    }
+
+    fn cq(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Rc<UserCq>> {
         let cq = UserCq::open(memory, self.reader.clone(), address)?;
         let mut cqs = self.cqs.borrow_mut();
         let known = cqs.get(&address).and_then(Weak::upgrade);
         if let Some(known) = known.filter(|known| known.is_same_as(&cq)) {
-            return Ok(Some(known));
+            return Ok(known);
         }
         if cqs.len() == cqs.capacity() {
             cqs.retain(|_, cq| cq.strong_count() > 0);
         }
         let cq = Rc::new(cq);
         cqs.insert(address, Rc::downgrade(&cq));
-        Ok(Some(cq))
+        Ok(cq)
     }
 }

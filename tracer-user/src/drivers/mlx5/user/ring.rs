@@ -4,26 +4,19 @@
 use std::rc::Rc;
 
 use super::cq::UserCq;
-use super::{Reader, SendPages, library};
+use super::library;
+use super::place::{Place, is_unstarted};
+use super::sends::{LARGEST_REQUEST, oldest_owed};
 use crate::drivers::mellanox::send_log::{LastSend, OVERWRITTEN, is_after};
 use crate::drivers::mlx5::buffer::{self, WorkRequest};
-use crate::rdma::ib_core::QpIdentity;
-use crate::rdma::{Outstanding, RingReading, SendRing};
-use crate::target::{KernelMemory, ReadError, ReadResult};
-use crate::trace::{QpState, Ring, RingUnit};
-
-/// The send counter follows the receive counter.
-const SEND_COUNTER: u64 = 4;
-const LARGEST_REQUEST: u32 = 16;
-const CHECK_EVERY: u32 = 64;
+use crate::rdma::{Outstanding, Receives, RingReading, SendRing};
+use crate::target::{KernelAddress, KernelMemory, ReadResult};
+use crate::trace::{QpState, ReceiveRing, Request, Ring, RingUnit};
 
 pub struct UserRing {
-    reader: Rc<Reader>,
-    qp: QpIdentity,
-    pages: SendPages,
-    cq: Rc<UserCq>,
-    /// Reads until its pages are next checked.
-    reads_left: u32,
+    place: Place,
+    /// `None` with an SRQ.
+    recv_cq: Option<Rc<UserCq>>,
     last: Option<Look>,
     /// How often it was seen to get on.
     progress: u32,
@@ -60,50 +53,26 @@ impl Look {
 }
 
 impl UserRing {
-    pub(super) fn new(
-        reader: Rc<Reader>,
-        qp: QpIdentity,
-        pages: SendPages,
-        cq: Rc<UserCq>,
-    ) -> Self {
+    pub(super) fn new(place: Place, recv_cq: Option<Rc<UserCq>>) -> Self {
         Self {
-            reader,
-            qp,
-            pages,
-            cq,
-            // Not all of a job's QPs in one pass.
-            reads_left: 1 + qp.number.0 % CHECK_EVERY,
+            place,
+            recv_cq,
             last: None,
             progress: 0,
             max_requests: None,
         }
     }
 
-    fn head(&self, memory: &dyn KernelMemory) -> ReadResult<u16> {
-        Ok(memory.be32(self.pages.record + SEND_COUNTER)? as u16)
-    }
-
-    /// A new QP may have this one's address and number. Another process's is noticed at once, and
-    /// the same process's at once while it is stuck, or else within a few reads.
-    fn check_pages(&mut self, memory: &dyn KernelMemory, is_stuck: bool) -> ReadResult<()> {
-        let (f, qp) = (&self.reader.fields, self.qp.address);
-        let mut is_same = memory.field(qp, f.maker)? == self.pages.maker;
-        self.reads_left = self.reads_left.saturating_sub(1);
-        if is_same && (self.reads_left == 0 || is_stuck) {
-            let cq = UserCq::open(memory, self.reader.clone(), memory.pointer(qp + f.send_cq)?)?;
-            is_same = self.reader.send_pages(memory, qp)? == self.pages && cq.is_same_as(&self.cq);
-            self.reads_left = CHECK_EVERY * u32::from(is_same);
-        }
-        is_same.then_some(()).ok_or(ReadError::Replaced)
-    }
-
     /// Returns whether the QP has surely got on since the last look.
     fn search(&mut self, memory: &dyn KernelMemory, look: &mut Look) -> ReadResult<bool> {
-        let (last, entries) = (self.last, self.pages.blocks.entries);
+        let (last, entries) = (self.last, self.place.pages.blocks.entries);
         let since = last.map(|last| last.checked);
-        let (found, checked) = self.cq.last_send(memory, self.qp.number, since)?;
+        let (found, checked) = self
+            .place
+            .cq
+            .last_send(memory, self.place.qp.number, since)?;
         // Read after the CQ, so that whatever is posted later completes after `checked`.
-        (look.head, look.checked) = (self.head(memory)?, checked);
+        (look.head, look.checked) = (self.place.head(memory)?, checked);
         let head = look.head;
         let behind = |block: u16| u32::from(head.wrapping_sub(block));
         let known_tail = last
@@ -122,8 +91,12 @@ impl UserRing {
             _ => (known_tail.unwrap_or(entries), false),
         };
         let span = (head.wrapping_sub(blocks as u16), head);
-        let mut requests =
-            buffer::work_requests(memory, &self.pages.blocks, span, Some(self.qp.number))?;
+        let mut requests = buffer::work_requests(
+            memory,
+            &self.place.pages.blocks,
+            span,
+            Some(self.place.qp.number),
+        )?;
         match &mut requests {
             Some(requests) => self.settle(memory, look, requests, is_sure),
             None => (look.tail, look.is_in_doubt) = (span.0, look.is_in_doubt || !is_sure),
@@ -154,8 +127,14 @@ impl UserRing {
         let has_moved = self.last.is_none_or(|last| last.head != look.head);
         let lacks_limit = self.max_requests.is_none() && has_moved && !requests.is_empty();
         let counters = (unseen.is_some() || lacks_limit).then(|| {
-            let (reader, blocks) = (&*self.reader, self.pages.blocks.entries);
-            library::read(memory, reader, self.qp.address, blocks, look.head)
+            let (reader, blocks) = (&*self.place.reader, self.place.pages.blocks.entries);
+            library::read(
+                memory,
+                reader,
+                self.place.qp.address,
+                blocks,
+                look.head..=look.head,
+            )
         });
         let counters = counters.flatten();
         self.max_requests = counters
@@ -175,7 +154,7 @@ impl UserRing {
         let largest = requests.iter().map(|request| request.blocks).max();
         let limit = largest.map(|blocks| {
             self.max_requests
-                .unwrap_or(self.pages.blocks.entries / u32::from(blocks))
+                .unwrap_or(self.place.pages.blocks.entries / u32::from(blocks))
         });
         look.full = limit.is_some_and(|limit| requests.len() >= limit as usize);
     }
@@ -183,13 +162,11 @@ impl UserRing {
 
 impl SendRing for UserRing {
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        let state = QpState::from_raw(memory.field(self.qp.address, self.reader.fields.state)?);
+        let state = self.place.state(memory)?;
         // Read before the head, so that whatever is posted later completes after it.
-        let taken = self.cq.taken(memory)?;
-        let (head, last) = (self.head(memory)?, self.last);
-        // A QP that was connected through DEVX keeps INIT as its state here, and sends all the same.
-        let is_unstarted = state == Some(QpState::Reset)
-            || (head == 0 && matches!(state, Some(QpState::Init | QpState::Rtr)));
+        let taken = self.place.cq.taken(memory)?;
+        let (head, last) = (self.place.head(memory)?, self.last);
+        let is_unstarted = is_unstarted(state, head);
         let mut look = Look {
             state,
             head,
@@ -212,23 +189,26 @@ impl SendRing for UserRing {
             None => got_on = self.search(memory, &mut look)?,
         }
         let stands = !got_on && last.is_some_and(|last| last.head == look.head);
-        self.check_pages(memory, stands && (look.is_owed() || look.full))?;
+        self.place
+            .check(memory, head, stands && (look.is_owed() || look.full))?;
         self.last = Some(look);
         self.progress = self.progress.wrapping_add(got_on.into());
         let ring = Ring {
             head: look.head.into(),
             tail: look.tail.into(),
-            capacity: self.pages.blocks.entries,
+            capacity: self.place.pages.blocks.entries,
             unit: RingUnit::Wqebb,
             outstanding: look.head.wrapping_sub(look.tail).into(),
             full: look.full,
             hides_laps: false,
         };
         let is_blind = look.is_in_doubt && !(got_on || look.is_owed() || look.full);
+        let unsignaled = (look.outstanding).filter(|_| !(look.is_owed() || look.full));
         Ok(RingReading {
             qp_state: state,
             restarted: is_unstarted && last.is_some_and(|last| last.head != 0),
             progress: Some(self.progress),
+            unconfirmed: unsignaled.map_or(0, |requests| requests.requests),
             doubt: is_blind.then_some(OVERWRITTEN),
             ..RingReading::new(ring)
         })
@@ -236,5 +216,41 @@ impl SendRing for UserRing {
 
     fn inspect(&mut self, _: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
         Ok(self.last.and_then(|look| look.outstanding))
+    }
+
+    fn posted(&mut self, memory: &dyn KernelMemory) -> Option<u32> {
+        let (place, head) = (&self.place, self.last?.head);
+        // The process may have posted since its doorbell record was read.
+        let heads = head..=head.wrapping_add(u16::MAX / 2);
+        let counters = library::read(
+            memory,
+            &place.reader,
+            place.qp.address,
+            place.pages.blocks.entries,
+            heads,
+        );
+        Some(counters?.posted)
+    }
+
+    fn oldest_request(
+        &mut self,
+        memory: &dyn KernelMemory,
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let (place, look) = (&self.place, self.last?);
+        let ring = (&place.pages.blocks, place.qp.number);
+        oldest_owed(memory, ring, (look.tail, look.head), Some(place.qp_type))
+    }
+
+    fn receives(&mut self, memory: &dyn KernelMemory) -> Option<Receives> {
+        let completed = self
+            .recv_cq
+            .as_ref()?
+            .last_receive(memory, self.place.qp.number);
+        let posted = memory.be32(self.place.pages.record).ok()? as u16;
+        let is_empty = completed.is_some_and(|index| index.wrapping_add(1) == posted);
+        Some(Receives {
+            posted: posted.into(),
+            empty: is_empty.then_some(ReceiveRing::Own),
+        })
     }
 }

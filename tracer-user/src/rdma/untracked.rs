@@ -1,0 +1,22 @@
+//! QPs that a process has made behind the RDMA core's back.
+
+use std::rc::Rc;
+
+use super::{CompletionQueue, SendRing};
+use crate::target::KernelAddress;
+use crate::trace::Qpn;
+
+#[derive(Clone)]
+pub struct UntrackedQp {
+    pub address: KernelAddress,
+    pub number: Qpn,
+    /// The entry of a resource of the same process.
+    pub owner: KernelAddress,
+    pub rings: Rc<dyn UntrackedRings>,
+}
+
+pub trait UntrackedRings {
+    /// The CQ shows this QP's completions alone. Once the QP is gone, its ring reads as
+    /// [`Replaced`](crate::target::ReadError::Replaced).
+    fn open(self: Rc<Self>) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>);
+}

@@ -1,0 +1,227 @@
+//! Jobs in words: who holds one up, and the findings that only a process's queue has.
+
+use super::{Story, said, story};
+use crate::detect::{Finding, Summary};
+use crate::fleet::waits::{self, Holdup, Party, PortTrouble, Wait, WaitEvidence};
+use crate::render::names::{self, counted};
+use crate::trace::{Scheduler, TaskState};
+
+const LISTED_RANGES: usize = 8;
+const LISTED_PROCESSES: usize = 3;
+const LISTED_WAITS: usize = 5;
+const LISTED_JOBS: usize = 5;
+
+pub fn job_name(scheduler: Option<Scheduler>, id: &str) -> String {
+    let scheduler = match scheduler {
+        Some(Scheduler::Slurm) => "Slurm job",
+        Some(Scheduler::Pbs) => "PBS job",
+        Some(Scheduler::Torchrun) => "torchrun job",
+        Some(Scheduler::Pmix) => "PMIx job",
+        Some(Scheduler::OpenMpi) => "Open MPI job",
+        Some(Scheduler::Other) | None => "job",
+    };
+    format!("{scheduler} {id}")
+}
+
+fn some_of(items: impl ExactSizeIterator<Item = String>, listed: usize) -> String {
+    let more = if items.len() > listed { ", …" } else { "" };
+    items.take(listed).collect::<Vec<_>>().join(", ") + more
+}
+
+/// `rank 7`, `ranks 0-6, 9`, or for processes with no rank `ib_write_bw[42]`.
+pub fn members(party: &Party) -> Option<String> {
+    let ranks: Option<Vec<_>> = party.members.iter().map(|member| member.rank).collect();
+    let Some(mut ranks) = ranks else {
+        let names = party.members.iter().map(|member| {
+            let host = party.host.is_none().then(|| format!(" on {}", member.host));
+            let owner = member.owner.as_deref().unwrap_or_default();
+            format!("{owner}[{}]{}", member.pid, host.unwrap_or_default())
+        });
+        return Some(some_of(names, LISTED_PROCESSES));
+    };
+    ranks.dedup();
+    let runs: Vec<_> = ranks
+        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
+        .collect();
+    let ranges = runs.iter().map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    match ranks.len() {
+        0 => None,
+        1 => Some(format!("rank {}", ranks[0])),
+        _ if runs.len() <= LISTED_RANGES => {
+            Some(format!("ranks {}", some_of(ranges, LISTED_RANGES)))
+        }
+        count => Some(format!(
+            "{count} ranks ({})",
+            some_of(ranges, LISTED_RANGES)
+        )),
+    }
+}
+
+/// `node12, mlx5_1`
+pub fn place(party: &Party) -> Option<String> {
+    let pid = match &party.members[..] {
+        [only] if party.device.is_none() && only.rank.is_some() => {
+            Some(format!("pid {}", only.pid))
+        }
+        _ => None,
+    };
+    let parts = [party.host.clone(), party.device.clone(), pid];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| parts.join(", "))
+}
+
+fn verb(party: &Party, one: &'static str, many: &'static str) -> &'static str {
+    if party.members.len() > 1 { many } else { one }
+}
+
+fn task(party: &Party) -> Option<String> {
+    let state = match party.task? {
+        TaskState::Blocked => "blocked in the kernel",
+        _ => "stopped",
+    };
+    Some(format!("{} {state}", verb(party, "is", "are")))
+}
+
+/// What is wrong with it, as a clause.
+pub fn trouble(party: &Party) -> Option<String> {
+    Some(match party.port {
+        Some(PortTrouble::AdapterFailed) => "whose adapter has failed".to_owned(),
+        Some(PortTrouble::Down) => "whose port is down".to_owned(),
+        Some(PortTrouble::SendsNothing) => "whose port sends nothing".to_owned(),
+        None => format!("which {}", task(party)?),
+    })
+}
+
+fn party(party: &Party) -> String {
+    match (members(party), place(party), &party.peer) {
+        (Some(members), Some(place), _) => format!("{members} ({place})"),
+        (Some(name), None, _) | (None, Some(name), _) => name,
+        (None, None, Some(peer)) => format!("{peer}, which no trace shows"),
+        (None, None, None) => "a peer that is not known".to_owned(),
+    }
+}
+
+pub fn wait(Wait { evidence, from, to }: &Wait) -> String {
+    if *evidence == WaitEvidence::Inferred {
+        let held = format!("{} {}", party(to), task(to).unwrap_or_default());
+        let Some(others) = members(from) else {
+            return held;
+        };
+        let (stand, wait) = (
+            verb(from, "stands", "stand"),
+            verb(from, "it waits", "they wait"),
+        );
+        return format!(
+            "{held}, and {others} {stand} still; that {wait} for {} is inferred",
+            verb(to, "it", "those")
+        );
+    }
+    let is_one_port = (&from.host, &from.device) == (&to.host, &to.device);
+    let near = trouble(from).filter(|_| !(is_one_port && from.port.is_some()));
+    format!(
+        "{}{} {} requests outstanding to {}{}",
+        party(from),
+        near.map(|clause| format!(", {clause},"))
+            .unwrap_or_default(),
+        verb(from, "has", "have"),
+        party(to),
+        trouble(to)
+            .map(|clause| format!(", {clause}"))
+            .unwrap_or_default()
+    )
+}
+
+/// Of a job in which no request is known to be stuck.
+fn standstill(holdup: &Holdup, still_ms: u64) -> String {
+    let (time, seen) = (names::millis(still_ms), counted(holdup.ranks_seen, "rank"));
+    let doubt = match (holdup.unconfirmed, holdup.queues_in_doubt) {
+        (0, 0) if holdup.is_whole() => {
+            return format!(
+                "no rank has sent anything for {time}, and every request is confirmed, so if it hangs, the hang is not the fabric's"
+            );
+        }
+        (0, 0) => {
+            let of = holdup.ranks.map(|ranks| format!(" of {ranks}"));
+            return format!(
+                "nothing was sent for {time} by the {seen}{} seen here, whose every request is confirmed; the traces of all its nodes would tell whether that clears the fabric",
+                of.unwrap_or_default()
+            );
+        }
+        (0, queues) => format!("{} failed or could not be judged", counted(queues, "queue")),
+        (requests, _) => format!("{} unconfirmed", counted(requests, "request")),
+    };
+    format!("this job made no progress for {time}, and the fabric cannot be cleared ({doubt})")
+}
+
+/// Its sentences, the one that says who holds it up first.
+pub fn holdup(holdup: &Holdup) -> Vec<String> {
+    let mut lines: Vec<_> = holdup.waits.iter().take(LISTED_WAITS).map(wait).collect();
+    if let more @ 1.. = holdup.waits.len().saturating_sub(LISTED_WAITS) {
+        lines.push(format!(
+            "and {}; --json lists them",
+            counted(more, "more wait")
+        ));
+    }
+    let is_inferred = |wait: &Wait| wait.evidence == WaitEvidence::Inferred;
+    let still_ms = holdup
+        .still_ms
+        .filter(|_| holdup.waits.iter().all(is_inferred));
+    lines.extend(still_ms.map(|still_ms| standstill(holdup, still_ms)));
+    let name = holdup
+        .id
+        .as_deref()
+        .map(|id| job_name(holdup.scheduler, id) + ": ");
+    let name = name.unwrap_or_default();
+    lines.iter().map(|line| format!("{name}{line}.")).collect()
+}
+
+pub fn holdups(holdups: &[Holdup]) -> Vec<String> {
+    let mut lines: Vec<_> = holdups.iter().take(LISTED_JOBS).flat_map(holdup).collect();
+    if let more @ 1.. = holdups.len().saturating_sub(LISTED_JOBS) {
+        lines.push(format!(
+            "And {}; --json lists them.",
+            counted(more, "more job")
+        ));
+    }
+    lines
+}
+
+pub fn of_node(summary: &Summary) -> Vec<String> {
+    holdups(&waits::of_node(summary))
+}
+
+pub(super) fn rank_stopped(finding: &Finding) -> Story {
+    let pid = finding.info().and_then(|info| info.pid).unwrap_or_default();
+    story(
+        [
+            said("A signal, a debugger or a frozen cgroup holds its process."),
+            said("Its adapter goes on acknowledging, so no ring shows who waits for it."),
+        ],
+        format!(
+            "(read-only): see State and TracerPid in /proc/{pid}/status, and whether the job was suspended."
+        ),
+    )
+}
+
+/// Of a stall that only the adapter's context of the QP shows.
+pub(super) fn unsignaled_stall(finding: &Finding) -> Option<String> {
+    let evidence = &finding.evidence;
+    let (context, ring) = evidence.qp_context.zip(evidence.ring)?;
+    let requests = counted(evidence.unsignaled_outstanding?, "request");
+    let told = match (ring.head as u16).wrapping_sub(context.hw_sq_counter) {
+        0 => format!(
+            "it retries {}",
+            counted(context.unacknowledged_packets(), "unacknowledged packet")
+        ),
+        blocks => format!(
+            "it stands {} short of the head",
+            counted(blocks, "ring block")
+        ),
+    };
+    Some(format!(
+        "Its last {requests} asked for no completion, so the adapter was asked twice: {told}."
+    ))
+}
