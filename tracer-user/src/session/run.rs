@@ -158,7 +158,12 @@ impl Run {
         if let Err(error) = target.read_log(&mut backlog, BACKLOG_MESSAGES) {
             warnings.push(format!("cannot read the kernel's log: {error}"));
         }
-        take_log(&*target, &mut sampler, backlog, options.recording.then_some(&mut records));
+        take_log(
+            &*target,
+            &mut sampler,
+            backlog,
+            options.recording.then_some(&mut records),
+        );
         records.extend(
             sampler
                 .past
@@ -272,7 +277,12 @@ impl Run {
         let mut messages = Vec::new();
         let _ = self.target.read_log(&mut messages, MESSAGES_PER_PASS);
         if !messages.is_empty() {
-            take_log(&*self.target, &mut self.sampler, messages, self.options.recording.then_some(records));
+            take_log(
+                &*self.target,
+                &mut self.sampler,
+                messages,
+                self.options.recording.then_some(records),
+            );
         }
         let lacks = self.target.blind_spots().into_iter();
         (coverage.blind_spots).extend(lacks.map(|reason| drivers::blind_spot(None, reason)));
@@ -368,7 +378,12 @@ impl Run {
 }
 
 /// The sampler learns from every message. A trace gets them too, after the lag of their clock.
-fn take_log(target: &dyn Target, sampler: &mut Sampler, messages: Vec<Record>, trace: Option<&mut Vec<Record>>) {
+fn take_log(
+    target: &dyn Target,
+    sampler: &mut Sampler,
+    messages: Vec<Record>,
+    trace: Option<&mut Vec<Record>>,
+) {
     let (t, lag_ns) = (target.now(), target.log_lag_ns());
     sampler.past.read(&messages, lag_ns);
     let clock = (lag_ns.abs() >= LEAST_LOG_LAG_NS).then_some(Record::LogClock { t, lag_ns });

@@ -70,7 +70,11 @@ fn step() -> impl Strategy<Value = Step> {
         Just(Step::CompletionsAreLeft),
         any::<bool>().prop_map(Step::ServerIsGone),
         (0..8u64, any::<bool>()).prop_map(|(id, is_empty)| Step::BuffersRunOut(id, is_empty)),
-        subsequence(Vec::from_iter(counters::COUNTERS.iter().map(|own| own.0)), 0..4).prop_map(Step::PortCounts),
+        subsequence(
+            Vec::from_iter(counters::COUNTERS.iter().map(|own| own.0)),
+            0..4
+        )
+        .prop_map(Step::PortCounts),
         (JOB, anything_of_a_process()).prop_map(|(id, sample)| Step::JobDoes(id, Box::new(sample))),
         (1..200u64).prop_map(Step::Passes),
         (1..40u64).prop_map(Step::LateBy),
