@@ -9,8 +9,7 @@ use super::arguments::{Probing, Sampling};
 use crate::detect::Scope;
 use crate::drivers::report;
 use crate::render::{check, json};
-use crate::session::Run;
-use crate::session::helper::Helpers;
+use crate::session::{Run, helper};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,9 +26,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Status> {
     super::check_node()?;
     let options = args.sampling.options(&args.probing, false);
+    let interval = options.settings.interval();
     let mut run = Run::live(options, None).map_err(super::live::start_error)?;
     let first = run.pass(false);
-    run.helpers.iter().for_each(Helpers::await_answers);
+    if let Some(helpers) = &run.helpers {
+        helpers.await_answers(helper::GRACE.min(interval));
+    }
     for warning in first.warnings.into_iter().chain(run.pass(true).warnings) {
         super::warn(&warning);
     }

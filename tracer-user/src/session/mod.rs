@@ -14,7 +14,6 @@ use std::thread;
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::oneshot;
 
-use self::helper::Helpers;
 use self::outputs::TraceWriter;
 pub use self::run::{Options, Run};
 use crate::detect::{Detector, Finding};
@@ -119,16 +118,23 @@ fn repeat(run: &mut Run, stopped: &Receiver<Option<i32>>, mut observe: impl FnMu
         });
         passed.t
     };
-    let command_status = loop {
+    let until_next = |began| interval.saturating_sub(clock::now().since(began));
+    let (mut began, command_status) = loop {
         let began = pass(run, false);
         // Even when passes are slow, the sampler leaves the CPU alone for a while.
-        let pause = interval.saturating_sub(clock::now().since(began));
-        match stopped.recv_timeout(pause.max(interval / 4)) {
+        match stopped.recv_timeout(until_next(began).max(interval / 4)) {
             Err(RecvTimeoutError::Timeout) => {}
-            stop => break stop.ok().flatten(),
+            stop => break (began, stop.ok().flatten()),
         }
     };
-    run.helpers.iter().for_each(Helpers::await_answers);
+    // Sampling goes on while the last answers come in, or the wait would be a gap.
+    let deadline = clock::now() + helper::GRACE;
+    while let Some(helpers) = &run.helpers
+        && !helpers.await_answers(until_next(began).min(deadline.since(clock::now())))
+        && clock::now() < deadline
+    {
+        began = pass(run, false);
+    }
     pass(run, true);
     run.end(command_status);
 }

@@ -7,7 +7,6 @@ mod decompress;
 mod identity;
 mod job;
 mod latency;
-#[allow(dead_code)]
 pub mod line;
 mod node;
 mod output_path;

@@ -187,13 +187,6 @@ pub struct Link {
     pub addresses: Vec<Peer>,
 }
 
-impl Link {
-    #[allow(dead_code)]
-    pub fn is_known_as(&self, name: &Peer) -> bool {
-        self.addresses.contains(name) || self.lid.is_some_and(|lid| *name == Peer::Lid(lid))
-    }
-}
-
 /// A device that was asked for, and that has not been there at any time of the run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AbsentDevice {

@@ -7,42 +7,34 @@ use serde::{Deserialize, Serialize};
 use super::{BootTime, Latency, QueueId, WcStatus};
 
 /// One look at a queue. It holds until the next sample of that queue replaces it, whole.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ring: Option<Ring>,
     /// Changes whenever the queue gets on, where a short ring's tail may lap between samples.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<u32>,
     /// A request leaves this ring once it is done, signaled or not, polled or not.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub frees_unsignaled: bool,
     /// Outstanding requests that asked for a completion.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub signaled: Option<u32>,
     /// A process's last requests, if no completion is owed for them and none shows them done.
     #[serde(skip_serializing_if = "is_zero")]
     pub unconfirmed: u32,
     /// Posted receives that have not completed; stated only for a QP in the error state.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub receives: Option<u32>,
     /// The state that the driver last set. The hardware may have left it since.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub qp_state: Option<QpState>,
     /// How often the ring was seen to start over.
     #[serde(skip_serializing_if = "is_zero")]
     pub resets: u32,
     /// The CQs, when they bear on this queue: it has stopped, or a completion for it lies unread.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub send_cq: Option<CqState>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub recv_cq: Option<CqState>,
     /// The process behind a user queue, stated with its CQs.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<ProcessState>,
     /// The first failed completion since the queue last worked; a flush only if no other was seen.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
     /// The watchdog's timeouts on this queue's netdev queue, since the interface was made.
     #[serde(skip_serializing_if = "is_zero")]
@@ -51,13 +43,10 @@ pub struct Sample {
     #[serde(serialize_with = "super::line::counts")]
     pub counts: Counts,
     /// With `--latency`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub latency: Option<Box<Latency>>,
     /// Of a user queue, as of its last move.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub send_cq_total: Option<Box<CqTotal>>,
     /// Why the queue's progress cannot be judged.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unobserved: Option<String>,
 }
 

@@ -1,5 +1,6 @@
 //! ConnectX-2 and ConnectX-3.
 
+mod cq;
 mod discovery;
 mod user;
 
@@ -7,21 +8,22 @@ use std::rc::Rc;
 
 use tracer_common::RingOffsets;
 
+use self::cq::{Cq, CqFields, EqFields, decode, is_written, meaningful};
 use self::user::{UserFields, UserQueues};
 use super::mellanox::{self, ManagementQps, umem};
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::Qp;
-use crate::rdma::ring_buffer::{BAD_GEOMETRY, Pages, RingBuffer};
+use crate::rdma::ring_buffer::{Pages, RingBuffer};
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing, Visibility,
+    CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, RingReading,
+    SendRing, Visibility,
 };
 use crate::target::layout::offsets;
 use crate::target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use crate::trace::codes::IbEvent;
-use crate::trace::{DeviceFault, EqState, Opcode, Request, Side};
+use crate::trace::{DeviceFault, Opcode, Request};
 
 const MODULE: &str = "mlx4_ib";
 
@@ -90,35 +92,6 @@ offsets! {
 }
 
 offsets! {
-    struct CqFields in "mlx4_ib" {
-        core_cq: "mlx4_ib_cq.mcq",
-        mask: "mlx4_ib_cq.ibcq.cqe",
-        buffer: "mlx4_ib_cq.buf.buf",
-        stride: "mlx4_ib_cq.buf.entry_size",
-        consumer_index: "mlx4_ib_cq.mcq.cons_index",
-        cqn: "mlx4_ib_cq.mcq.cqn",
-        arm_record: "mlx4_ib_cq.mcq.arm_db",
-        arm_sequence: "mlx4_ib_cq.mcq.arm_sn",
-    }
-}
-
-offsets! {
-    struct EqFields in "mlx4_core" {
-        /// A CQ points at this member of its EQ, and at no other part of it.
-        tasklet_of_cq: "mlx4_cq.tasklet_ctx.priv",
-        tasklet: "mlx4_eq.tasklet_ctx",
-        device: "mlx4_eq.dev",
-        eqn: "mlx4_eq.eqn",
-        irq: "mlx4_eq.irq",
-        consumer_index: "mlx4_eq.cons_index",
-        entries: "mlx4_eq.nent",
-        list: "mlx4_eq.page_list",
-        stride: "mlx4_dev.caps.eqe_size",
-        in_second_half: "mlx4_dev.caps.eqe_factor",
-    }
-}
-
-offsets! {
     struct HealthFields in "mlx4_ib" {
         core_device: "mlx4_ib_dev.dev",
         persistent: "mlx4_dev.persist",
@@ -127,20 +100,14 @@ offsets! {
 }
 
 const DEVICE_INTERNAL_ERROR: u64 = 1 << 1;
-/// The part of a completion or an event that has meaning, whatever room it takes.
-const ENTRY: usize = 32;
 /// Flips on each lap, in work requests, completions and events alike.
 const OWNER: u8 = 0x80;
-const IS_SEND: u8 = 0x40;
 const OPCODE: u8 = 0x1f;
 const REGISTER: u8 = 0x19;
 const INVALIDATE: u8 = 0x1b;
 /// These two share a byte of a work request.
 const FENCE: u8 = 0x40;
 const SEGMENTS: u8 = 0x3f;
-const RESIZE: u8 = 0x16;
-const ERROR: u8 = 0x1e;
-const ARM_SOLICITED: u32 = 1;
 const NO_USER_LAYOUT: &str =
     "the layout of mlx4_ib's user queues is not known; run \"qptrace layout --help\"";
 
@@ -343,110 +310,5 @@ impl KernelRing {
             memory.fields(qp, [f.entries, f.offset, f.log_stride])?;
         let pages = self.fields.pages(memory, qp + f.buffer)?;
         RingBuffer::masked(pages, offset, entries.wrapping_sub(1), log_stride)
-    }
-}
-
-struct Cq {
-    fields: Rc<Fields>,
-    own: CqFields,
-    address: KernelAddress,
-    management: ManagementQps,
-}
-
-/// A completion lies in the second half of 64 bytes, and at the start of any other size.
-fn meaningful(entry: &[u8]) -> &[u8] {
-    &entry[if entry.len() == 64 { ENTRY } else { 0 }..]
-}
-
-fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
-    (entry[ENTRY - 1] & OWNER != 0) == ring.is_odd_lap(index)
-}
-
-fn decode(entry: &[u8], management: ManagementQps) -> Option<Completion> {
-    let entry = meaningful(entry);
-    let last = entry[ENTRY - 1];
-    (last & OPCODE != RESIZE).then(|| Completion {
-        qpn: Some(management.qpn(mellanox::number(entry, 0))),
-        side: Side::send_if(last & IS_SEND != 0),
-        side_is_a_guess: false,
-        error: (last & OPCODE == ERROR).then(|| mellanox::failure(entry[27], entry[26])),
-    })
-}
-
-fn entries(pages: Pages, count: u64, stride: u64) -> ReadResult<RingBuffer> {
-    if !matches!(stride, 32 | 64 | 128 | 256) {
-        return Err(BAD_GEOMETRY);
-    }
-    RingBuffer::masked(pages, 0, count.wrapping_sub(1), stride.ilog2().into())
-}
-
-impl Cq {
-    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
-        let [mask, stride] = memory.fields(self.address, [self.own.mask, self.own.stride])?;
-        let pages = self.fields.pages(memory, self.address + self.own.buffer)?;
-        entries(pages, mask.wrapping_add(1), stride)
-    }
-
-    fn event_queue(&self, memory: &dyn KernelMemory, cqn: u32) -> Option<EqState> {
-        let f = self.fields.eq?;
-        let core = self.address + self.own.core_cq;
-        let eq = memory.pointer(core + f.tasklet_of_cq).ok()? - f.tasklet;
-        let members = [f.device, f.eqn, f.irq, f.consumer_index, f.entries, f.list];
-        let [device, eqn, irq, index, count, list] = memory.fields(eq, members).ok()?;
-        let [stride, in_second_half] = memory
-            .fields(KernelAddress(device), [f.stride, f.in_second_half])
-            .ok()?;
-        let pages = Pages::Listed(KernelAddress(list), self.fields.buffers.page);
-        let ring = entries(pages, count, stride).ok()?;
-        let skip = ENTRY * usize::from(in_second_half != 0 && stride > 32);
-        mellanox::eq_state(
-            memory,
-            &ring,
-            [eqn, irq, index],
-            (cqn, 4),
-            |index, entry| Some(&entry[skip..]).filter(|event| is_written(&ring, index, event)),
-        )
-    }
-}
-
-impl CompletionQueue for Cq {
-    fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
-        Ok(memory.field(self.address, self.own.consumer_index)? as u32)
-    }
-
-    fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
-        let ring = self.entries(memory)?;
-        let written = |index, entry: &[u8]| is_written(&ring, index, meaningful(entry));
-        ring.decode_written(memory, first, written, |entry| {
-            decode(entry, self.management)
-        })
-    }
-
-    fn taken(
-        &self,
-        memory: &dyn KernelMemory,
-        end: u32,
-        count: u32,
-    ) -> ReadResult<Vec<Completion>> {
-        let ring = self.entries(memory)?;
-        ring.decode_before(memory, end, count, |index, entry| {
-            decode(entry, self.management).filter(|_| is_written(&ring, index, meaningful(entry)))
-        })
-    }
-
-    fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification> {
-        let f = &self.own;
-        let [cqn, record, sequence] =
-            memory.fields(self.address, [f.cqn, f.arm_record, f.arm_sequence])?;
-        let record = memory.be32(KernelAddress(record))?;
-        let command = record >> 24 & 3;
-        // Arming copies the sequence number into the record, and handling an event advances it.
-        let armed = command != 0 && u64::from(record >> 28 & 3) == sequence & 3;
-        Ok(Notification {
-            cqn: Some(cqn as u32),
-            armed: Some(armed),
-            polled_directly: armed && command == ARM_SOLICITED,
-            eq: self.event_queue(memory, cqn as u32),
-        })
     }
 }

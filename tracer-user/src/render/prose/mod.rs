@@ -8,7 +8,6 @@ mod queue;
 mod waits;
 
 pub use self::adapter::port;
-#[allow(unused_imports)]
 pub use self::consumer::serves;
 use super::names::{self, counted};
 use crate::detect::{Decision, Finding, Outcome, Scope, Summary, Verdict};
@@ -24,7 +23,6 @@ const A_TRACE: &str = "a trace (-o)";
 
 impl Prose {
     /// For the reader of a report, who has the evidence in hand.
-    #[allow(dead_code)]
     pub fn next_in_report(&self) -> String {
         self.next.replace(A_TRACE, "this report")
     }

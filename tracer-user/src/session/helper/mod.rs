@@ -21,7 +21,7 @@ pub const COMMAND: &str = "ask-adapter";
 /// A sick adapter is asked about a port no more often than this, however many queues stop.
 const BETWEEN_QUESTIONS: Duration = Duration::from_secs(5);
 /// How long the end of a run waits for answers.
-const GRACE: Duration = Duration::from_millis(250);
+pub const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
@@ -65,17 +65,18 @@ impl Helpers {
         self.answers.1.try_iter()
     }
 
-    /// Gives the questions that are out a moment to be answered.
-    pub fn await_answers(&self) {
-        let deadline = Instant::now() + GRACE;
-        let is_out = || {
+    /// Waits for the questions that are out, for at most this long. Tells whether all are answered.
+    pub fn await_answers(&self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        let is_done = || {
             self.questions
                 .values()
-                .any(|(_, helper)| !helper.is_finished())
+                .all(|(_, helper)| helper.is_finished())
         };
-        while is_out() && Instant::now() < deadline {
-            thread::sleep(GRACE / 25);
+        while !is_done() && Instant::now() < deadline {
+            thread::sleep(patience.min(GRACE / 25));
         }
+        is_done()
     }
 }
 

@@ -1,54 +1,31 @@
 //! One pass after another over a target: sample, detect, record. Every command that reads a target
 //! goes through [`Run::pass`], and so does the benchmark.
 
+mod start;
+
 use std::time::Duration;
 
-use super::StartError;
+pub use self::start::{Options, wanted};
 use super::helper::{Answer, Helpers};
 use super::outputs::{Companions, TraceWriter};
 use super::qp_helper::QpHelpers;
-use crate::consumers::{self, Consumers};
+use crate::consumers::Consumers;
 use crate::detect::{Detector, Finding};
-use crate::drivers::{self, Readers, Sources};
-use crate::probes::{Attach, Probes};
-use crate::rdma::{block, ib_core};
+use crate::drivers::{self, Readers};
+use crate::probes::Probes;
+use crate::rdma::ib_core;
 use crate::sampler::closer::Closer;
-use crate::sampler::{Pass, Sampler, Selection, adapters};
-use crate::target::live::{LiveTarget, clock};
-use crate::target::{Target, Wanted};
-use crate::trace::{
-    BootTime, Coverage, Destination, Event, FORMAT, Header, Record, Settings, millis,
-};
+use crate::sampler::{Pass, Sampler};
+use crate::target::Target;
+use crate::target::live::clock;
+use crate::trace::{BootTime, Coverage, Event, Record, millis};
 
 /// Hit counts change all the time, and are not worth a record on every pass.
 const COVERAGE_PERIOD: Duration = Duration::from_secs(5);
 const MESSAGES_PER_PASS: usize = 2_000;
-const BACKLOG_MESSAGES: usize = 100_000;
 /// A smaller change of the wall clock's offset is an error of reading it.
 const LEAST_CLOCK_STEP: Duration = Duration::from_millis(5);
 const LEAST_LOG_LAG_NS: i64 = 1_000_000;
-
-/// What a target must be opened for.
-pub fn wanted() -> Wanted {
-    let mut wanted = drivers::wanted();
-    wanted
-        .symbols
-        .extend(consumers::SYMBOLS.into_iter().chain([block::HOTPLUG_STEPS]));
-    wanted.modules.extend(consumers::modules());
-    wanted
-}
-
-#[derive(Clone)]
-pub struct Options {
-    pub settings: Settings,
-    pub selection: Selection,
-    pub layouts: Sources,
-    pub attach: Attach,
-    pub exact_errors: bool,
-    pub latency: bool,
-    /// A trace is being saved, so the kernel's log is wanted.
-    pub recording: bool,
-}
 
 /// What a pass found.
 pub struct Passed {
@@ -86,112 +63,6 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
-        let target = LiveTarget::open(wanted()).map_err(StartError::Blind)?;
-        let mut run = Self::saved(Box::new(target), options, destination.clone())?;
-        run.companions = Companions::start(run.detector.header(), destination);
-        run.helpers = Some(Helpers::new());
-        Ok(run)
-    }
-
-    /// With a trace, if there is a destination for one.
-    pub fn saved(
-        target: Box<dyn Target>,
-        options: Options,
-        destination: Option<Destination>,
-    ) -> Result<Self, StartError> {
-        let mut run = Self::start(target, options).map_err(StartError::Blind)?;
-        let header = run.detector.header();
-        let trace = destination.map(|destination| TraceWriter::start(destination, header.clone()));
-        run.trace = trace.transpose().map_err(StartError::Output)?;
-        Ok(run)
-    }
-
-    pub fn start(target: Box<dyn Target>, mut options: Options) -> anyhow::Result<Self> {
-        let (started, mut warnings) = (target.now(), Vec::new());
-        let readers = Readers::open(&*target, &options.layouts, None)?;
-        let attach = || {
-            let probes = Probes::new(
-                options.attach,
-                options.exact_errors,
-                options.latency,
-                &readers,
-                target.memory(),
-            );
-            let warn = |error| warnings.push(format!("{error:#}; the rings are still sampled"));
-            probes.map_err(warn).ok()
-        };
-        let probes = (options.attach != Attach::None).then(attach).flatten();
-        if options.latency && options.attach == Attach::None {
-            warnings.push("--latency needs probes; with --attach none no request is timed".into());
-        }
-        let pass = Pass::begin(&*target, &readers);
-        options.selection.resolve_names(&pass);
-        let devices = pass
-            .devices()
-            .iter()
-            .filter(|device| options.selection.has_device(&device.name));
-        let (host, words) = (target.host(), std::env::args_os());
-        let header = Header {
-            format: FORMAT,
-            tool_version: env!("CARGO_PKG_VERSION").to_owned(),
-            command_line: words.map(|word| word.display().to_string()).collect(),
-            host: host.name,
-            kernel: host.kernel,
-            taint: host.taint,
-            started,
-            wall_offset_ns: target.wall_offset_ns(),
-            settings: options.settings,
-            modules: readers.layouts.modules.clone(),
-            adapters: devices
-                .map(|device| adapters::describe(&pass, device))
-                .collect(),
-            hooks: probes.as_ref().map(Probes::hooks).unwrap_or_default(),
-            ..Header::default()
-        };
-        // What was so before we came.
-        let (mut sampler, mut records) = (
-            Sampler::new(options.selection.clone(), options.settings),
-            Vec::new(),
-        );
-        let mut backlog = Vec::new();
-        if let Err(error) = target.read_log(&mut backlog, BACKLOG_MESSAGES) {
-            warnings.push(format!("cannot read the kernel's log: {error}"));
-        }
-        take_log(
-            &*target,
-            &mut sampler,
-            backlog,
-            options.recording.then_some(&mut records),
-        );
-        records.extend(
-            sampler
-                .past
-                .unbound_cards(&target.pci_functions(), &options.selection),
-        );
-        let (vmlinux, Sources { file, no_btf }) =
-            (readers.layouts.vmlinux.clone(), options.layouts.clone());
-        Ok(Self {
-            consumers: Consumers::new(vmlinux, &readers.symbols, file, no_btf),
-            closer: Closer::default(),
-            wall_offset_ns: header.wall_offset_ns,
-            detector: Detector::new(header),
-            sampler,
-            trace: None,
-            helpers: None,
-            companions: Companions::default(),
-            qp_helpers: QpHelpers::default(),
-            coverage: Default::default(),
-            readers,
-            options,
-            target,
-            probes,
-            records,
-            detected: 0,
-            warnings,
-        })
-    }
-
     /// Looks at everything once.
     pub fn pass(&mut self, is_last: bool) -> Passed {
         let dropped = self.trace.as_mut().and_then(TraceWriter::wants_frame);
