@@ -166,9 +166,9 @@ impl Detector {
                 continue;
             }
             let own = || process.queues.iter().filter_map(|id| queues.get(id));
-            let is_unpolled = |queue: &Queue| {
-                let stall = queue.stall.and_then(|id| findings.get(id));
-                stall.is_some_and(|stall| stall.verdict == Verdict::NotPolled)
+            let is_unpolled = |Queue { sample, .. }: &Queue| {
+                let mut cqs = sample.send_cq.iter().chain(&sample.recv_cq);
+                cqs.any(|cq| cq.waiting_for_queue > 0) && sample.qp_state != Some(QpState::Err)
             };
             // Only ranks hold others up, and `not-polled` says the same of one.
             if process.stop.is_none()
