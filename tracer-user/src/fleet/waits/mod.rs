@@ -12,8 +12,9 @@ use serde::Serialize;
 
 use self::ends::{Ends, Place};
 pub use self::ranks::{PortTrouble, Ranks};
+use super::gap;
 use crate::detect::{ProcessSummary, Summary};
-use crate::trace::{Peer, Scheduler, TaskState};
+use crate::trace::{Peer, Scheduler, TaskState, millis};
 
 /// A job that waits, or that stands still.
 #[derive(Debug, Serialize)]
@@ -25,6 +26,8 @@ pub struct Holdup {
     pub ranks: Option<u32>,
     pub ranks_seen: usize,
     pub nodes: usize,
+    /// From the end of the first of their traces to the end of the last.
+    pub spread_ms: u64,
     /// For how long no rank has moved.
     pub still_ms: Option<u64>,
     pub unconfirmed: u64,
@@ -199,6 +202,7 @@ impl<'a> Nodes<'a> {
         });
         let processes = || places.iter().map(|place| self.process(*place));
         let jobs = || processes().filter_map(|process| process.job.as_deref());
+        let ends = || (gathered.processes.iter()).map(|(node, _)| self.0[*node as usize].ended);
         let ranks_seen = BTreeSet::from_iter(jobs().filter_map(|job| job.rank)).len();
         let still_ms = processes().map(|process| process.still_ms).min().flatten();
         (!waits.is_empty() || still_ms.is_some()).then(|| Holdup {
@@ -207,6 +211,10 @@ impl<'a> Nodes<'a> {
             ranks: jobs().filter_map(|job| job.ranks).max(),
             ranks_seen,
             nodes: BTreeSet::from_iter(gathered.processes.iter().map(|(node, _)| node)).len(),
+            spread_ms: ends()
+                .min()
+                .zip(ends().max())
+                .map_or(0, |(first, last)| millis(gap(first, last))),
             still_ms,
             unconfirmed: processes().map(|process| process.unconfirmed).sum(),
             queues_in_doubt: processes().map(|process| process.queues_in_doubt).sum(),

@@ -1,12 +1,15 @@
 //! What the join keeps of one node: its processes, their connections' ends, and those that wait.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::detect::{Finding, Outcome, ProcessSummary, Summary, Verdict};
-use crate::trace::{Link, Peer, Qpn, QueueInfo, TaskState, WcStatus};
+use crate::trace::{BootTime, Link, Peer, Qpn, QueueInfo, TaskState, WcStatus};
+
+const RECENT: Duration = Duration::from_secs(600);
 
 /// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -44,15 +47,20 @@ pub struct Ranks {
     pub(super) waits: Vec<(End, Option<Peer>)>,
 }
 
-/// A job that was killed in its hang has waited all the same.
-fn is_wait(finding: &Finding) -> bool {
+/// A job that was killed in its hang has waited all the same, unless that was long before the end.
+fn is_wait(finding: &Finding, now: BootTime) -> bool {
     let error = finding.evidence.error.as_ref();
     let is_unanswered = matches!(
         finding.verdict,
         Verdict::NoCompletions | Verdict::NoProgress | Verdict::PeerNotReady
     ) || error
         .is_some_and(|error| error.status == WcStatus::RETRIES_EXCEEDED.0);
-    is_unanswered && finding.outcome != Outcome::Recovered
+    is_unanswered && is_current(finding, now)
+}
+
+fn is_current(finding: &Finding, now: BootTime) -> bool {
+    finding.outcome != Outcome::Recovered
+        && finding.ended.is_none_or(|end| now.since(end) <= RECENT)
 }
 
 fn trouble_of(finding: &Finding) -> Option<PortTrouble> {
@@ -62,7 +70,6 @@ fn trouble_of(finding: &Finding) -> Option<PortTrouble> {
         if first.counts_data() && first.port_xmit_data == last.port_xmit_data);
     let sends = evidence.link.as_ref().is_some_and(|link| link.sends);
     match finding.verdict {
-        _ if finding.outcome == Outcome::Recovered => None,
         Verdict::DeviceFatal => Some(PortTrouble::AdapterFailed),
         Verdict::PortDown => Some(PortTrouble::Down),
         Verdict::DeviceStalled => Some(PortTrouble::SendsNothing),
@@ -88,7 +95,8 @@ impl<'a> Builder<'a> {
             };
             let findings = self.summary.findings.iter().filter(is_of_port);
             let is_down = link.is_some_and(|link| link.state != "ACTIVE");
-            let troubles = findings.filter_map(|finding| trouble_of(finding));
+            let current = findings.filter(|finding| is_current(finding, self.summary.now));
+            let troubles = current.filter_map(|finding| trouble_of(finding));
             let names = link.into_iter().flat_map(|link| {
                 link.addresses
                     .iter()
@@ -145,7 +153,10 @@ impl Ranks {
         for link in summary.links.iter().map(|port| port.link) {
             builder.port(&link.device, link.port, Some(link));
         }
-        let waits = summary.findings.iter().filter(|finding| is_wait(finding));
+        let waits = summary
+            .findings
+            .iter()
+            .filter(|finding| is_wait(finding, summary.now));
         let mut waits: BTreeMap<_, _> = waits
             .filter_map(|own| own.queue().zip(own.info()))
             .collect();

@@ -10,6 +10,7 @@ const LISTED_RANGES: usize = 8;
 const LISTED_PROCESSES: usize = 3;
 const LISTED_WAITS: usize = 5;
 const LISTED_JOBS: usize = 5;
+const ONE_MOMENT_MS: u64 = 60_000;
 
 pub fn job_name(scheduler: Option<Scheduler>, id: &str) -> String {
     let scheduler = match scheduler {
@@ -170,6 +171,12 @@ pub fn holdup(holdup: &Holdup) -> Vec<String> {
         .still_ms
         .filter(|_| holdup.waits.iter().all(is_inferred));
     lines.extend(still_ms.map(|still_ms| standstill(holdup, still_ms)));
+    if holdup.spread_ms > ONE_MOMENT_MS {
+        lines.push(format!(
+            "its traces end up to {} apart, so they may not show one moment",
+            names::millis(holdup.spread_ms)
+        ));
+    }
     let name = holdup
         .id
         .as_deref()
