@@ -33,10 +33,19 @@ fn growth<'a>(from: &PortReading, to: &'a PortReading) -> impl Iterator<Item = (
     to.counters.iter().filter_map(grown)
 }
 
-impl MovedCounters {
-    pub fn show(&self, sign: Sign) -> bool {
-        self.grew.keys().any(|name| sign_of(name) == Some(sign))
-    }
+/// By how much the counters of one sign have grown.
+fn count(sign: Sign, from: &PortReading, to: &PortReading) -> u64 {
+    let own = growth(from, to).filter(|(name, _)| sign_of(name) == Some(sign));
+    own.fold(0, |sum, (_, count)| sum.saturating_add(count))
+}
+
+fn shows(sign: Sign, from: &PortReading, to: &PortReading) -> bool {
+    // Soft-RoCE's timer runs on while it sits out an RNR NAK, and a reading may fall between the two.
+    let explained = match (sign, count(Sign::PeerNotReady, from, to)) {
+        (Sign::Timeout, naks @ 1..) => naks.saturating_add(1),
+        _ => 0,
+    };
+    count(sign, from, to) > explained
 }
 
 impl Counters {
@@ -99,7 +108,7 @@ impl Counters {
         let last = self.readings.back()?;
         let mut earlier = self.readings.iter().rev().take_while(|own| own.t >= since);
         let before = earlier.find(|own| last.t.since(own.t) >= RNR_ROUND)?;
-        Some(growth(before, last).any(|(name, _)| sign_of(name) == Some(sign)))
+        Some(shows(sign, before, last))
     }
 
     /// Those that have grown between the readings since then.
@@ -115,11 +124,12 @@ impl Counters {
         let mut names = last.counters.keys();
         let counts_retries = names.any(|name| sign_of(name) == Some(Sign::Timeout));
         let is_silent = counts_retries && self.flat_for() >= Some(rc_stall_after);
+        let show = |sign| shows(sign, first, last);
         moved.point_to = match () {
-            () if moved.show(Sign::BadLink) => Some(Party::Link),
-            () if moved.show(Sign::Loss) || moved.show(Sign::Congestion) => Some(Party::Path),
-            () if moved.show(Sign::Timeout) => Some(Party::PeerOrPath),
-            () if moved.show(Sign::PeerNotReady) => Some(Party::Peer),
+            () if show(Sign::BadLink) => Some(Party::Link),
+            () if show(Sign::Loss) || show(Sign::Congestion) => Some(Party::Path),
+            () if show(Sign::Timeout) => Some(Party::PeerOrPath),
+            () if show(Sign::PeerNotReady) => Some(Party::Peer),
             () if is_silent && !self.show_no_credits(since) => Some(Party::Adapter),
             () => None,
         };

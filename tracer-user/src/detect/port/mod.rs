@@ -143,7 +143,7 @@ impl Port {
         self.counters.moved(since, settings.rc_stall_after())
     }
 
-    /// Whether peers go on answering with RNR NAKs, while no request goes unanswered.
+    /// Whether peers go on answering with RNR NAKs, and those explain every timeout.
     pub fn hears_only_refusals(&self, since: BootTime) -> bool {
         let shows = |sign| self.counters.still_show(sign, since) == Some(true);
         shows(Sign::PeerNotReady) && !shows(Sign::Timeout) && !self.is_down()

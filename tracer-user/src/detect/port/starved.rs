@@ -58,7 +58,12 @@ impl Port {
                 lqpns: lqpns.take(NAMED_QUEUES).collect(),
                 shared_queue: is_shared,
             });
-            finding.evidence.counters = self.counters.moved(since.t, at.settings.rc_stall_after());
+            let moved = self.counters.moved(since.t, at.settings.rc_stall_after());
+            // They point to where our own sends are held.
+            finding.evidence.counters = moved.map(|moved| MovedCounters {
+                point_to: None,
+                ..moved
+            });
         });
         findings.age(Some(id), t);
     }

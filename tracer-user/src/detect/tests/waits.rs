@@ -10,12 +10,11 @@ impl Run {
 
     pub(super) fn read_port_that_has_sent(&mut self, sent: u64, growing: &[&str]) {
         for _ in 0..2 {
-            let count = |name| {
-                if growing.contains(name) {
-                    self.t.0 / 1_000_000
-                } else {
-                    7
-                }
+            // A timeout is shorter than the pause after an RNR NAK.
+            let count = |name: &&str| match growing.contains(name) {
+                true if name.contains("timeout") => self.t.0 / 67_000_000,
+                true => self.t.0 / 655_000_000,
+                false => 7,
             };
             let counters = counters::COUNTERS
                 .iter()
@@ -62,6 +61,12 @@ fn a_send_that_meets_only_rnr_naks_is_the_peers() {
     let grew = &run.only().evidence.counters.as_ref().unwrap().grew;
     assert_eq!(Vec::from_iter(grew.keys()), ["rnr_nak_retry_err"]);
     assert_eq!(run.detector.summary().decision(), Decision::Keep);
+}
+
+#[test]
+fn a_timeout_for_each_rnr_nak_is_part_of_the_refusal() {
+    let run = stalled_while(Opcode::Send, &["rcvd_rnr_err", "completer_retry_err"]);
+    assert_eq!(run.only().verdict, Verdict::PeerNotReady);
 }
 
 #[test]

@@ -177,7 +177,7 @@ pub fn prose(finding: &Finding) -> Prose {
     evidence.extend(queue::failed_posts(&finding.evidence));
     evidence.extend(finding.evidence.earlier_timeouts.map(|count| {
         format!(
-            "The watchdog had timed out on it {} before we came.",
+            "The watchdog had already timed out on it {}.",
             counted(count, "time")
         )
     }));

@@ -23,13 +23,15 @@ pub fn request(evidence: &Evidence) -> Option<String> {
         request
             .length
             .map(|length| format!("of {}", counted(length, "byte"))),
-        request
-            .completion_function
-            .as_ref()
-            .map(|name| format!("for {name}")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
-    Some(format!("Its oldest request is {}.", parts.join(" ")))
+    let function = request.completion_function.as_ref();
+    let function = function.map(|name| format!(", to be completed by {name}()"));
+    Some(format!(
+        "Its oldest request is {}{}.",
+        parts.join(" "),
+        function.unwrap_or_default()
+    ))
 }
 
 pub fn counters(evidence: &Evidence) -> Option<String> {
@@ -98,9 +100,8 @@ pub fn dated_by(evidence: &Evidence) -> Option<String> {
 }
 
 pub fn peer_not_ready(finding: &Finding) -> Story {
-    let cause = said(
-        "The port keeps getting RNR NAKs and no timeouts: a peer is reached, and has no buffer posted.",
-    );
+    let cause =
+        said("The port keeps getting RNR NAKs: a peer is reached, and has no buffer posted.");
     let next = format!(
         "(read-only): run \"qptrace scan\" on {}, which names the QP that has none.",
         peer(finding)
