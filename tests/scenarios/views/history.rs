@@ -17,10 +17,11 @@ fn night(kernel: Kernel) -> Run {
 
         date -s 2027-01-15T03:10Z >/dev/null
         start_nvme
+        disk=$(qptrace scan --json --stall-after 100ms | jq -r '[.queues[] | select(.serves.queue > 0).lqpn] | join(",")')
         start_service
         for _ in {1..25}; do broadcast 10; nap 1; done
         card port_up 0; nap 3; card port_up 1; await_link ib0; nap 14
-        card stall_qpn "$(rdma -j res show qp | jq -r '[.[] | select(.comm == "nvme_rdma").lqpn] | join(",")')"
+        card stall_qpn "$disk"
         nvme_io 1 & nap 7; mend_card; wait $!
         for _ in 1 2 3; do
             nap 3; card stall_qpn 65; broadcast 3; nap 4; mend_card

@@ -77,12 +77,13 @@ scenarios! {
         let row = first_row(&run, "stalled");
         assert_says(&row, &[&format!("lqpn {} qpload stalled ", run.load_qpn(1)), " 20% ", "▇"]);
         assert!(first_row(&run, "sorted").contains("stalled"));
-        assert_says(&run.text("stalled.screen"), &["1 stalled", "no completions for", "mlx5_0/1 ACTIVE, 100 Gb/s (4X", "? help  q quit"]);
+        assert_says(&run.text("stalled.screen"), &["1 stalled", "no completions for", "mlx5_0/1 ACTIVE, 200 Gb/s (4X HDR)", "? help  q quit"]);
     }
 
     fn enter_shows_the_evidence_and_the_history(kernel) {
         let run = driven(kernel);
-        assert_says(&run.text("evidence.screen"), &["Verdict: no-completions", "17 of 85 slots", "ring fill", "Flight recorder"]);
+        assert_says(&run.text("evidence.screen"), &["Verdict: no-completions", "17 of 85 slots", "ring fill"]);
+        assert_says(&run.text("recorder.screen"), &["post"]);
     }
 
     fn a_filter_hides_the_other_queues(kernel) {

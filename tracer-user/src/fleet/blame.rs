@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::net::Ipv6Addr;
 
 use super::{Fleet, Node};
 use crate::detect::Finding;
@@ -28,10 +29,18 @@ impl Fleet {
             .is_some_and(|lead| span.contains(&lead.since))
     }
 
-    /// `None` too if two hosts claim it, as they may on two subnets. A LID is given anew when the
+    /// `None` too if two hosts claim it, as they may on two subnets, unless it is made of the GUID of
+    /// one. A LID is given anew when the
     /// subnet manager restarts, so only a run of that time can claim one.
     pub fn host_of(&self, peer: &str) -> Option<&str> {
         let claims = || self.nodes.iter().filter(|node| node.names.contains(peer));
+        let guid = peer
+            .parse()
+            .ok()
+            .map(|gid: Ipv6Addr| format!("{:#018x}", gid.to_bits() as u64));
+        let is_owner = |node: &&Node| guid.as_ref().is_some_and(|guid| node.guids.contains(guid));
+        let has_owner = claims().any(|node| is_owner(&node));
+        let claims = || claims().filter(|node| !has_owner || is_owner(node));
         let is_current =
             |node: &&Node| self.has_start(node) || self.episodes(node).next().is_some();
         let mut hosts: BTreeSet<_> = claims()

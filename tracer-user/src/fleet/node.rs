@@ -21,6 +21,8 @@ pub struct Node {
     pub host: String,
     /// What a peer's queue may call it: its addresses, GIDs and LIDs.
     pub names: BTreeSet<String>,
+    /// Its ports' own, which no other port has.
+    pub guids: BTreeSet<String>,
     /// Its first pass, and its last.
     pub started: Timestamp,
     pub ended: Timestamp,
@@ -69,6 +71,11 @@ impl Node {
         });
         Self {
             index,
+            guids: summary
+                .links
+                .iter()
+                .filter_map(|port| port.link.guid.clone())
+                .collect(),
             names: names.map(|name| name.to_string()).collect(),
             host: header.host.clone(),
             started: header.wall_time(detector.first_pass()),
