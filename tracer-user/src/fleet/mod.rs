@@ -24,6 +24,8 @@ pub struct Fleet {
     pub unreadable: Vec<Unreadable>,
     /// The gravest leads, and of equals the latest.
     pub incidents: Vec<Incident>,
+    /// The jobs that wait or stand still, with their ranks joined across the nodes.
+    pub jobs: Vec<waits::Holdup>,
 }
 
 /// A file that should have been a node's trace.
@@ -97,11 +99,21 @@ fn incidents(nodes: &[Node]) -> Vec<Incident> {
 }
 
 impl Fleet {
-    pub fn new(mut nodes: Vec<Node>, unreadable: Vec<Unreadable>) -> Self {
+    pub fn new(nodes: Vec<Node>, unreadable: Vec<Unreadable>) -> Self {
+        Self {
+            jobs: waits::join(nodes.iter().map(|node| &*node.ranks)),
+            unreadable,
+            ..Self::in_order(nodes)
+        }
+    }
+
+    /// Enough of one for [`Self::reading_order`].
+    pub fn in_order(mut nodes: Vec<Node>) -> Self {
         let mut fleet = Self {
             incidents: incidents(&nodes),
             nodes: Vec::new(),
-            unreadable,
+            unreadable: Vec::new(),
+            jobs: Vec::new(),
         };
         nodes.sort_by_cached_key(|node| {
             let onset = fleet.episodes(node).next().map(|episode| episode.since);

@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::waits::Ranks;
 use crate::detect::{Detector, Finding, Scope, Severity, Unobserved};
 use crate::trace::{Header, Peer};
 
@@ -34,6 +36,7 @@ pub struct Node {
     pub findings: u64,
     /// In order of time.
     pub episodes: Vec<Episode>,
+    pub ranks: Arc<Ranks>,
 }
 
 /// One node's part in an incident.
@@ -85,6 +88,7 @@ impl Node {
             unobserved: (summary.unobserved.first().cloned()).filter(|_| !summary.is_complete()),
             findings: summary.finding_count(),
             episodes,
+            ranks: Arc::new(Ranks::of(&summary)),
         }
     }
 }

@@ -138,7 +138,29 @@ fn blame(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
     })
 }
 
+/// Whom a job waits on, unless a node that has no part in that is at fault.
+fn held_up_job(fleet: &Fleet) -> Option<String> {
+    let wait = fleet
+        .jobs
+        .first()
+        .filter(|job| job.id.is_some())?
+        .waits
+        .first()?;
+    let has_part = |host: &String| {
+        let mut members = wait.from.members.iter().chain(&wait.to.members);
+        wait.to.host.as_ref() == Some(host) || members.any(|member| member.host == *host)
+    };
+    let explains_fault =
+        (fleet.culprits().first()).is_none_or(|culprit| has_part(&culprit.node.host));
+    let line = prose::job::holdups(&fleet.jobs).into_iter().next()?;
+    explains_fault.then(|| line.trim_end_matches('.').to_owned())
+}
+
 pub fn headline(fleet: &Fleet) -> String {
+    held_up_job(fleet).unwrap_or_else(|| of_nodes(fleet))
+}
+
+fn of_nodes(fleet: &Fleet) -> String {
     (blame(fleet, &fleet.culprits()))
         .or_else(|| outweighing(fleet).map(|lead| gravest(fleet, lead)))
         .unwrap_or_else(|| order(fleet))
@@ -147,7 +169,8 @@ pub fn headline(fleet: &Fleet) -> String {
 /// What follows the headline: the faults, how sure the order is, what the queues share, and other
 /// incidents.
 pub fn reasons(fleet: &Fleet) -> Vec<String> {
-    let (culprits, mut lines) = (fleet.culprits(), Vec::new());
+    let (culprits, mut lines) = (fleet.culprits(), prose::job::holdups(&fleet.jobs));
+    lines.push(format!("{}.", of_nodes(fleet)));
     if let Some((first, others)) = culprits.split_first() {
         lines.push(format!(
             "{}: {}.",
@@ -161,8 +184,8 @@ pub fn reasons(fleet: &Fleet) -> Vec<String> {
         );
     }
     lines.push(format!("{}.", order(fleet)));
-    let headline = format!("{}.", headline(fleet));
-    lines.retain(|line| *line != headline);
+    let mut said = BTreeSet::from([format!("{}.", headline(fleet))]);
+    lines.retain(|line| said.insert(line.clone()));
     let mut stopped = fleet.stopped();
     if let Some((first, onset)) = stopped.next()
         && let Some((node, next)) = stopped.find(|(node, _)| node.host != first.host)
@@ -397,6 +420,7 @@ pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
         "type": "fleet",
         "message": headline(fleet),
         "at_fault": culprits.collect::<Vec<_>>(),
+        "jobs": fleet.jobs,
         "first_host": fleet.stopped().next().map(|(node, _)| &node.host),
         "doubts": fleet.doubts(),
         "peers": peers.collect::<Vec<_>>(),

@@ -7,6 +7,7 @@
 mod fleet;
 mod health_check;
 mod history;
+mod jobs;
 mod made_up;
 mod output;
 

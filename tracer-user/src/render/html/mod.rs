@@ -4,6 +4,7 @@ mod facts;
 mod node;
 mod onset_log;
 mod plot;
+mod waits;
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -82,7 +83,7 @@ impl<W: Write> View for Html<W> {
         let section = node::section(run, &plots, &std::mem::take(&mut self.log))?;
         self.sections.push((run.node.clone(), section));
         let kept = self.sections.iter().map(|(node, _)| node.clone()).collect();
-        let order = Fleet::new(kept, Vec::new()).reading_order();
+        let order = Fleet::in_order(kept).reading_order();
         (self.sections)
             .sort_by_key(|(node, _)| order.iter().position(|index| *index == node.index));
         self.sections.truncate(NODES_IN_FULL);
@@ -141,6 +142,7 @@ fn overview(nodes: &Fleet) -> Markup {
     html! {
         p.soft { "qptrace report of " (nodes.nodes.len() + nodes.unreadable.len()) " traces" }
         div.verdict.(tone) { h1 { (plain(&fleet::headline(nodes))) } (list(&fleet::reasons(nodes))) }
+        (waits::draw(&nodes.jobs))
         (plot::fleet(nodes))
         (table(&fleet::COLUMNS, fleet::rows(nodes)))
         @if nodes.nodes.len() > NODES_IN_FULL {

@@ -6,7 +6,7 @@ use std::io;
 use maud::{Markup, html};
 
 use super::onset_log::{OnsetLog, onset_log};
-use super::{facts, list, plain, plot, table};
+use super::{facts, list, plain, plot, table, waits};
 use crate::detect::{Detector, Finding, Summary};
 use crate::explain::Explanation;
 use crate::render::explain::{self, Detail};
@@ -64,6 +64,7 @@ pub fn section(run: &Replayed, plots: &[Plot], log: &OnsetLog) -> io::Result<Sec
         .filter(|id| plots.iter().all(|plot| plot.queue != **id))
         .count();
     let kernel_log = run.kernel_log.as_ref().map(kernel_log).transpose()?;
+    let jobs = crate::fleet::waits::of_node(&summary);
     let body = html! {
         p.soft {
             "qptrace on " b { (plain(&header.host)) } ", from " (json::time(header, header.started))
@@ -78,12 +79,13 @@ pub fn section(run: &Replayed, plots: &[Plot], log: &OnsetLog) -> io::Result<Sec
         }
         p { b { (plain(&prose::decision(&summary))) } }
         @if !caveats.is_empty() { div.verdict.warning { (list(&caveats)) } }
+        (list(&prose::job::holdups(&jobs))) (waits::draw(&jobs))
         @if !affected.is_empty() { h2 { "Affected queues" } }
         @for plot in &plots { (queue(detector, plot)) }
         @if unplotted > 0 { p.soft { "Not plotted: " (counted(unplotted, "more queue")) ". --format perfetto has them all." } }
         @if let Some(lead) = roots.first() { (onset_log(header, log.around(lead))) }
         @if summary.finding_count() > 1 { h2 { "All findings" } (all_findings(&summary)) }
-        @if let Some(log) = kernel_log { h2 { "The kernel's log, since boot" } (log) }
+        @if let Some(log) = kernel_log { h2 { "What the kernel's log says" } (log) }
         (facts::waits(&summary))
         h2 { "Coverage" } (facts::coverage(&summary)?)
         h2 { "Versions" } (facts::versions(&summary))
@@ -151,7 +153,8 @@ fn queue(detector: &Detector, plot: &Plot) -> Markup {
                 " (finding " (finding.id.0) ", " (finding.outcome.name()) ") "
             }
             @if let Some(ring) = &first.evidence.ring { "· " (names::ring(ring)) }
-            @if let Some(serves) = first.info().and_then(|info| info.serves.as_ref()) { " · serves " (plain(&prose::serves(serves))) }
+            @if let Some(rate) = plot.rate() { " · " (format!("{rate:.digits$}", digits = usize::from(rate < 10.0))) " sends/s until it stopped" }
+            @if let Some(serves) = first.info().and_then(|info| info.serves.as_ref().filter(|_| info.netdev.is_none())) { " · serves " (plain(&prose::serves(serves))) }
         }
         div.scroll { (plot::ring(header, detector.now(), plot, &findings)) }
         @if let Some(earlier) = &plot.earlier {

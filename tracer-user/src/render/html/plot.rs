@@ -193,9 +193,6 @@ pub fn ring(header: &Header, now: BootTime, plot: &Plot, findings: &[&Finding]) 
             }
         }
         text.end x=(LEFT - 8.0) y=(INDEXES.0 - 12.0) { (unit) }
-        @if let Some(rate) = plot.rate() {
-            text.rate x=(LEFT + 6.0) y=(INDEXES.0 + 16.0) { (format!("{rate:.digits$}", digits = usize::from(rate < 10.0))) " sends/s until it stopped" }
-        }
         @for step in [0, range / 2, range] {
             line.grid x1=(LEFT) x2=(RIGHT) y1=(y(base + step)) y2=(y(base + step)) {}
             text.end x=(LEFT - 8.0) y=(y(base + step) + 4.0) { "+" (step) }

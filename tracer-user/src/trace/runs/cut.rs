@@ -12,7 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 use crate::trace::{BootTime, Event, Header, Qpn, QueueId, QueueInfo, Record};
 
 /// With its type, these members say what a record is about.
-const SUBJECT: [&str; 6] = ["type", "id", "device", "port", "pci_address", "name"];
+const SUBJECT: [&str; 7] = ["type", "id", "pid", "device", "port", "pci_address", "name"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
@@ -154,6 +154,7 @@ impl Cut {
             Record::Closed { id, .. } => self.chosen.remove(id),
             Record::Sample { id, .. }
             | Record::History { id, .. }
+            | Record::Context { id, .. }
             | Record::Request { id, .. }
             | Record::Receives { id, .. }
             | Record::Outstanding { id, .. } => self.chosen.contains(id),
@@ -229,6 +230,7 @@ impl Before {
             }
             Record::Event { t, .. }
             | Record::History { t, .. }
+            | Record::Context { t, .. }
             | Record::Request { t, .. }
             | Record::KernelMessage { t, .. }
             | Record::KernelMessagesLost { t, .. } => {
@@ -258,8 +260,16 @@ impl Before {
     }
 
     fn restate(self, t: BootTime, take: Take) -> Result<()> {
-        let (of_queues, of_node): (Vec<_>, Vec<_>) =
-            self.states.into_values().partition(|(id, _)| id.is_some());
+        let pids = self.queues.values().filter_map(|[queue, _]| match queue {
+            Some(Record::Queue { info, .. }) => info.pid,
+            _ => None,
+        });
+        let pids: FxHashSet<_> = pids.collect();
+        let states = (self.states.into_values()).filter(
+            |(_, record)| !matches!(record, Record::Process { pid, .. } if !pids.contains(pid)),
+        );
+        let (of_queues, of_node): (Vec<_>, Vec<_>) = states
+            .partition(|(id, record)| id.is_some() || matches!(record, Record::Process { .. }));
         let queues = self.queues.into_values().flatten().flatten();
         let states = (of_node.into_iter().map(|(_, record)| record))
             .chain(queues)
