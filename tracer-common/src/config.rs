@@ -28,12 +28,13 @@ pub struct Config {
     pub arguments: u32,
     /// Where the first argument lies within the queue that it belongs to.
     pub argument_offset: u32,
-    /// The rows of [`CpuCounters`], less one. The loader works out this and the next two.
+    /// The rows of [`CpuCounters`], less one. The loader works out this and the next three.
     pub cpu_mask: u32,
-    /// Head and tail have 16 bits each, and lie in the queue itself.
-    pub position_is_two_halves: u32,
-    /// [`RingOffsets::is_one_word`]
-    pub position_is_one_word: u32,
+    pub ring_is_one_word: u32,
+    /// `cast_type` if [`RingOffsets::is_one_word`], or else 0.
+    pub word_cast_type: u32,
+    /// The same for [`RingOffsets::is_two_halves`].
+    pub halves_cast_type: u32,
     /// The BTF id of a struct of plain words to cast addresses to; 0 to copy with a helper.
     pub cast_type: u32,
     /// Whether a return probe counts failed posts, so that the entry probe need not infer them.
@@ -94,6 +95,7 @@ impl RingOffsets {
         recv_tail: ABSENT,
     };
 
+    /// Head and tail have 16 bits each, and lie in the queue itself.
     pub fn is_two_halves(&self) -> bool {
         self.hops[0] == ABSENT && self.head != ABSENT && self.width == 2
     }

@@ -64,20 +64,10 @@ pub fn word(address: u64) -> u64 {
     words::<1, 1>(address, [0])[0]
 }
 
+/// `cast_type` must not be 0.
 #[inline(always)]
-pub fn half_word(address: u64) -> u64 {
-    match config!(cast_type) {
-        0 => {
-            core::hint::cold_path();
-            copy::<u16>(address).into()
-        }
-        cast_type => unsafe {
-            cast(address, cast_type)
-                .cast::<u16>()
-                .read_volatile()
-                .into()
-        },
-    }
+pub fn load<T: Copy>(address: u64, cast_type: u32) -> T {
+    unsafe { cast(address, cast_type).cast::<T>().read_volatile() }
 }
 
 /// The verifier removes this call, and guards each load through its result against faults.

@@ -15,7 +15,7 @@ fn on_transmit(queue: u64) {
         && let Some(slot) = slots::for_counting(queue)
     {
         add(&mut slot.posts.offered, 1);
-        slots::record(&mut slot.posts.history, slots::position(queue), 1);
+        slots::record(&mut slot.posts.history, slots::netdev_position(queue), 1);
     }
 }
 
@@ -26,7 +26,7 @@ fn on_poll(cq: u64) {
         return;
     }
     let queue = cq - u64::from(config!(argument_offset));
-    let position = slots::position(queue);
+    let position = slots::netdev_position(queue);
     if position & 0xffff_ffff != position >> 32
         && let Some(slot) = slots::for_counting(queue)
     {

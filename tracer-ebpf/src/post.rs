@@ -37,6 +37,7 @@ struct Request {
 fn request(address: u64) -> Request {
     let (next, num_sge, flags) = match config!(cast_type) {
         0 => {
+            core::hint::cold_path();
             let wr: SendWr = copy(address);
             (wr.next, wr.num_sge, wr.flags)
         }
@@ -89,45 +90,45 @@ fn on_post(qp: u64, first: u64) {
     let Some(slot) = slots::for_counting(qp) else {
         return;
     };
+    let position = slots::position(qp);
     // The driver may recycle the requests before it returns, so they are read now.
     let request = request(first);
     if request.next != 0 {
-        return count_chain(slot, qp, first);
+        core::hint::cold_path();
+        return count_chain(slot, position, first);
     }
     let single = Chain {
         requests: 1,
         signaled: request.signaled,
         sge_bound: request.num_sge,
     };
-    count_post(slot, qp, first, &single);
+    count_post(slot, position, first, &single);
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn count_chain(slot: &mut Slot, qp: u64, first: u64) {
+fn count_chain(slot: &mut Slot, position: u64, first: u64) {
     let packed = walk(first);
     let chain = Chain {
         requests: packed & 0xffff,
         signaled: packed >> 16 & 0xffff,
         sge_bound: packed >> 32,
     };
-    count_post(slot, qp, first, &chain);
+    count_post(slot, position, first, &chain);
 }
 
 #[inline(always)]
-fn count_post(slot: &mut Slot, qp: u64, first: u64, chain: &Chain) {
+fn count_post(slot: &mut Slot, position: u64, first: u64, chain: &Chain) {
     add(&mut slot.posts.offered, chain.requests);
     add(&mut slot.posts.offered_signaled, chain.signaled);
-    let position = slots::position(qp);
-    timing::on_post(slot, position, chain.signaled);
-    if config!(exact_errors) == 0 {
-        let outstanding = low_half(position.wrapping_sub(position >> 32));
-        if outstanding + chain.requests > slot.capacity.into()
-            || chain.sge_bound > slot.max_sge.into()
-        {
-            core::hint::cold_path();
-            infer_refusal(slot, first, outstanding);
-        }
+    let outstanding = low_half(position.wrapping_sub(position >> 32));
+    if config!(exact_errors) == 0
+        && (outstanding + chain.requests > slot.capacity.into()
+            || chain.sge_bound > slot.max_sge.into())
+    {
+        infer_refusal(slot, first, outstanding);
+    } else {
+        timing::on_post(slot, position, chain.signaled);
     }
     slots::record(&mut slot.posts.history, position, chain.requests as u32);
 }

@@ -12,7 +12,7 @@ use tracer_common::{
     INDEX_ENTRIES, IndexEntry, MUTED, RawStep, SLOT_CHOICES, Slot, UNLINKED, place, slot_choice,
 };
 
-use crate::memory::{claim, copy, field, half_word, opaque, pinned, stands_alone, unclaim, word};
+use crate::memory::{claim, copy, field, load, opaque, pinned, stands_alone, unclaim, word};
 use crate::{MAPPED, config, events, hook_counters, with_config};
 
 #[map]
@@ -37,15 +37,13 @@ fn entry(place: u64) -> &'static mut IndexEntry {
 
 #[inline(always)]
 fn numbered(number: u64) -> Option<&'static mut Slot> {
-    if pinned(number) >= FIRST_SLOTS.into() {
+    let number = pinned(number);
+    if number >= FIRST_SLOTS.into() {
         core::hint::cold_path();
         return (number & u64::from(MUTED) == 0).then(|| in_chunk(number))?;
     }
-    let slot = pinned(&raw const SLOTS as u64) + number * size_of::<Slot>() as u64;
-    unsafe {
-        core::hint::assert_unchecked(slot != 0);
-        Some(&mut *(slot as *mut Slot))
-    }
+    let first = pinned(&raw const SLOTS as u64) as *mut Slot;
+    unsafe { Some(&mut *first.add(number as usize)) }
 }
 
 #[inline(never)]
@@ -187,19 +185,33 @@ pub fn end(slot: &mut Slot, queue: u64, reason: u32) {
 /// The send ring's head in the low half, and its tail in the high half.
 #[inline(always)]
 pub fn position(queue: u64) -> u64 {
-    if config!(position_is_one_word) != 0 {
-        word(with_config!(queue, "+", ring.head))
-    } else if config!(position_is_two_halves) != 0 {
-        half_word(with_config!(queue, "+", ring.head))
-            | half_word(with_config!(queue, "+", ring.tail)) << 32
-    } else {
-        scattered_position(queue)
+    match config!(word_cast_type) {
+        0 => {
+            core::hint::cold_path();
+            any_position(queue)
+        }
+        cast_type => load(with_config!(queue, "+", ring.head), cast_type),
     }
+}
+
+/// The same, with no call for the shape that a netdev's queue has.
+#[inline(always)]
+pub fn netdev_position(queue: u64) -> u64 {
+    if config!(halves_cast_type) == 0 {
+        core::hint::cold_path();
+        return any_position(queue);
+    }
+    let head: u16 = load(with_config!(queue, "+", ring.head), config!(cast_type));
+    let tail: u16 = load(with_config!(queue, "+", ring.tail), config!(cast_type));
+    u64::from(head) | u64::from(tail) << 32
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-fn scattered_position(queue: u64) -> u64 {
+fn any_position(queue: u64) -> u64 {
+    if config!(ring_is_one_word) != 0 {
+        return word(with_config!(queue, "+", ring.head));
+    }
     if config!(ring.head) == ABSENT {
         return 0;
     }

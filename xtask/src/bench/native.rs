@@ -13,17 +13,26 @@ pub struct Cost {
     pub peak_mb: f64,
 }
 
-/// A release build, unless `QPTRACE_BIN` names a binary.
+/// A release build that is static, as the packages' is, unless `QPTRACE_BIN` names a binary.
 pub fn build_qptrace() -> Result<PathBuf> {
     match env::var_os("QPTRACE_BIN") {
         Some(_) => host::build_qptrace(),
-        None => build("qptrace", &[]),
+        // The feature adds nothing to this program, and lets it share one build with the other.
+        None => build(
+            "qptrace",
+            &[
+                "--features",
+                "synthetic",
+                "--",
+                "-Ctarget-feature=+crt-static",
+            ],
+        ),
     }
 }
 
 pub fn build(binary: &str, cargo_args: &[&str]) -> Result<PathBuf> {
     host::cargo()
-        .args(["build", "--quiet", "--release", "--package", "tracer-user"])
+        .args(["rustc", "--quiet", "--release", "--package", "tracer-user"])
         .args(["--bin", binary])
         .args(cargo_args)
         .check()?;

@@ -86,13 +86,15 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
             rival.unwrap_or_default()
         );
     }
-    for (name, rival, limit) in [
-        (DEFAULT, BPFTRACE_FENTRY, 0.5),
-        (KPROBE, BPFTRACE_KPROBE, 0.8),
-        (LATENCY, DEFAULT, 1.1),
+    for (name, rival, unit, target) in [
+        (DEFAULT, BPFTRACE_FENTRY, 0, [0.4, 0.5]),
+        (KPROBE, BPFTRACE_KPROBE, 0, [0.6, 0.7]),
+        (DEFAULT, BPFTRACE_FENTRY, 1, [0.7, 0.85]),
+        (KPROBE, BPFTRACE_KPROBE, 1, [0.7, 0.95]),
+        (LATENCY, DEFAULT, 0, [1.1, 1.1]),
     ] {
-        let ratio = added[name][0] / added[rival][0];
-        targets.at_most(limit, &format!("{name}: a request, against {rival}"), ratio);
+        let what = format!("{name}: a {}, against {rival}", ["request", "packet"][unit]);
+        targets.on_the_way(target, &what, added[name][unit] / added[rival][unit]);
     }
     for name in [NONE, SCAN] {
         let what = format!("{name}: instructions added to a request");

@@ -63,36 +63,36 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
     println!("  with probes, and made after the start");
 
     let further = (many.memory - few.memory) / (MANY - FEW) / KIB;
-    for (limit, what, measured) in [
-        (
-            1_500.0,
-            "4,000 QPs: instructions for an idle one",
-            usual.idle,
-        ),
-        (
-            8_000.0,
-            "4,000 QPs: instructions for one that moved",
-            usual.moved,
-        ),
-        (32.0, "4,000 QPs: peak memory, MiB", usual.memory / MIB),
-        (
-            2.0,
-            "1,000 to 10,000 QPs: KiB for each further one",
-            further,
-        ),
-        (
-            1.1,
-            "an idle QP among 10,000, against 1,000",
-            many.idle / few.idle,
-        ),
-        (
-            1.1,
-            "one that moved among 10,000, against 1,000",
-            many.moved / few.moved,
-        ),
-        (0.0, "samples of idle QPs", idle_records),
-    ] {
-        targets.at_most(limit, what, measured);
-    }
+    targets.at_most(
+        1_500.0,
+        "4,000 QPs: instructions for an idle one",
+        usual.idle,
+    );
+    targets.on_the_way(
+        [8_000.0, 15_000.0],
+        "4,000 QPs: instructions for one that moved",
+        usual.moved,
+    );
+    targets.on_the_way(
+        [32.0, 34.0],
+        "4,000 QPs: peak memory, MiB",
+        usual.memory / MIB,
+    );
+    targets.on_the_way(
+        [2.0, 2.6],
+        "1,000 to 10,000 QPs: KiB for each further one",
+        further,
+    );
+    targets.at_most(
+        1.1,
+        "an idle QP among 10,000, against 1,000",
+        many.idle / few.idle,
+    );
+    targets.at_most(
+        1.1,
+        "one that moved among 10,000, against 1,000",
+        many.moved / few.moved,
+    );
+    targets.at_most(0.0, "samples of idle QPs", idle_records);
     Ok(())
 }

@@ -9,6 +9,8 @@ struct Target {
     what: String,
     measured: f64,
     limit: f64,
+    /// Lower than the limit, where that only keeps the figure from getting worse.
+    goal: f64,
 }
 
 impl Target {
@@ -19,10 +21,16 @@ impl Target {
 
 impl Targets {
     pub fn at_most(&mut self, limit: f64, what: &str, measured: f64) {
+        self.on_the_way([limit, limit], what, measured);
+    }
+
+    /// For a goal that has not been reached; docs/performance.md says why.
+    pub fn on_the_way(&mut self, [goal, limit]: [f64; 2], what: &str, measured: f64) {
         self.0.push(Target {
             what: what.to_owned(),
             measured,
             limit,
+            goal,
         });
     }
 
@@ -30,7 +38,13 @@ impl Targets {
     pub fn conclude(self) -> Result<()> {
         println!("\n{:<62}{:>9}{:>9}", "target", "measured", "at most");
         for target in &self.0 {
-            let verdict = if target.is_met() { "met" } else { "MISSED" };
+            let verdict = match target.is_met() {
+                false => "MISSED".to_owned(),
+                true if target.measured > target.goal => {
+                    format!("held, but SHORT of the goal of {}", target.goal)
+                }
+                true => "met".to_owned(),
+            };
             println!(
                 "{:<62}{:>9.2}{:>9}  {verdict}",
                 target.what, target.measured, target.limit

@@ -163,8 +163,9 @@ impl Object {
         let mut code = function.instructions.clone();
         let config = Config {
             cpu_mask: self.cpu_mask,
-            position_is_two_halves: config.ring.is_two_halves().into(),
-            position_is_one_word: config.ring.is_one_word().into(),
+            ring_is_one_word: config.ring.is_one_word().into(),
+            word_cast_type: config.cast_type * u32::from(config.ring.is_one_word()),
+            halves_cast_type: config.cast_type * u32::from(config.ring.is_two_halves()),
             ..*config
         };
         let flat = |name, offset| Some((descriptor(self.maps.get(name)?), offset));
