@@ -71,7 +71,7 @@ sample_only() {
     /^\{"type":"sample"/ && $6 in ours { samples++ } END { print samples - expected }' watch.jsonl >records
 
   local TIMEFORMAT='%3U %3S'
-  { time rdma res show qp >listed; } 2>&1 | awk '{ printf "%.0f\n", ($1 + $2) * 1e9 }' >rdma
+  { time rdma res show qp >listed; } 2>&1 | awk '{ printf "%.0f\n", ($1 + $2) * 1e9 }' >listing
   (($(grep -c qpload listed) == $1))
   stop_load
 }

@@ -49,7 +49,7 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
     let mut idle_records = 0.0;
     let mut sample = |queues, fixed| {
         let cost = measure(&mut guest, "sample_only", queues, fixed)?;
-        println!("{:>20.0}", guest.figure("rdma")? / queues);
+        println!("{:>20.0}", guest.figure("listing")? / queues);
         idle_records += guest.figure("records")?;
         anyhow::Ok(cost)
     };

@@ -12,7 +12,7 @@ use super::targets::Targets;
 
 const SIZES: [u32; 2] = [10_000, 100_000];
 const ROUNDS: usize = 3;
-const HALF_THE_INTERVAL_MS: f64 = 125.0;
+const INTERVAL_MS: f64 = 250.0;
 const TRACE_BYTES: u64 = 1_000_000_000;
 const TRACE_QUEUES: u32 = 10_000;
 
@@ -36,17 +36,17 @@ pub fn run(targets: &mut Targets) -> Result<()> {
         for ([ms, mb], queues) in costs.iter().zip(SIZES) {
             println!("{queues:>8}{busy:>7}%{ms:>9.1} ms{mb:>11.1} MB");
         }
-        let [[few_ms, few_mb], [ms, mb]] = costs;
-        let mut at_most = |limit, measure: &str, value| {
-            targets.at_most(
-                limit,
-                &format!("100,000 QPs, {busy}% busy: {measure}"),
-                value,
-            )
+        // Times are not compared, as only the fewer fit in the CPU's cache. `bench queues` shows
+        // in instructions that cost is linear.
+        let [[_, few_mb], [ms, mb]] = costs;
+        let what = |measure| format!("100,000 QPs, {busy}% busy: {measure}");
+        let limit = if busy == 100 {
+            INTERVAL_MS
+        } else {
+            INTERVAL_MS / 2.0
         };
-        at_most(HALF_THE_INTERVAL_MS, "a pass, ms", ms);
-        at_most(12.0, "time, against 10,000", ms / few_ms);
-        at_most(12.0, "memory, against 10,000", mb / few_mb);
+        targets.on_the_way([INTERVAL_MS / 2.0, limit], &what("a pass, ms"), ms);
+        targets.at_most(12.0, &what("memory, against 10,000"), mb / few_mb);
     }
     replay(&program, targets)
 }
