@@ -11,10 +11,10 @@ use std::time::Duration;
 use strum::VariantArray;
 
 use self::stalls::Stalls;
-use self::traffic::{BOUNDS, Traffic};
+use self::traffic::Traffic;
 use super::terminal::printable;
 use crate::detect::{
-    Detector, Finding, FindingId, Outcome, PortSummary, QueueStatus, Scope, Summary, Verdict,
+    Detector, Finding, FindingId, Outcome, PortSummary, QueueStatus, Summary, Verdict,
 };
 use crate::trace::HookStatus;
 
@@ -177,115 +177,6 @@ impl Metrics {
             summary.sampling_gaps,
         );
         page.0
-    }
-
-    fn stalls(&mut self, page: &mut Page, summary: &Summary) {
-        let ended = std::mem::take(&mut self.ended);
-        let ongoing = summary
-            .findings
-            .iter()
-            .copied()
-            .filter(|finding| finding.ended.is_none());
-        let mut stalls = Vec::from_iter(
-            ongoing
-                .chain(&ended)
-                .filter(|finding| finding.stalled_ms.is_some()),
-        );
-        stalls.sort_by_key(|finding| finding.latest_onset());
-        for finding in stalls {
-            let device = finding
-                .device()
-                .map_or("none", |device| self.label_of(device));
-            (self.stalls).add(
-                device,
-                finding.scope,
-                finding.latest_onset(),
-                finding.ended.unwrap_or(summary.now),
-            );
-        }
-        // A counter that first appears at 1 has not been seen to increase.
-        let other = (self.devices.len() == DEVICES).then_some("other");
-        for device in self
-            .devices
-            .iter()
-            .map(String::as_str)
-            .chain(["none"])
-            .chain(other)
-        {
-            (Scope::VARIANTS.iter()).for_each(|scope| self.stalls.begin(device, *scope));
-        }
-        let series = || {
-            (self.stalls.totals()).map(|(device, scope, total)| {
-                (labels([("device", device), ("scope", scope.name())]), total)
-            })
-        };
-        page.family(
-            "stalls_total",
-            "Times that something stood still. Stalls that overlap are one.",
-            series().map(|(labels, total)| (labels, total.count)),
-        );
-        page.family(
-            "stalled_seconds_total",
-            "For how long anything stood still.",
-            series().map(|(labels, total)| (labels, total.time.as_secs_f64())),
-        );
-    }
-
-    fn traffic(&mut self, page: &mut Page, summary: &Summary) {
-        let queues = summary
-            .queues
-            .iter()
-            .map(|(queue, _)| (self.label_of(&queue.info.device), *queue));
-        let queues: Vec<_> = queues.collect();
-        self.traffic.add(queues.into_iter());
-        let devices = &self.traffic.devices;
-        let families = [
-            (
-                "sends_posted_total",
-                "Sends posted, on the queues that have that count.",
-            ),
-            (
-                "sends_completed_total",
-                "Send completions, on the queues that have that count.",
-            ),
-            (
-                "receives_completed_total",
-                "Receive completions, on the queues that have that count.",
-            ),
-        ];
-        for (index, (name, help)) in families.into_iter().enumerate() {
-            let series = devices.iter().filter_map(|(device, total)| {
-                Some((labels([("device", device)]), total.counts[index]?))
-            });
-            page.family(name, help, series);
-        }
-        let mut series = Vec::new();
-        for (device, latency) in devices
-            .iter()
-            .filter_map(|(device, total)| Some((device, total.latency.as_ref()?)))
-        {
-            let bounds = BOUNDS.map(|power| ((1u64 << power) as f64 / 1e9).to_string());
-            let buckets = bounds.iter().map(String::as_str).zip(latency.within);
-            series.extend(
-                buckets
-                    .chain([("+Inf", latency.count)])
-                    .map(|(bound, count)| {
-                        (
-                            format!("_bucket{}", labels([("device", device), ("le", bound)])),
-                            count as f64,
-                        )
-                    }),
-            );
-            let device = labels([("device", device)]);
-            series.push((format!("_sum{device}"), latency.sum_ns as f64 / 1e9));
-            series.push((format!("_count{device}"), latency.count as f64));
-        }
-        page.typed(
-            "send_latency_seconds",
-            "histogram",
-            "From post to completion, of the sends that were timed.",
-            series,
-        );
     }
 
     fn ports(&mut self, page: &mut Page, summary: &Summary) {

@@ -4,7 +4,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::detect::Scope;
+use strum::VariantArray;
+
+use super::{DEVICES, Metrics, Page, labels};
+use crate::detect::{Scope, Summary};
 use crate::trace::BootTime;
 
 #[derive(Default)]
@@ -33,6 +36,60 @@ impl Stalls {
 
     pub fn totals(&self) -> impl Iterator<Item = (&str, Scope, &Total)> {
         (self.0.iter()).map(|((device, scope), total)| (device.as_str(), *scope, total))
+    }
+}
+
+impl Metrics {
+    pub(super) fn stalls(&mut self, page: &mut Page, summary: &Summary) {
+        let ended = std::mem::take(&mut self.ended);
+        let ongoing = summary
+            .findings
+            .iter()
+            .copied()
+            .filter(|finding| finding.ended.is_none());
+        let mut stalls = Vec::from_iter(
+            ongoing
+                .chain(&ended)
+                .filter(|finding| finding.stalled_ms.is_some()),
+        );
+        stalls.sort_by_key(|finding| finding.latest_onset());
+        for finding in stalls {
+            let device = finding
+                .device()
+                .map_or("none", |device| self.label_of(device));
+            (self.stalls).add(
+                device,
+                finding.scope,
+                finding.latest_onset(),
+                finding.ended.unwrap_or(summary.now),
+            );
+        }
+        // A counter that first appears at 1 has not been seen to increase.
+        let other = (self.devices.len() == DEVICES).then_some("other");
+        for device in self
+            .devices
+            .iter()
+            .map(String::as_str)
+            .chain(["none"])
+            .chain(other)
+        {
+            (Scope::VARIANTS.iter()).for_each(|scope| self.stalls.begin(device, *scope));
+        }
+        let series = || {
+            (self.stalls.totals()).map(|(device, scope, total)| {
+                (labels([("device", device), ("scope", scope.name())]), total)
+            })
+        };
+        page.family(
+            "stalls_total",
+            "Times that something stood still. Stalls that overlap are one.",
+            series().map(|(labels, total)| (labels, total.count)),
+        );
+        page.family(
+            "stalled_seconds_total",
+            "For how long anything stood still.",
+            series().map(|(labels, total)| (labels, total.time.as_secs_f64())),
+        );
     }
 }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::detect::Queue;
+use super::{Metrics, Page, labels};
+use crate::detect::{Queue, Summary};
 use crate::trace::QueueId;
 
 /// The histogram's bounds are these powers of two, in nanoseconds: from 1 us to 17 s, by fours.
@@ -102,6 +103,65 @@ impl Traffic {
             }
             self.cqs.insert(key, now);
         }
+    }
+}
+
+impl Metrics {
+    pub(super) fn traffic(&mut self, page: &mut Page, summary: &Summary) {
+        let queues = summary
+            .queues
+            .iter()
+            .map(|(queue, _)| (self.label_of(&queue.info.device), *queue));
+        let queues: Vec<_> = queues.collect();
+        self.traffic.add(queues.into_iter());
+        let devices = &self.traffic.devices;
+        let families = [
+            (
+                "sends_posted_total",
+                "Sends posted, on the queues that have that count.",
+            ),
+            (
+                "sends_completed_total",
+                "Send completions, on the queues that have that count.",
+            ),
+            (
+                "receives_completed_total",
+                "Receive completions, on the queues that have that count.",
+            ),
+        ];
+        for (index, (name, help)) in families.into_iter().enumerate() {
+            let series = devices.iter().filter_map(|(device, total)| {
+                Some((labels([("device", device)]), total.counts[index]?))
+            });
+            page.family(name, help, series);
+        }
+        let mut series = Vec::new();
+        for (device, latency) in devices
+            .iter()
+            .filter_map(|(device, total)| Some((device, total.latency.as_ref()?)))
+        {
+            let bounds = BOUNDS.map(|power| ((1u64 << power) as f64 / 1e9).to_string());
+            let buckets = bounds.iter().map(String::as_str).zip(latency.within);
+            series.extend(
+                buckets
+                    .chain([("+Inf", latency.count)])
+                    .map(|(bound, count)| {
+                        (
+                            format!("_bucket{}", labels([("device", device), ("le", bound)])),
+                            count as f64,
+                        )
+                    }),
+            );
+            let device = labels([("device", device)]);
+            series.push((format!("_sum{device}"), latency.sum_ns as f64 / 1e9));
+            series.push((format!("_count{device}"), latency.count as f64));
+        }
+        page.typed(
+            "send_latency_seconds",
+            "histogram",
+            "From post to completion, of the sends that were timed.",
+            series,
+        );
     }
 }
 
