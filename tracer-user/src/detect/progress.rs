@@ -120,14 +120,6 @@ impl Progress {
         movement
     }
 
-    /// Sets back the clocks that were running at the first look. Tells whether any was.
-    pub fn backdate(&mut self, to: Since, cqs_too: bool) -> bool {
-        let cqs = self.cqs.iter_mut().flatten().filter(|_| cqs_too);
-        let clocks = cqs.map(|(_, since)| since).chain(&mut self.ring);
-        let late = clocks.filter(|since| since.is_lower_bound && to.t < since.t);
-        late.map(|since| *since = to).count() > 0
-    }
-
     pub fn forget_waiting_completions(&mut self) {
         self.cqs = [None; 2];
     }

@@ -57,7 +57,7 @@ pub fn kernel_log(out: &mut impl Write, log: Option<&Explanation>) -> io::Result
             writeln!(out, "The kernel's log shows nothing of note.")
         }
         Some(log) => {
-            writeln!(out, "\nFrom the kernel's log, since boot:\n")?;
+            writeln!(out, "\nFrom the kernel's log:\n")?;
             explain::text(out, log, explain::Detail::Brief)
         }
         None => Ok(()),

@@ -64,7 +64,7 @@ impl Counters {
     }
 
     /// The last two readings, if they are of one question.
-    pub fn pair(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
+    fn pair(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
         let mut newest = self
             .readings
             .iter()
@@ -73,6 +73,12 @@ impl Counters {
         let (second, first) =
             newest.find(|(second, first)| second.t.since(first.t) < READING_KEEPS / 2)?;
         (stalled_since.since(first.t) <= READING_KEEPS).then_some([first, second])
+    }
+
+    /// The same, if both are from within the stall.
+    pub fn pair_since(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
+        self.pair(stalled_since)
+            .filter(|[first, _]| first.t >= stalled_since)
     }
 
     /// Whether to read them again for something that has lasted since then.

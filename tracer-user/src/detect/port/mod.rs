@@ -134,7 +134,7 @@ impl Port {
     /// Whether to ask the adapter about it, for a queue that has waited since then. A connected one
     /// passes the time `now`, since for it the counters go on telling.
     pub fn wants_readings(&self, since: BootTime, now: Option<BootTime>) -> bool {
-        self.counters.pair(since).is_none()
+        self.counters.pair_since(since).is_none()
             || self.stalled.has_several
             || now.is_some_and(|now| self.counters.are_due(since, now))
     }
@@ -152,7 +152,7 @@ impl Port {
     pub fn attach_readings(&self, held: Option<FindingId>, findings: &mut Findings) {
         findings.revise_if(held, |finding| {
             if finding.evidence.port_readings.is_none() {
-                let pair = self.counters.pair(finding.latest_onset());
+                let pair = self.counters.pair_since(finding.latest_onset());
                 finding.evidence.port_readings = pair.map(|pair| {
                     // Of the other counters, only those that moved are shown.
                     let bare = |own: &PortReading| PortReading {

@@ -43,7 +43,7 @@ pub struct Queue {
     /// These three are of the ring's present wait.
     pub(super) was_asked_about: bool,
     request: Option<Box<Request>>,
-    dated_by: Option<Dating>,
+    date: Option<Box<(Since, Dating)>>,
     /// Since when it has had no buffer posted, and whether it takes them from an SRQ.
     pub(super) no_receives: Option<(Since, bool)>,
     pub(super) instant: Option<Instant>,

@@ -134,10 +134,14 @@ impl Queue {
         findings: &mut Findings,
     ) -> Option<FindingId> {
         let held = held.or_else(|| {
-            let finding = Finding::new(stall.verdict, Scope::Unknown, t);
-            let mut finding = finding.about(self.id, &self.info).begun(stall.since);
+            let (finding, since) = (
+                Finding::new(stall.verdict, Scope::Unknown, t),
+                self.dated(stall.since),
+            );
+            let mut finding = finding.about(self.id, &self.info).begun(since);
             finding.evidence.history.clone_from(&self.history);
-            finding.evidence.dated_by = self.dated_by;
+            let date = self.date.as_deref().filter(|_| since != stall.since);
+            finding.evidence.dated_by = date.map(|(_, by)| *by);
             self.has_had_finding = true;
             Some(findings.open_again(&mut self.last_stall, finding))
         });

@@ -216,6 +216,7 @@ fn a_date_sets_back_only_a_stall_that_was_there_at_the_first_look() {
     late.sample(0, ring(15, 10));
     date(&mut late);
     let finding = late.only();
+    assert_eq!(late.announced.len(), 1);
     assert_eq!(
         (finding.stalled_ms, finding.severity),
         (Some(302_000), Severity::Error)
