@@ -154,6 +154,23 @@ scenarios! {
         run.assert_replays("watch");
     }
 
+    /// Its ring and its CQ go round many times between two passes.
+    fn a_processs_posts_and_its_cqs_completions_are_counted(kernel) {
+        let run = MLX5.run(kernel, &format!("{}
+            start_job
+            tell_job run 10
+            start_watch --attach none --interval 1s
+            tell_job run 3000
+            tell_job run 200 1
+            nap 1.5
+            stop_watch
+        ", *crate::harness::job::JOB));
+        let watch = run.report("watch");
+        let queue = |name| watch.queue(json!({"lqpn": run.number(name)}));
+        assert_has!(queue("job0.qpn"), {"send": {"posted": 3000, "completed": null}});
+        assert_has!(queue("job1.qpn"), {"send": {"posted": 200}, "send_cq_total": {"completed": 3200}});
+    }
+
     fn rings_alone_give_no_count_across_a_reset(kernel) {
         let run = with_no_probes(kernel);
         assert_has!(run.report("watch").queue(json!({"lqpn": run.load_qpn(1)})), {

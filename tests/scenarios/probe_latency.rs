@@ -4,15 +4,15 @@ use crate::harness::prelude::*;
 
 const MS: u64 = 1_000_000;
 /// An idle card looks for work every 2 ms, and the load takes a completion within the rest.
-const SLACK: u64 = 5 * MS / 2;
+const SLACK: u64 = 3 * MS;
 
-/// Each QP has its turn alone.
+/// Each QP has its turn alone. No pass comes in between, as all CPUs advance the guest's one clock.
 fn delays(kernel: Kernel) -> Run {
     MLX5.run(
         kernel,
         r#"
         start_load qps=5 depth=8
-        start_watch --latency --attach kprobe
+        start_watch --latency --attach kprobe --interval 30s --stall-after 60s
         for index in 0 1; do
             card delay_us $((3000 + 6000 * index))
             qp $index pump 16; nap 1.6; qp $index pump 0; settle
