@@ -138,13 +138,16 @@ fn cargo(subcommand: &str, tools: &Toolchain) -> Result<Command> {
         .or_else(|| Some(env::home_dir()?.join(".cargo")))
         .context("cannot find cargo's home: set CARGO_HOME")?;
     // BTF names source files, and the object must not depend on where they lie.
-    let remaps = [
-        (host::workspace(), "/qptrace"),
-        (&cargo_home, "/cargo"),
-        (&tools.library, "/library"),
-    ]
-    .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
-    let flags = [RUSTFLAGS.map(str::to_owned), remaps].concat();
+    let registries = fs::read_dir(cargo_home.join("registry/src"))?.flatten();
+    let places = [
+        (host::workspace().to_owned(), "/qptrace"),
+        (tools.library.clone(), "/library"),
+    ];
+    let places = places
+        .into_iter()
+        .chain(registries.map(|registry| (registry.path(), "/crates")));
+    let remaps = places.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
+    let flags = Vec::from_iter(RUSTFLAGS.map(str::to_owned).into_iter().chain(remaps));
 
     let mut cargo = host::cargo();
     cargo
