@@ -35,7 +35,7 @@ fn renamed(kernel: Kernel) -> Run {
         stop_watch
         rdma dev set hca7 name mlx5_0
         mend_card; settle
-        record mistyped qptrace check --attach none --device ib0
+        record mistyped qptrace check --attach none --device ib1
         record absent qptrace watch --attach none --duration 300ms --device mlx5_0 --device mlx5_1
     "#,
     )
@@ -66,7 +66,7 @@ scenarios! {
 
     fn a_mistyped_device_is_named_beside_those_that_there_are(kernel) {
         let run = renamed(kernel);
-        for (name, device) in [("mistyped", "ib0"), ("absent", "mlx5_1")] {
+        for (name, device) in [("mistyped", "ib1"), ("absent", "mlx5_1")] {
             let said = run.text(&format!("{name}.out"));
             assert!(said.contains(&format!("no RDMA device {device} (it has mlx5_0)")), "{said}");
             assert!(!said.contains("load its driver"), "{said}");

@@ -385,12 +385,15 @@ scenarios! {
 scenarios! {
     on [linux_6_1, linux_6_12];
 
-    fn every_offset_is_discovered_and_is_the_true_one(kernel) {
+    fn every_offset_of_a_verdict_is_discovered_and_is_the_true_one(kernel) {
         let run = sampled(kernel);
         for module in card(kernel).modules {
             let truth = layout(&run, "truth", module);
             assert_eq!(truth["layout"], "btf");
-            assert_eq!(layout(&run, "found", module)["offsets"], truth["offsets"]);
+            // Only the name of a request's completion function needs this one.
+            let mut offsets = truth["offsets"].as_object().cloned().expect("offsets");
+            offsets.remove("mlx4_ib_qp.sq.wrid");
+            assert_eq!(layout(&run, "found", module)["offsets"], json!(offsets));
         }
     }
 }

@@ -138,7 +138,8 @@ fn cargo(subcommand: &str, tools: &Toolchain) -> Result<Command> {
         .or_else(|| Some(env::home_dir()?.join(".cargo")))
         .context("cannot find cargo's home: set CARGO_HOME")?;
     // BTF names source files, and the object must not depend on where they lie.
-    let registries = fs::read_dir(cargo_home.join("registry/src"))?.flatten();
+    let registries = fs::read_dir(cargo_home.join("registry/src"));
+    let registries = registries.into_iter().flatten().flatten();
     let places = [
         (host::workspace().to_owned(), "/qptrace"),
         (tools.library.clone(), "/library"),
