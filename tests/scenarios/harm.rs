@@ -2,7 +2,7 @@
 
 use crate::harness::prelude::*;
 
-/// The helper process is held in a read of sysfs, as a dead adapter would hold it.
+/// Each helper process is held in a read of sysfs, as a dead adapter would hold it.
 fn killed(kernel: Kernel) -> Run {
     MLX5.run(
         kernel,
@@ -64,7 +64,7 @@ scenarios! {
         for kind in ["program", "map", "link", "kprobe"] {
             assert!(count("during", kind) > count("before", kind), "no {kind} was seen");
         }
-        assert_eq!(count("during", "process"), 3, "two watches and a helper");
+        assert_eq!(count("during", "process"), 4, "two watches, and a helper of each");
         assert_eq!(run.text("after"), run.text("before"));
     }
 }

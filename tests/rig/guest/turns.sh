@@ -52,8 +52,12 @@ tidy_up() {
   if [[ -e /sys/kernel/config/nvmet/ports/1 ]]; then stop_nvme_target; fi
 }
 
-# Takes away every RDMA device.
+# Takes away every RDMA device, and the drivers that few scenarios expect to find loaded.
 remove_devices() {
+  local module
   if [[ -e /sys/module/vhca ]]; then unplug_card; fi
+  for module in mlx4_ib mlx4_en mlx4_core ib_mthca; do
+    if [[ -e /sys/module/$module ]]; then rmmod $module; fi
+  done
   if [[ -e /sys/class/infiniband/rxe0 ]]; then rdma link delete rxe0 && ip link delete d0; fi
 }
