@@ -85,9 +85,9 @@ scenarios! {
         assert!(first["stalled_ms"].as_u64() >= Some(2000), "{first:#}");
     }
 
-    fn scan_finds_a_stalled_qp(kernel) {
+    fn scan_finds_a_stalled_qp_and_takes_its_age_from_the_watch_beside_it(kernel) {
         assert_has!(STALL.found_by("scan", kernel), {
-            "age_is_lower_bound": true, "evidence": {"signaled_outstanding": 5, "cq": {"waiting": 0}},
+            "age_is_lower_bound": false, "evidence": {"dated_by": "watch", "signaled_outstanding": 5, "cq": {"waiting": 0}},
         });
     }
 
