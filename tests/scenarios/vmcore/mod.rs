@@ -67,7 +67,9 @@ fn healthy(kernel: Kernel) -> Run {
             load signal_every 20; qp 0 post 39; load signal_every 1
             nap 3
             while nvme_io 200; do :; done &
+            rm sending.time
             broadcast 1000000 &
+            await 30 test -e sending.time
             qp 1 pump 200
             card stall_sqn -1; card stall_qpn -1
             qp 1 post 5
@@ -153,11 +155,14 @@ scenarios! {
         for (list, fields) in [
             ("modules", &["name", "version", "build_id", "out_of_tree", "layout"][..]),
             ("adapters", &["device", "driver", "pci_address", "ipoib"]),
-            ("queues", &["device", "lqpn", "qp_type", "owner", "peer", "pid", "netdev", "txq"]),
+            ("queues", &["device", "lqpn", "qp_type", "owner", "pid", "netdev", "txq", "serves"]),
         ] {
             assert!(!parts(&live, list, fields).is_empty());
             assert_eq!(parts(&dumped, list, fields), parts(&live, list, fields), "{list}");
         }
+        // Only the adapter knows the peer of a process's QP.
+        let peers = |report: &Report| Vec::from_iter(report.queues(json!({"user": false})).iter().map(|queue| queue["peer"].clone()));
+        assert_eq!(peers(&dumped), peers(&live));
         for fact in ["host", "kernel", "unbound_cards"] {
             assert_eq!(dumped.summary[fact], live.summary[fact]);
         }
@@ -230,7 +235,19 @@ scenarios! {
         assert_names_both_faults(&run, &run.scan_dump("vmcore", &["--no-btf"]));
     }
 
-    fn stalled_queue_s_disk_is_named(kernel) {
+    fn an_interface_of_the_dumped_node_selects_its_port_and_a_mistyped_one_is_refused(kernel) {
+        let run = sick(kernel);
+        assert_names_both_faults(&run, &run.scan_dump("vmcore", &["--device", "ib0"]));
+        assert_eq!(run.scan_file("vmcore", &["--device", "ib7"]).0, 2);
+    }
+
+    fn a_reports_name_gives_the_report(kernel) {
+        let run = sick(kernel);
+        assert_eq!(run.scan_file("vmcore", &["-o", "ticket.html"]).0, 1);
+        assert!(run.text("ticket.html").contains("full of unsignaled requests"));
+    }
+
+    fn the_disk_of_a_stalled_queue_is_named(kernel) {
         let (_, printed, _) = sick(kernel).scan_file("vmcore", &[]);
         assert!(printed.contains("disk nvme0n1"), "{printed}");
     }

@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::live::start_error;
 use super::results::Results;
@@ -15,7 +15,6 @@ use crate::render::{json, table, text};
 use crate::session::{self, Options, dump::Scanned};
 use crate::target::Target;
 use crate::target::dump::{self, Dump};
-use crate::target::live::preflight;
 use crate::trace::Destination;
 
 /// A dump that is cut short or damaged leaves the node unobserved. Any other file is bad input.
@@ -52,11 +51,7 @@ pub fn scan(
             return Err(Blind(error).into());
         }
     };
-    // As on a live node, a dump with no device at all may still show why.
     let present = target.device_names();
-    if !present.is_empty() {
-        preflight::check_devices(&options.selection.devices, &present)?;
-    }
     let mut scanned = session::dump::scan(target, options, destination).map_err(start_error)?;
     scanned.warnings.iter().for_each(|warning| warn(warning));
     if let Some(saved) = scanned.ended.trace.take().map(|trace| trace.finish()) {
@@ -65,8 +60,13 @@ pub fn scan(
             say(&format!("saved the trace as {}", path.display()));
         }
     }
+    // As on a live node, a dump with no device at all may still show why.
+    let absent = scanned.ended.detector.summary().coverage.absent_devices.first();
+    if let Some(absent) = absent.filter(|_| !present.is_empty()) {
+        bail!("the dump has no RDMA device {} (it has {})", absent.device, present.join(", "));
+    }
     if let Some(log) = &mut log {
-        session::replay::LogClock::default().give_wall_times(log, scanned.ended.detector.header());
+        scanned.log_clock.give_wall_times(log, scanned.ended.detector.header());
     }
     let told = tell(&mut out, &scanned, log.as_ref(), results);
     told.and_then(|()| out.flush())

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::replay::LogClock;
 use super::{Ended, Options, Run, StartError};
 use crate::detect::Finding;
 use crate::explain::{Explainer, Explanation};
+use crate::target::Target;
 use crate::target::dump::{Dump, DumpTarget};
 use crate::trace::Destination;
 
@@ -12,6 +14,7 @@ pub struct Scanned {
     pub ended: Ended,
     pub news: Vec<Finding>,
     pub warnings: Vec<String>,
+    pub log_clock: LogClock,
 }
 
 /// `None` if no message can be read. The scan then says why.
@@ -33,6 +36,10 @@ pub fn scan(
     destination: Option<Destination>,
 ) -> Result<Scanned, StartError> {
     options.settings.instant = true;
+    let mut log_clock = LogClock::default();
+    if let Some(lag_ns) = super::run::log_lag_ns(&target) {
+        log_clock.take(target.now(), lag_ns);
+    }
     let mut run = Run::saved(Box::new(target), options, destination)?;
     let passed = run.pass(true);
     run.end(None);
@@ -40,6 +47,7 @@ pub fn scan(
     Ok(Scanned {
         ended: Ended { detector, trace },
         news: passed.news,
+        log_clock,
         warnings: passed.warnings,
     })
 }

@@ -248,6 +248,11 @@ impl Run {
     }
 }
 
+/// If it is worth a record.
+pub fn log_lag_ns(target: &dyn Target) -> Option<i64> {
+    Some(target.log_lag_ns()).filter(|lag_ns| lag_ns.abs() >= LEAST_LOG_LAG_NS)
+}
+
 /// The sampler learns from every message. A trace gets them too, after the lag of their clock.
 fn take_log(
     target: &dyn Target,
@@ -255,9 +260,9 @@ fn take_log(
     messages: Vec<Record>,
     trace: Option<&mut Vec<Record>>,
 ) {
-    let (t, lag_ns) = (target.now(), target.log_lag_ns());
-    sampler.past.read(&messages, lag_ns);
-    let clock = (lag_ns.abs() >= LEAST_LOG_LAG_NS).then_some(Record::LogClock { t, lag_ns });
+    sampler.past.read(&messages, target.log_lag_ns());
+    let t = target.now();
+    let clock = log_lag_ns(target).map(|lag_ns| Record::LogClock { t, lag_ns });
     if let Some(records) = trace {
         records.extend(clock.into_iter().chain(messages));
     }
