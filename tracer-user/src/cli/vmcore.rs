@@ -61,12 +61,24 @@ pub fn scan(
         }
     }
     // As on a live node, a dump with no device at all may still show why.
-    let absent = scanned.ended.detector.summary().coverage.absent_devices.first();
+    let absent = scanned
+        .ended
+        .detector
+        .summary()
+        .coverage
+        .absent_devices
+        .first();
     if let Some(absent) = absent.filter(|_| !present.is_empty()) {
-        bail!("the dump has no RDMA device {} (it has {})", absent.device, present.join(", "));
+        bail!(
+            "the dump has no RDMA device {} (it has {})",
+            absent.device,
+            present.join(", ")
+        );
     }
     if let Some(log) = &mut log {
-        scanned.log_clock.give_wall_times(log, scanned.ended.detector.header());
+        scanned
+            .log_clock
+            .give_wall_times(log, scanned.ended.detector.header());
     }
     let told = tell(&mut out, &scanned, log.as_ref(), results);
     told.and_then(|()| out.flush())
