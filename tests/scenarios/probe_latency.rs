@@ -3,7 +3,8 @@
 use crate::harness::prelude::*;
 
 const MS: u64 = 1_000_000;
-/// An idle card looks for work every 2 ms, and the load takes a completion within the rest.
+/// An idle card looks for work every 2 ms, and the load takes a completion within the rest. One that
+/// delays looks more often, which leaves that time for whatever else the guest runs meanwhile.
 const SLACK: u64 = 3 * MS;
 
 /// Each QP has its turn alone. No pass comes in between, as all CPUs advance the guest's one clock.

@@ -67,9 +67,9 @@ fn healthy(kernel: Kernel) -> Run {
             load signal_every 20; qp 0 post 39; load signal_every 1
             nap 3
             while nvme_io 200; do :; done &
-            rm sending.time
+            rm -f \"$OUT/sending.time\"
             broadcast 1000000 &
-            await 30 test -e sending.time
+            await 30 test -e \"$OUT/sending.time\"
             qp 1 pump 200
             card stall_sqn -1; card stall_qpn -1
             qp 1 post 5

@@ -6,7 +6,6 @@ use super::replay::LogClock;
 use super::{Ended, Options, Run, StartError};
 use crate::detect::Finding;
 use crate::explain::{Explainer, Explanation};
-use crate::target::Target;
 use crate::target::dump::{Dump, DumpTarget};
 use crate::trace::Destination;
 
@@ -36,13 +35,13 @@ pub fn scan(
     destination: Option<Destination>,
 ) -> Result<Scanned, StartError> {
     options.settings.instant = true;
-    let mut log_clock = LogClock::default();
-    if let Some(lag_ns) = super::run::log_lag_ns(&target) {
-        log_clock.take(target.now(), lag_ns);
-    }
     let mut run = Run::saved(Box::new(target), options, destination)?;
     let passed = run.pass(true);
     run.end(None);
+    let mut log_clock = LogClock::default();
+    if let Some(lag_ns) = run.log_lag_ns() {
+        log_clock.take(passed.t, lag_ns);
+    }
     let (detector, trace) = (run.detector, run.trace);
     Ok(Scanned {
         ended: Ended { detector, trace },

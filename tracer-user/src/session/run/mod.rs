@@ -94,6 +94,10 @@ impl Run {
         }
     }
 
+    pub fn log_lag_ns(&self) -> Option<i64> {
+        log_lag_ns(&*self.target)
+    }
+
     /// Follows the last pass.
     pub fn end(&mut self, command_status: Option<i32>) {
         let (t, cpu_ms) = (self.target.now(), Some(millis(clock::cpu_time())));
@@ -249,7 +253,7 @@ impl Run {
 }
 
 /// If it is worth a record.
-pub fn log_lag_ns(target: &dyn Target) -> Option<i64> {
+fn log_lag_ns(target: &dyn Target) -> Option<i64> {
     Some(target.log_lag_ns()).filter(|lag_ns| lag_ns.abs() >= LEAST_LOG_LAG_NS)
 }
 
