@@ -66,13 +66,15 @@ fn healthy(kernel: Kernel) -> Run {
         last_moments: "
             load signal_every 20; qp 0 post 39; load signal_every 1
             nap 3
-            while nvme_io 200; do :; done &
+            nvme_io 200
             rm -f \"$OUT/sending.time\"
             broadcast 1000000 &
             await 30 test -e \"$OUT/sending.time\"
             qp 1 pump 200
             card stall_sqn -1; card stall_qpn -1
             qp 1 post 5
+            nvme_io 1 &
+            await 2 holds /sys/block/nvme0c*n1/inflight '[1-9]'
             nap 0.05
         ",
         capture: "",
