@@ -24,3 +24,12 @@ pub use sysroot::Sysroot;
 
 /// Holds how many guests the scenarios may run at once.
 pub const JOBS_VARIABLE: &str = "QPTRACE_VM_JOBS";
+
+/// What the guests' MPI jobs need, and the programs that the scenarios build.
+pub const JOB_PACKAGES: &[&str] = &[
+    "libopenmpi-dev",
+    "librdmacm-dev",
+    "libucx0",
+    "netpipe-openmpi",
+    "openmpi-bin",
+];

@@ -18,6 +18,8 @@ pub fn run() -> Result<()> {
 /// All that the VM scenarios need.
 pub fn scenarios() -> Result<()> {
     rig()?;
+    // Before any guest runs, since each caches what it has seen of the host's files.
+    host::install(vm_tests::JOB_PACKAGES)?;
     Kernel::V5_10.debuginfo()?;
     vm_tests::kdump::fetch_tools()?;
     vm_tests::consumers::fetch()

@@ -12,13 +12,7 @@ pub static JOB: LazyLock<String> = LazyLock::new(|| build("gcc", "main", "job"))
 pub static COLLECTIVE: LazyLock<String> =
     LazyLock::new(|| build("gcc", "collective", "collective"));
 pub static ALLREDUCE: LazyLock<String> = LazyLock::new(|| {
-    let packages = [
-        "libopenmpi-dev",
-        "libucx0",
-        "netpipe-openmpi",
-        "openmpi-bin",
-    ];
-    host::install(&packages).expect("Open MPI installs");
+    host::install(vm_tests::JOB_PACKAGES).expect("Open MPI installs");
     build("mpicc.openmpi", "allreduce", "allreduce")
 });
 
