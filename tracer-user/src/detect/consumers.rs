@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use super::Detector;
 use super::finding::*;
 use super::progress::Since;
+use super::{Detector, Unobserved};
 use crate::trace::{BootTime, Consumer, ConsumerState, QueueInfo};
 
 /// A client needs a while to connect again after our own fault has been mended.
@@ -73,11 +73,13 @@ impl Detector {
             let Some((consumer, mut since)) = outage.down.clone() else {
                 continue;
             };
+            let seen = since.t;
             let dated = consumer
                 .since
                 .filter(|at| since.is_lower_bound && *at < since.t);
             since.t = dated.unwrap_or(since.t);
-            if t.since(since.t) < settings.stall_after() {
+            // An old call may have met a reconnection of a moment, so a live run waits and sees.
+            if t.since(if settings.instant { since.t } else { seen }) < settings.stall_after() {
                 continue;
             }
             let id = *outage.finding.get_or_insert_with(|| {
@@ -100,6 +102,17 @@ impl Detector {
             self.findings.age(Some(id), t);
         }
         self.outages = outages;
+    }
+
+    /// Those that have been down since the first look, but not for long enough to be judged.
+    pub(super) fn undecided_consumers(&self) -> impl Iterator<Item = Unobserved> {
+        let pending = self.outages.values().filter(|own| own.finding.is_none());
+        let down = pending.filter_map(|outage| outage.down.as_ref());
+        down.filter(|(_, since)| since.is_lower_bound).map(|(consumer, _)| Unobserved {
+            device: consumer.device.clone(),
+            spares_node: true,
+            ..Unobserved::because("a storage client had no connection when we could first look, and it is not known for how long")
+        })
     }
 
     /// The peer, unless something of our own is down that the connection needs, or may need.

@@ -155,6 +155,7 @@ impl Detector {
             }),
         );
         all.extend(self.unconfirmed_processes());
+        all.extend(self.undecided_consumers());
         let blindness = &self.blindness;
         let gaps = self.time_unobserved().map(|time| {
             format!("sampling fell behind by {time:.1?} in all; a stall that began and ended in a gap is not seen")

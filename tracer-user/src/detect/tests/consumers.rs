@@ -101,3 +101,22 @@ fn a_client_that_cannot_be_read_hides_a_peers_fault_and_not_the_nodes() {
     let summary = run.detector.summary();
     assert!(!summary.is_complete() && summary.covers(Scope::Node));
 }
+
+#[test]
+fn an_old_date_makes_no_finding_of_a_reconnection_that_is_soon_over() {
+    let scan = |passes| {
+        let mut run = Run::unsampled(Settings::default(), &[]);
+        run.sleep(100);
+        run.nvme(ConsumerState::Down, |own| {
+            own.since = Some(BootTime(1_000_000_000))
+        });
+        run.passes(passes);
+        run
+    };
+    let mut brief = scan(2);
+    assert!(!brief.detector.summary().is_complete());
+    brief.nvme(ConsumerState::Up, |_| {});
+    brief.passes(STALL);
+    assert!(brief.verdicts().is_empty() && brief.detector.summary().is_complete());
+    assert_eq!(scan(STALL + 1).only().stalled_ms, Some(102_000));
+}
