@@ -1,5 +1,6 @@
 //! What mthca, mlx4 and mlx5 have kept the same over their generations.
 
+pub mod open_cqs;
 pub mod record_page;
 pub mod send_log;
 pub mod umem;

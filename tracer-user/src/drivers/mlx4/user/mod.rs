@@ -3,13 +3,12 @@
 mod ring;
 
 use std::cell::RefCell;
-use std::rc::{Rc, Weak};
-
-use rustc_hash::FxHashMap;
+use std::rc::Rc;
 
 use self::ring::UserRing;
 use super::{CqFields, QpFields, decode, is_written, meaningful};
 use crate::drivers::mellanox::ManagementQps;
+use crate::drivers::mellanox::open_cqs::OpenCqs;
 use crate::drivers::mellanox::send_log::{Format, SendLog};
 use crate::drivers::mellanox::umem::{NOT_IN_HOST_MEMORY, Umems};
 use crate::rdma::ib_core::{Qp, QpType};
@@ -182,7 +181,7 @@ impl CompletionQueue for Rc<UserCq> {
 
 pub struct UserQueues {
     reader: Rc<Reader>,
-    cqs: RefCell<FxHashMap<KernelAddress, Weak<UserCq>>>,
+    cqs: OpenCqs<UserCq>,
 }
 
 impl UserQueues {
@@ -195,7 +194,7 @@ impl UserQueues {
                 uobject: layout.require("ib_qp.uobject")?,
                 umems: Umems::new(layout, symbols)?,
             }),
-            cqs: RefCell::default(),
+            cqs: OpenCqs::default(),
         })
     }
 
@@ -223,16 +222,6 @@ impl UserQueues {
 
     fn cq(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Rc<UserCq>> {
         let cq = UserCq::open(memory, self.reader.clone(), address)?;
-        let mut cqs = self.cqs.borrow_mut();
-        let known = cqs.get(&address).and_then(Weak::upgrade);
-        if let Some(known) = known.filter(|known| known.is_same_as(&cq)) {
-            return Ok(known);
-        }
-        if cqs.len() == cqs.capacity() {
-            cqs.retain(|_, cq| cq.strong_count() > 0);
-        }
-        let cq = Rc::new(cq);
-        cqs.insert(address, Rc::downgrade(&cq));
-        Ok(cq)
+        Ok(self.cqs.share(address, cq, UserCq::is_same_as))
     }
 }

@@ -11,16 +11,14 @@ mod place;
 mod ring;
 mod sends;
 
-use std::cell::RefCell;
-use std::rc::{Rc, Weak};
-
-use rustc_hash::FxHashMap;
+use std::rc::Rc;
 
 use self::cq::UserCq;
 use self::overrun_cq::OverrunCqReader;
 use self::overrun_ring::{OverrunRing, Unproven};
 use self::place::Place;
 use self::ring::UserRing;
+use crate::drivers::mellanox::open_cqs::OpenCqs;
 use crate::drivers::mellanox::umem::{NOT_IN_HOST_MEMORY, Umems};
 use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp};
@@ -73,7 +71,7 @@ impl Reader {
 pub struct UserQueues {
     reader: Rc<Reader>,
     /// The QPs of one CQ share what has been read of it.
-    cqs: RefCell<FxHashMap<KernelAddress, Weak<UserCq>>>,
+    cqs: OpenCqs<UserCq>,
 }
 
 impl UserQueues {
@@ -83,7 +81,7 @@ impl UserQueues {
                 fields: UserFields::resolve(layout)?,
                 umems: Umems::new(layout, symbols)?,
             }),
-            cqs: RefCell::default(),
+            cqs: OpenCqs::default(),
         })
     }
 
@@ -158,16 +156,6 @@ impl UserQueues {
 
     fn cq(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Rc<UserCq>> {
         let cq = UserCq::open(memory, self.reader.clone(), address)?;
-        let mut cqs = self.cqs.borrow_mut();
-        let known = cqs.get(&address).and_then(Weak::upgrade);
-        if let Some(known) = known.filter(|known| known.is_same_as(&cq)) {
-            return Ok(known);
-        }
-        if cqs.len() == cqs.capacity() {
-            cqs.retain(|_, cq| cq.strong_count() > 0);
-        }
-        let cq = Rc::new(cq);
-        cqs.insert(address, Rc::downgrade(&cq));
-        Ok(cq)
+        Ok(self.cqs.share(address, cq, UserCq::is_same_as))
     }
 }
