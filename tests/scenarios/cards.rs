@@ -1,5 +1,6 @@
 //! The older families on their own drivers: mthca on 6.1, and mlx4 on 6.12 and, with no BTF, on 5.10.
 
+use crate::counts::{ERRORS, INVALID_REQUEST, RESET, SIG_ALL};
 use crate::harness::job::JOB;
 use crate::harness::layouts::discovery_flag;
 use crate::harness::prelude::*;
@@ -43,30 +44,9 @@ const OVERFLOW: Case = Case {
     shape: "chain=20 signal_every=5",
     script: "card stall_qpn -1; load post 8; mend_card; settle",
 };
-const INVALID_REQUEST: Case = Case {
-    shape: "chain=10 signal_every=2 bad_request=6",
-    script: "load post 5; settle",
-};
-const SIG_ALL: Case = Case {
-    shape: "sig_all=1 signal_every=0 chain=4",
-    script: "load post 25; settle",
-};
 const SHARED_CQ: Case = Case {
     shape: "qps=4 ud=1 shared_cq=1 receives=1 chain=3",
     script: r#"load post 45; settle; await 5 prints "$(load posted)" load received"#,
-};
-const ERRORS: Case = Case {
-    shape: "receives=1 chain=8 signal_every=4",
-    script: r#"
-        load post 5; settle
-        card fail_qpn "$(load qpn)"
-        load post 1
-        await 5 prints $((40 + 49)) load received
-    "#,
-};
-const RESET: Case = Case {
-    shape: "",
-    script: "load post 30; settle; load reset 1; load post 12; settle",
 };
 const STALL: Case = fault!(
     "no-completions",

@@ -18,11 +18,11 @@ const OVERFLOW: Case = Case {
     shape: "chain=20 signal_every=5",
     script: "card stall_qpn -1; load post 6; mend_card; settle",
 };
-const INVALID_REQUEST: Case = Case {
+pub const INVALID_REQUEST: Case = Case {
     shape: "chain=10 signal_every=2 bad_request=6",
     script: "load post 5; settle",
 };
-const SIG_ALL: Case = Case {
+pub const SIG_ALL: Case = Case {
     shape: "sig_all=1 signal_every=0 chain=4",
     script: "load post 25; settle",
 };
@@ -45,7 +45,7 @@ const RECEIVE_CQ: Case = Case {
         await 5 prints $((200 + 49)) load received
     ",
 };
-const ERRORS: Case = Case {
+pub const ERRORS: Case = Case {
     shape: "receives=1 chain=8 signal_every=4",
     script: r#"
         load post 5; settle
@@ -58,7 +58,7 @@ const REMADE: Case = Case {
     shape: "",
     script: "load post 30; settle; load_counts >first.counts; load remake 1; load post 12; settle",
 };
-const RESET: Case = Case {
+pub const RESET: Case = Case {
     shape: "",
     script: "load post 30; settle; load reset 1; load post 12; settle",
 };
