@@ -13,6 +13,7 @@ offsets! {
         threads: "signal_struct.thread_head",
         next_thread: "task_struct.thread_node",
         state: "task_struct.__state|task_struct.state",
+        flags: "task_struct.flags",
         process: "task_struct.tgid",
         command: "task_struct.comm",
         stack: "task_struct.stack",
@@ -40,6 +41,7 @@ const MAX_TASKS: usize = 1 << 17;
 const NAMED_TASKS: usize = 4;
 const UNINTERRUPTIBLE: u64 = 0x2;
 const IDLE: u64 = 0x400;
+const KERNEL_THREAD: u64 = 0x0020_0000;
 const STACK_BYTES: u64 = 16 << 10;
 /// A kernel that is built for FRED leaves 16 bytes above the registers.
 const ABOVE_REGISTERS: [u64; 2] = [0, 16];
@@ -92,6 +94,10 @@ impl Tasks {
         let f = &self.fields;
         let state = memory.field(task, f.state).ok()?;
         if state & (UNINTERRUPTIBLE | IDLE) != UNINTERRUPTIBLE {
+            return None;
+        }
+        // A worker that began a call for NFS has long since gone on to other work.
+        if memory.field(task, f.flags).ok()? & KERNEL_THREAD != 0 {
             return None;
         }
         Some(Waiter {
@@ -167,4 +173,39 @@ pub fn by(client: &Client, waiters: &[Waiter]) -> Blocked {
         }
     }
     blocked
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::fake::FakeMemory;
+    use crate::target::{Field, Layout};
+
+    #[test]
+    fn a_kernel_worker_is_not_blocked_by_the_call_that_it_once_began() {
+        let places = TaskFields::FIELDS.paths().zip(0..);
+        let layout: Layout = places
+            .map(|(path, place)| (path, Field::new(16 * place, 8)))
+            .collect();
+        let (fields, first) = (TaskFields::resolve(&layout).unwrap(), KernelAddress(0));
+        let (tasks, memory) = (Tasks { fields, first }, FakeMemory::default());
+        let sleepers = [(7, "kworker/0:1", KERNEL_THREAD), (8, "dd", 0)];
+        let waiters = sleepers.map(|(process, command, flags)| {
+            let task = memory.allocate(1024);
+            memory.set(task, fields.state, UNINTERRUPTIBLE);
+            memory.set(task, fields.process, process);
+            memory.set(task, fields.flags, flags);
+            memory.write(task + fields.command, command.as_bytes());
+            tasks.waiter(&memory, task)
+        });
+        let client = Client {
+            callers: vec![7, 8],
+            ..Client::default()
+        };
+        let blocked = by(&client, &Vec::from_iter(waiters.into_iter().flatten()));
+        assert_eq!(
+            (blocked.tasks, blocked.commands),
+            (1, vec!["dd".to_owned()])
+        );
+    }
 }
