@@ -1,6 +1,7 @@
 //! What the sampler asks of any queue. Memory may be freed at any time, so a reader bounds every
 //! walk, and calls what cannot be true [`Implausible`](crate::target::ReadError::Implausible).
 
+use super::ring_buffer::RingBuffer;
 use crate::target::{KernelAddress, KernelMemory, ReadResult};
 use crate::trace::{EqState, Peer, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
 
@@ -105,9 +106,26 @@ pub trait CompletionQueue {
         Ok(Vec::new())
     }
 
+    /// Its entries, if the last byte of each tells its [`Mark`]. Makes the reads that `waiting`
+    /// begins with.
+    fn marks(&self, _: &dyn KernelMemory) -> Option<(RingBuffer, ReadMark)> {
+        None
+    }
+
     /// Asked only of a CQ that bears on a stalled queue.
     fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification>;
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mark {
+    /// Not in this lap.
+    Unwritten,
+    Succeeded,
+    Other,
+}
+
+/// From an entry's last byte, and whether its lap is odd.
+pub type ReadMark = fn(u8, bool) -> Mark;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Completion {

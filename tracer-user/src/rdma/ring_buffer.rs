@@ -89,6 +89,25 @@ impl RingBuffer {
         Ok(memory.array::<1>(entry.address + (entry.len as u64 - 1))?[0])
     }
 
+    /// Appends the address of the last word of each of `count` entries from `first` on.
+    pub fn last_words(
+        &self,
+        memory: &dyn KernelMemory,
+        (first, count): (u32, u32),
+        addresses: &mut Vec<u64>,
+    ) -> ReadResult<()> {
+        let mut done = 0;
+        while done < count {
+            let slot = first.wrapping_add(done) % self.entries;
+            let Span { address, len } = self.run(memory, slot, count - done)?;
+            for end in (1..=len / self.stride).map(|entries| entries * self.stride) {
+                addresses.push((address + (end as u64 - 8)).0);
+                done += 1;
+            }
+        }
+        Ok(())
+    }
+
     pub fn address(&self, memory: &dyn KernelMemory, index: u32) -> ReadResult<KernelAddress> {
         Ok(self.run(memory, index % self.entries, 1)?.address)
     }

@@ -2,7 +2,6 @@
 //! what they counted.
 
 pub mod adapters;
-mod by_queue;
 pub mod closer;
 mod counts;
 mod cqs;

@@ -123,6 +123,9 @@ pub trait KernelMemory {
         Ok(())
     }
 
+    /// Says that the next visit will read this aligned word here, which this one leaves out.
+    fn expect_word(&self, _: KernelAddress) {}
+
     /// The aligned word at each address. Returns the indexes of those that are known not to have
     /// been read; one that was unmapped may also read as zero, as freed memory may.
     fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {

@@ -18,6 +18,15 @@ const WORD: u64 = 8;
 /// A longer read is of a ring's contents, which move with every pass.
 const LONGEST_READ: usize = 18;
 const LONGEST_SCRIPT: usize = 96;
+/// For a member of each size, as [`Field::width`] has it.
+const MASKS: [u64; 9] = {
+    let (mut masks, mut size) = ([0xff; 9], 2);
+    while size <= 8 {
+        masks[size] = masks[size - 1] << 8 | 0xff;
+        size += 1;
+    }
+    masks
+};
 
 /// What one object read last time.
 #[derive(Default)]
@@ -74,6 +83,20 @@ impl Replay<'_> {
         departures.extend(words);
     }
 
+    #[cold]
+    fn read_other_fields(
+        &self,
+        base: KernelAddress,
+        fields: &[Field],
+        into: &mut [u64],
+    ) -> ReadResult<()> {
+        let mut last = u64::MAX;
+        let words = fields.iter().map(|field| word_of(base + *field));
+        let distinct = words.filter(|word| std::mem::replace(&mut last, *word) != *word);
+        self.depart(fields.len(), distinct);
+        self.memory.read_fields(base, fields, into)
+    }
+
     /// Neighbours in one word take one place in the script.
     fn fetched_fields(
         &self,
@@ -82,19 +105,20 @@ impl Replay<'_> {
         into: &mut [u64],
     ) -> Option<()> {
         let (script, fetched) = self.ahead.get();
-        let (mut words, mut last, mut bits) = (script.iter().zip(fetched), u64::MAX, 0);
+        let (mut used, mut last, mut bits) = (0, u64::MAX, 0);
         for (field, value) in fields.iter().zip(into) {
             let address = base + *field;
             if word_of(address) != last {
-                (last, bits) = words.next().map(|(address, bits)| (*address, *bits))?;
+                (last, bits) = (word_of(address), *fetched.get(used)?);
+                script.get(used).filter(|own| **own == last)?;
+                used += 1;
             }
-            let within = address.0.wrapping_sub(last);
-            let spare = WORD
-                .checked_sub(within)?
-                .checked_sub(field.width() as u64)?;
-            *value = bits << (8 * spare) >> (8 * (spare + within));
+            let within = address.0 % WORD;
+            if within + u64::from(field.size) > WORD {
+                return None;
+            }
+            *value = bits >> (8 * within) & MASKS[field.size as usize];
         }
-        let used = script.len() - words.len();
         self.ahead.set((&script[used..], &fetched[used..]));
         Some(())
     }
@@ -121,14 +145,14 @@ impl KernelMemory for Replay<'_> {
         fields: &[Field],
         into: &mut [u64],
     ) -> ReadResult<()> {
-        if self.fetched_fields(base, fields, into).is_some() {
-            return Ok(());
+        match self.fetched_fields(base, fields, into) {
+            Some(()) => Ok(()),
+            None => self.read_other_fields(base, fields, into),
         }
-        let mut last = u64::MAX;
-        let words = fields.iter().map(|field| word_of(base + *field));
-        let distinct = words.filter(|word| std::mem::replace(&mut last, *word) != *word);
-        self.depart(fields.len(), distinct);
-        self.memory.read_fields(base, fields, into)
+    }
+
+    fn expect_word(&self, address: KernelAddress) {
+        self.depart(1, [address.0].into_iter());
     }
 }
 
@@ -140,33 +164,40 @@ pub fn for_each<'a, T: Scripted + 'a>(
     mut visit: impl FnMut(&dyn KernelMemory, &mut T),
 ) {
     let departures = RefCell::default();
-    in_batches(memory, objects, |object, script, fetched| {
-        let seen = fetched.and_then(digest);
-        if seen.is_some() && seen == object.script().digest && object.rests() {
-            return;
-        }
-        let replay = replay(memory, script, fetched, &departures);
-        visit(&replay, object);
-        let (own, followed) = (object.script(), &script[..replay.followed()]);
-        let is_same = replay.departed_at.get().is_none() && followed.len() == script.len();
-        own.digest = seen.filter(|_| is_same);
-        let departures = departures.borrow();
-        if followed.len() + departures.len() == script.len() {
-            own.words[followed.len()..].copy_from_slice(&departures);
-        } else {
-            own.words = [followed, &departures].concat().into();
-        }
-    });
+    in_batches(
+        memory,
+        objects,
+        LONGEST_SCRIPT,
+        |object, script, fetched| {
+            let seen = fetched.and_then(digest);
+            if seen.is_some() && seen == object.script().digest && object.rests() {
+                return;
+            }
+            let replay = replay(memory, script, fetched, &departures);
+            visit(&replay, object);
+            let (own, followed) = (object.script(), &script[..replay.followed()]);
+            let is_same = replay.departed_at.get().is_none() && followed.len() == script.len();
+            own.digest = seen.filter(|_| is_same);
+            let departures = departures.borrow();
+            if followed.len() + departures.len() == script.len() {
+                own.words[followed.len()..].copy_from_slice(&departures);
+            } else {
+                own.words = [followed, &departures].concat().into();
+            }
+        },
+    );
 }
 
-/// For another visit that begins with the same reads. It leaves the scripts as they are.
+/// For another visit that begins with the same reads, up to so many `words`. It leaves the scripts
+/// as they are.
 pub fn revisit<'a, T: Scripted + 'a>(
     memory: &dyn KernelMemory,
     objects: impl Iterator<Item = &'a mut T>,
+    words: usize,
     mut visit: impl FnMut(&dyn KernelMemory, &mut T),
 ) {
     let departures = RefCell::default();
-    in_batches(memory, objects, |object, script, fetched| {
+    in_batches(memory, objects, words, |object, script, fetched| {
         let replay = replay(memory, script, fetched, &departures);
         replay.is_too_long.set(true);
         visit(&replay, object);
@@ -195,6 +226,7 @@ fn replay<'a>(
 fn in_batches<'a, T: Scripted + 'a>(
     memory: &dyn KernelMemory,
     mut objects: impl Iterator<Item = &'a mut T>,
+    most_words: usize,
     mut act: impl FnMut(&mut T, &[u64], Option<&[u64]>),
 ) {
     let (mut batch, mut addresses) = (Vec::new(), Vec::with_capacity(GATHERED_WORDS));
@@ -203,6 +235,7 @@ fn in_batches<'a, T: Scripted + 'a>(
         addresses.clear();
         while let Some(object) = next.take() {
             let words = &object.script().words;
+            let words = &words[..words.len().min(most_words)];
             if addresses.len() + words.len() > GATHERED_WORDS || batch.len() == GATHERED_WORDS {
                 next = Some(object);
                 break;

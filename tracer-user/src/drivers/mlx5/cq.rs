@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::buffer::{BufferFields, last_block};
 use crate::drivers::mellanox;
 use crate::rdma::ring_buffer::{Pages, RingBuffer};
-use crate::rdma::{Completion, CompletionQueue, Notification};
+use crate::rdma::{Completion, CompletionQueue, Mark, Notification, ReadMark};
 use crate::target::layout::offsets;
 use crate::target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
 use crate::trace::{EqState, Qpn, Side};
@@ -85,6 +85,19 @@ pub fn is_unwritten(entry: &[u8]) -> bool {
     last_block(entry)[63] >> 4 == INVALID_OPCODE
 }
 
+pub fn mark(last: u8, is_odd_lap: bool) -> Mark {
+    match last >> 4 {
+        opcode if opcode == INVALID_OPCODE || (last & 1 != 0) != is_odd_lap => Mark::Unwritten,
+        0..=4 => Mark::Succeeded,
+        _ => Mark::Other,
+    }
+}
+
+/// Most often nothing waits, which one byte tells.
+pub fn is_empty(memory: &dyn KernelMemory, ring: &RingBuffer, first: u32) -> ReadResult<bool> {
+    Ok(mark(ring.last_byte(memory, first)?, ring.is_odd_lap(first)) == Mark::Unwritten)
+}
+
 /// `None` for the entries that complete nothing, such as a resize.
 pub fn decode(entry: &[u8]) -> Option<Completion> {
     let entry = last_block(entry);
@@ -158,9 +171,7 @@ impl CompletionQueue for Cq {
 
     fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
         let ring = self.entries(memory)?;
-        // Most often there is none, which the next entry's last byte tells.
-        let last = ring.last_byte(memory, first)?;
-        if last >> 4 == INVALID_OPCODE || (last & 1 != 0) != ring.is_odd_lap(first) {
+        if is_empty(memory, &ring, first)? {
             return Ok(Vec::new());
         }
         let written = |index, entry: &[u8]| is_valid(&ring, index, entry);
@@ -177,6 +188,10 @@ impl CompletionQueue for Cq {
         ring.decode_before(memory, end, count, |index, entry| {
             self.decode(entry).filter(|_| is_valid(&ring, index, entry))
         })
+    }
+
+    fn marks(&self, memory: &dyn KernelMemory) -> Option<(RingBuffer, ReadMark)> {
+        Some((self.entries(memory).ok()?, mark))
     }
 
     fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification> {

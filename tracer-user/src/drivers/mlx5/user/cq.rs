@@ -7,9 +7,9 @@ use super::Reader;
 use super::overrun_cq::OverrunCq;
 use crate::drivers::mellanox::send_log::{Format, LastSend, SendLog};
 use crate::drivers::mlx5::buffer::last_block;
-use crate::drivers::mlx5::cq::{decode, is_unwritten, is_valid};
+use crate::drivers::mlx5::cq::{decode, is_empty, is_unwritten, is_valid, mark};
 use crate::rdma::ring_buffer::{BAD_GEOMETRY, RingBuffer, be32};
-use crate::rdma::{Completion, CompletionQueue, Notification};
+use crate::rdma::{Completion, CompletionQueue, Notification, ReadMark};
 use crate::target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use crate::trace::{Qpn, Side};
 
@@ -158,6 +158,9 @@ impl CompletionQueue for Rc<UserCq> {
 
     fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
         let (ring, is_cut_short) = (self.entries(memory)?, Cell::new(false));
+        if is_empty(memory, &ring, first)? {
+            return Ok(Vec::new());
+        }
         let written = |index, entry: &[u8]| {
             let is_written = is_valid(&ring, index, entry);
             is_cut_short.set(is_written && is_compressed(entry));
@@ -180,6 +183,10 @@ impl CompletionQueue for Rc<UserCq> {
         ring.decode_before(memory, end, count, |index, entry| {
             decode(entry).filter(|_| is_valid(&ring, index, entry))
         })
+    }
+
+    fn marks(&self, memory: &dyn KernelMemory) -> Option<(RingBuffer, ReadMark)> {
+        Some((self.entries(memory).ok()?, mark))
     }
 
     /// The sequence number that would tell whether it is armed is the library's own.
