@@ -11,7 +11,7 @@ use crate::trace::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct FindingId(pub u64);
+pub struct FindingId(pub u32);
 
 /// Declares an enum whose words in text, in JSON and on the command line are the same.
 macro_rules! named {

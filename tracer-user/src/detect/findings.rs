@@ -17,7 +17,7 @@ const REPEATS_WITHIN: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Findings {
     kept: BTreeMap<FindingId, Finding>,
-    made: u64,
+    made: u32,
     news: BTreeSet<FindingId>,
     /// By gravity, in the order of their ends.
     ended: BTreeMap<u8, VecDeque<FindingId>>,
@@ -175,8 +175,15 @@ impl Findings {
     }
 
     /// Ends the finding, if there is one, and forgets it in its holder.
+    #[inline]
     pub fn end(&mut self, held: &mut Option<FindingId>, outcome: Outcome, t: BootTime) {
-        let Some(finding) = held.take().and_then(|id| self.kept.get_mut(&id)) else {
+        if let Some(id) = held.take() {
+            self.end_now(id, outcome, t);
+        }
+    }
+
+    fn end_now(&mut self, id: FindingId, outcome: Outcome, t: BootTime) {
+        let Some(finding) = self.kept.get_mut(&id) else {
             return;
         };
         (finding.outcome, finding.ended) = (outcome, Some(t));
@@ -237,7 +244,7 @@ impl Findings {
     }
 
     pub fn left_out(&self) -> u64 {
-        self.made - self.kept.len() as u64
+        u64::from(self.made) - self.kept.len() as u64
     }
 
     pub fn scopes(&self) -> BTreeSet<Scope> {

@@ -42,7 +42,7 @@ impl Queue {
     }
 
     fn judge_instant(&mut self, at: &Moment, findings: &mut Findings) {
-        let instant = *self.instant.get_or_insert_default();
+        let instant = **self.instant.get_or_insert_default();
         // The adapter works on after a crash, so a completion that waits may have come since.
         self.progress.forget_waiting_completions();
         let Some(mut stall) = self.progress.stall(&self.sample, at.t, Duration::ZERO) else {

@@ -293,7 +293,8 @@ impl Detector {
         };
         let is_long = queue
             .unobserved_since
-            .is_some_and(|(since, _)| t.since(since) > settings.stall_after());
+            .as_deref()
+            .is_some_and(|&(since, _)| t.since(since) > settings.stall_after());
         let spell = queue.sample.unobserved.as_ref().filter(|_| is_long);
         let spell = spell.map(|reason| Unobserved::queue(queue, reason));
         let result = act(queue, &mut at, &mut self.findings);

@@ -36,7 +36,7 @@ impl Detector {
             .without_receives
             .iter()
             .filter_map(|id| self.queues.get(id));
-        let empty = empty.filter_map(|queue| Some((queue, queue.no_receives?.0)));
+        let empty = empty.filter_map(|queue| Some((queue, queue.no_receives.as_ref()?.0)));
         let empty = empty.filter(|(_, since)| self.is_worth_asking(*since, stall_after));
         let wanted = self.standing().chain(empty).filter_map(|(queue, since)| {
             let (device, number) = (queue.info.device.as_str(), queue.info.port_or_first());

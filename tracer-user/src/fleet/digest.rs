@@ -68,7 +68,7 @@ struct Subject {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
-    id: u64,
+    id: u32,
     pub gravity: u8,
     pub verdict: String,
     pub severity: String,

@@ -11,7 +11,9 @@ use super::view::{Replayed, View, gravest_first};
 use super::{fleet, json, names, prose};
 use crate::detect::{Detector, Finding, Outcome, Scope, Severity, Verdict};
 use crate::fleet::Fleet;
-use crate::trace::{BootTime, QpType, Qpn, QueueId, QueueInfo, Record, RingUnit, Sample, millis};
+use crate::trace::{
+    BootTime, Counts, QpType, Qpn, QueueId, QueueInfo, Record, RingUnit, Sample, millis,
+};
 
 /// Text from outside. A spreadsheet would run a cell that begins like a formula.
 struct Inert<'a>(Cow<'a, str>);
@@ -61,8 +63,8 @@ struct Row<'a> {
     completion_errors: Option<u64>,
     received: Option<u64>,
     receive_errors: Option<u64>,
-    finding: Option<u64>,
-    parent: Option<u64>,
+    finding: Option<u32>,
+    parent: Option<u32>,
     verdict: Option<Verdict>,
     severity: Option<Severity>,
     scope: Option<Scope>,
@@ -118,7 +120,7 @@ impl<'a> Row<'a> {
     }
 
     fn with_sample(self, sample: &'a Sample) -> Self {
-        let (ring, send, recv) = (sample.ring, &sample.counts.send, &sample.counts.recv);
+        let (ring, Counts { send, recv, .. }) = (sample.ring, &*sample.counts.unpack());
         let (latency, cq) = (sample.latency.as_ref(), sample.send_cq_total.as_ref());
         Self {
             latency_samples: latency.map(|latency| latency.samples),

@@ -1,5 +1,6 @@
 //! The JSON Lines that scripts rely on. docs/json.md lists the fields.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use serde::Serialize;
@@ -58,7 +59,7 @@ struct QueueJson<'a> {
     info: &'a QueueInfo,
     state: QueueStatus,
     #[serde(flatten)]
-    counts: &'a Counts,
+    counts: Cow<'a, Counts>,
     ring: Option<Ring>,
     unconfirmed: Option<u32>,
     longest_wait_ms: Option<u64>,
@@ -139,7 +140,7 @@ pub fn summary(
     let queues = summary.queues.iter().map(|&(queue, state)| QueueJson {
         info: &queue.info,
         state,
-        counts: &queue.sample.counts,
+        counts: queue.sample.counts.unpack(),
         ring: queue.sample.ring,
         unconfirmed: queue.info.user.then(|| queue.unconfirmed()),
         longest_wait_ms: queue.longest_wait(summary.now).map(millis),

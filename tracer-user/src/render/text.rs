@@ -65,7 +65,7 @@ pub fn kernel_log(out: &mut impl Write, log: Option<&Explanation>) -> io::Result
 }
 
 fn row(queue: &Queue, status: QueueStatus) -> Vec<String> {
-    let (info, counts) = (&queue.info, &queue.sample.counts);
+    let (info, counts) = (&queue.info, queue.sample.counts.unpack());
     let number = |count: Option<u64>| count.map(|count| count.to_string());
     let errors = counts
         .send
@@ -106,7 +106,7 @@ pub fn queues(
     width: Option<usize>,
 ) -> io::Result<()> {
     let mut queues = summary.queues.clone();
-    let is_unused = |queue: &Queue| queue.sample.counts.send.posted.unwrap_or(0) == 0;
+    let is_unused = |queue: &Queue| queue.sample.counts.posted().unwrap_or(0) == 0;
     queues.sort_by_key(|(queue, status)| {
         (
             !queue.has_had_finding,

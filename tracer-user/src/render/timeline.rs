@@ -135,7 +135,7 @@ impl Timeline {
             t,
             travel: last.map_or(0, |last| last.travel) + u64::from(moved),
             ring: sample.ring,
-            posted: sample.counts.send.posted,
+            posted: sample.counts.posted(),
         };
         lead_in.push(point, room);
         for plot in self

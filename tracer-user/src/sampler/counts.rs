@@ -8,7 +8,7 @@ use crate::probes::{Probes, SlotTable};
 use crate::rdma::hooks::Role;
 use crate::rdma::ib_core::Device;
 use crate::rdma::{Driver, Outstanding, RingReading};
-use crate::trace::{BootTime, Counts, Failure, Latency, WcStatus};
+use crate::trace::{BootTime, Failure, Latency, PackedCounts, WcStatus};
 
 /// What can be counted for a queue.
 #[derive(Clone, Copy, Default)]
@@ -107,20 +107,23 @@ impl Counter {
         counter
     }
 
-    pub fn counts(&self) -> Counts {
-        let probed = self.slots.as_ref().map(|slots| slots.counts.clone());
-        let (mut counts, ring) = (probed.unwrap_or_default(), &self.basis.ring);
+    pub fn counts(&self) -> PackedCounts {
+        let ring = &self.basis.ring;
         // A reset takes with it whatever was done since the pass before.
-        if let (Some((_, recv_tail)), true, 0) =
-            (ring.last, self.basis.countable.by_head, self.resets)
-        {
-            counts.send.posted.get_or_insert(ring.posted);
-            counts.recv.completed = counts.recv.completed.or(recv_tail.and(Some(ring.received)));
-        }
-        if self.library.is_known && self.resets == 0 {
-            counts.send.posted = Some(ring.posted);
-        }
-        counts
+        let is_whole = self.resets == 0;
+        let last = ring
+            .last
+            .filter(|_| self.basis.countable.by_head && is_whole);
+        let by_library = (self.library.is_known && is_whole).then_some(ring.posted);
+        let posted = by_library.or(last.and(Some(ring.posted)));
+        let received = last.and_then(|(_, recv_tail)| recv_tail.and(Some(ring.received)));
+        let Some(slots) = &self.slots else {
+            return PackedCounts::OfRings { posted, received };
+        };
+        let mut counts = slots.counts.clone();
+        counts.send.posted = by_library.or(counts.send.posted).or(posted);
+        counts.recv.completed = counts.recv.completed.or(received);
+        counts.into()
     }
 
     /// Comes before [`Self::note_ring`], for a user queue whose ring has this `head`.

@@ -305,7 +305,11 @@ impl Queue {
             (_, Some(backlog)) => {
                 let hooked = || probes?.hooked(self.source.qp()?.identity.device);
                 let losses = hooked().map_or(Losses::Some, |device| device.losses);
-                backlog.sample(&self.counter.counts(), self.counter.resets(), losses)
+                backlog.sample(
+                    &self.counter.counts().unpack(),
+                    self.counter.resets(),
+                    losses,
+                )
             }
             (Err(reason), None) => (unobserved(Some(reason.clone())), false),
         };

@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::ser::{self, Impossible, Serialize};
 
-use super::{Counts, Record};
+use super::Record;
 
 pub fn append(out: &mut Vec<u8>, record: &Record) -> serde_json::Result<()> {
     let start = out.len();
@@ -31,36 +31,6 @@ fn append_sample(out: &mut Vec<u8>, record: &Record) -> Written {
     sample.serialize(Plain(out))?;
     out[brace] = b',';
     (out.len() > brace + 2).then_some(()).ok_or(Unusual)
-}
-
-/// Counts that came from rings alone are written without the nulls of all the others.
-pub fn counts<S: ser::Serializer>(counts: &Counts, serializer: S) -> Result<S::Ok, S::Error> {
-    /// Version 0.1 cannot read counts that lack these.
-    #[derive(Default, serde::Serialize)]
-    struct Empty {}
-    #[derive(Default, serde::Serialize)]
-    struct Send {
-        posted: Option<u64>,
-        post_errnos: Empty,
-        error_statuses: Empty,
-    }
-    #[derive(Default, serde::Serialize)]
-    struct Recv {
-        completed: Option<u64>,
-        error_statuses: Empty,
-    }
-    #[derive(Default, serde::Serialize)]
-    struct OfRings {
-        send: Send,
-        recv: Recv,
-    }
-    let (mut short, mut same) = (OfRings::default(), Counts::default());
-    (short.send.posted, short.recv.completed) = (counts.send.posted, counts.recv.completed);
-    (same.send.posted, same.recv.completed) = (counts.send.posted, counts.recv.completed);
-    match same == *counts {
-        true => short.serialize(serializer),
-        false => counts.serialize(serializer),
-    }
 }
 
 /// It is left to serde_json.
@@ -93,12 +63,24 @@ impl Plain<'_> {
         self.0.extend_from_slice(text.as_bytes());
         self.put("\"")
     }
+}
 
-    /// Each member is followed by a comma, which the last one does not want.
+/// Each member is written behind a comma, and the first of those then becomes the brace.
+struct Object<'a> {
+    out: &'a mut Vec<u8>,
+    start: usize,
+}
+
+impl Object<'_> {
     #[inline(always)]
     fn close(self) -> Written {
-        self.0.pop_if(|last| *last == b',');
-        self.put("}")
+        match self.out.get_mut(self.start) {
+            Some(comma) => {
+                *comma = b'{';
+                Plain(self.out).put("}")
+            }
+            None => Plain(self.out).put("{}"),
+        }
     }
 }
 
@@ -113,11 +95,11 @@ macro_rules! unusual {
 type Never = Impossible<(), Unusual>;
 type Name = &'static str;
 
-impl ser::Serializer for Plain<'_> {
+impl<'a> ser::Serializer for Plain<'a> {
     type Ok = ();
     type Error = Unusual;
-    type SerializeMap = Self;
-    type SerializeStruct = Self;
+    type SerializeMap = Object<'a>;
+    type SerializeStruct = Object<'a>;
     type SerializeSeq = Never;
     type SerializeTuple = Never;
     type SerializeTupleStruct = Never;
@@ -139,6 +121,10 @@ impl ser::Serializer for Plain<'_> {
     }
 
     fn serialize_u64(self, value: u64) -> Written {
+        if value < 10 {
+            self.0.push(b'0' + value as u8);
+            return Ok(());
+        }
         self.put(itoa::Buffer::new().format(value))
     }
 
@@ -170,13 +156,13 @@ impl ser::Serializer for Plain<'_> {
     }
 
     #[inline(always)]
-    fn serialize_map(self, _: Option<usize>) -> Written<Self> {
-        self.0.push(b'{');
-        Ok(self)
+    fn serialize_map(self, _: Option<usize>) -> Written<Object<'a>> {
+        let (start, out) = (self.0.len(), self.0);
+        Ok(Object { out, start })
     }
 
     #[inline(always)]
-    fn serialize_struct(self, _: Name, _: usize) -> Written<Self> {
+    fn serialize_struct(self, _: Name, _: usize) -> Written<Object<'a>> {
         self.serialize_map(None)
     }
 
@@ -193,14 +179,19 @@ impl ser::Serializer for Plain<'_> {
     }
 }
 
-impl ser::SerializeStruct for Plain<'_> {
+impl ser::SerializeStruct for Object<'_> {
     type Ok = ();
     type Error = Unusual;
 
     #[inline(always)]
     fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, value: &T) -> Written {
-        Plain(self.0).quote(name)?;
-        ser::SerializeMap::serialize_value(self, value)
+        // The compiler knows the name, and so makes one constant of all this.
+        let mut room = [b'"'; 32];
+        let key = room.get_mut(..name.len() + 4).ok_or(Unusual)?;
+        (key[0], key[name.len() + 3]) = (b',', b':');
+        key[2..][..name.len()].copy_from_slice(name.as_bytes());
+        self.out.extend_from_slice(key);
+        value.serialize(Plain(self.out))
     }
 
     #[inline(always)]
@@ -209,22 +200,23 @@ impl ser::SerializeStruct for Plain<'_> {
     }
 }
 
-impl ser::SerializeMap for Plain<'_> {
+impl ser::SerializeMap for Object<'_> {
     type Ok = ();
     type Error = Unusual;
 
     #[inline(always)]
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Written {
-        key.serialize(Plain(self.0))?;
-        (self.0.last() == Some(&b'"')).then_some(()).ok_or(Unusual)
+        self.out.push(b',');
+        key.serialize(Plain(self.out))?;
+        (self.out.last() == Some(&b'"'))
+            .then_some(())
+            .ok_or(Unusual)
     }
 
     #[inline(always)]
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
-        self.0.push(b':');
-        value.serialize(Plain(self.0))?;
-        self.0.push(b',');
-        Ok(())
+        self.out.push(b':');
+        value.serialize(Plain(self.out))
     }
 
     #[inline(always)]
@@ -248,7 +240,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::trace::{BootTime, CqState, QpState, QueueId, Ring, Sample};
+    use crate::trace::{BootTime, CqState, PackedCounts, QpState, QueueId, Ring, Sample};
 
     fn record(t: u64, sample: Sample) -> Record {
         let (t, id, sample) = (BootTime(t), QueueId(7), sample.into());
@@ -262,7 +254,10 @@ mod tests {
             send_cq: Some(CqState::default()),
             ..Sample::default()
         };
-        sample.counts.send.posted = posted;
+        sample.counts = PackedCounts::OfRings {
+            posted,
+            received: None,
+        };
         sample
     }
 
@@ -283,7 +278,9 @@ mod tests {
             errnos in prop::collection::btree_map("[E\",]{0,2}", any::<u64>(), 0..3),
         ) {
             let mut sample = head.map(|head| busy(head, posted)).unwrap_or_default();
-            (sample.unobserved, sample.counts.send.post_errnos) = (reason, errnos);
+            let mut counts = sample.counts.unpack().into_owned();
+            counts.send.post_errnos = errnos;
+            (sample.unobserved, sample.counts) = (reason, counts.into());
             let (record, mut line) = (record(t, sample), b"x".to_vec());
             append(&mut line, &record).unwrap();
             let expected = format!("x{}\n", serde_json::to_string(&record).unwrap());

@@ -3,6 +3,7 @@
 pub mod codes;
 mod consumer;
 pub mod counters;
+mod counts;
 mod decompress;
 mod identity;
 mod job;
@@ -23,6 +24,7 @@ mod units;
 
 pub use codes::{WcStatus, errno_name};
 pub use consumer::*;
+pub use counts::*;
 pub use decompress::*;
 pub use identity::*;
 pub use job::*;

@@ -1,10 +1,8 @@
 //! What one look at a queue shows. Nothing here belongs to one driver.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{BootTime, Latency, QueueId, WcStatus};
+use super::{BootTime, Latency, PackedCounts, QueueId, WcStatus};
 
 /// One look at a queue. It holds until the next sample of that queue replaces it, whole.
 #[serde_with::skip_serializing_none]
@@ -39,9 +37,8 @@ pub struct Sample {
     /// The watchdog's timeouts on this queue's netdev queue, since the interface was made.
     #[serde(skip_serializing_if = "is_zero")]
     pub timeouts: u32,
-    #[serde(skip_serializing_if = "Counts::is_unknown")]
-    #[serde(serialize_with = "super::line::counts")]
-    pub counts: Counts,
+    #[serde(skip_serializing_if = "PackedCounts::is_unknown")]
+    pub counts: PackedCounts,
     /// With `--latency`.
     pub latency: Option<Box<Latency>>,
     /// Of a user queue, as of its last move.
@@ -257,43 +254,6 @@ pub struct Failure {
 pub struct CqTotal {
     pub cqn: u32,
     pub completed: u64,
-}
-
-/// Counts since attach. `None` is what no probe counted.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Counts {
-    pub send: SendCounts,
-    pub recv: Completions,
-    /// Failed completions that neither side counts, as the driver does not show whose they are.
-    #[serde(default)]
-    pub errors_of_unknown_side: u64,
-}
-
-impl Counts {
-    fn is_unknown(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SendCounts {
-    pub posted: Option<u64>,
-    pub signaled: Option<u64>,
-    pub post_errors: Option<u64>,
-    /// The failed calls by errno's name.
-    pub post_errnos: BTreeMap<String, u64>,
-    /// The failures follow from the ring's fill, not from the call's result.
-    pub post_errors_inferred: Option<bool>,
-    #[serde(flatten)]
-    pub completions: Completions,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Completions {
-    pub completed: Option<u64>,
-    pub completion_errors: Option<u64>,
-    /// The errors by status's name.
-    pub error_statuses: BTreeMap<String, u64>,
 }
 
 /// One entry of the flight recorder: the ring as a post found it, or as a poll left it.

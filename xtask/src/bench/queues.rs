@@ -68,18 +68,14 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
         "4,000 QPs: instructions for an idle one",
         usual.idle,
     );
-    targets.on_the_way(
-        [8_000.0, 15_000.0],
+    targets.at_most(
+        8_000.0,
         "4,000 QPs: instructions for one that moved",
         usual.moved,
     );
-    targets.on_the_way(
-        [32.0, 34.0],
-        "4,000 QPs: peak memory, MiB",
-        usual.memory / MIB,
-    );
-    targets.on_the_way(
-        [2.0, 2.6],
+    targets.at_most(32.0, "4,000 QPs: peak memory, MiB", usual.memory / MIB);
+    targets.at_most(
+        2.0,
         "1,000 to 10,000 QPs: KiB for each further one",
         further,
     );

@@ -29,7 +29,11 @@ impl Port {
         findings: &mut Findings,
     ) {
         let (t, starved) = (at.t, &mut self.starved);
-        let clocks = || empty.iter().filter_map(|queue| queue.no_receives);
+        let clocks = || {
+            empty
+                .iter()
+                .filter_map(|queue| queue.no_receives.as_deref().copied())
+        };
         let Some((since, is_shared)) = clocks().min_by_key(|(since, _)| since.t) else {
             return findings.end(&mut starved.finding, ending, t);
         };
@@ -76,7 +80,7 @@ impl Detector {
         for queue in self.without_receives.iter().filter_map(|id| queues.get(id)) {
             let port = by_port.entry((&queue.info.device, queue.info.port_or_first()));
             let (empty, ending) = port.or_insert((Vec::new(), Outcome::Recovered));
-            match queue.no_receives {
+            match queue.no_receives.as_deref().copied() {
                 Some((since, _)) if t.since(since.t) >= settings.stall_after() => empty.push(queue),
                 None if queue.is_closed => *ending = Outcome::Destroyed,
                 _ => {}

@@ -22,6 +22,7 @@ use crate::trace::{
 /// It arms its send CQ again at each event, and polls it only when it needs room.
 const LATE_POLLER: &str = "beegfs";
 
+/// There is one for every queue, so what few of them have is boxed.
 #[derive(Default)]
 pub struct Queue {
     pub id: QueueId,
@@ -35,7 +36,7 @@ pub struct Queue {
     /// The watchdog's count at our first look.
     pub earlier_timeouts: u32,
     /// The last pass that could read it, and the first that could not.
-    pub(super) unobserved_since: Option<(BootTime, BootTime)>,
+    pub(super) unobserved_since: Option<Box<(BootTime, BootTime)>>,
     pub(super) was_ever_read: bool,
     pub(super) progress: Progress,
     standstill: Option<Box<Standstill>>,
@@ -45,8 +46,8 @@ pub struct Queue {
     request: Option<Box<Request>>,
     date: Option<Box<(Since, Dating)>>,
     /// Since when it has had no buffer posted, and whether it takes them from an SRQ.
-    pub(super) no_receives: Option<(Since, bool)>,
-    pub(super) instant: Option<Instant>,
+    pub(super) no_receives: Option<Box<(Since, bool)>>,
+    pub(super) instant: Option<Box<Instant>>,
     pub(super) stall: Option<FindingId>,
     last_stall: Option<FindingId>,
     pub(super) timeout: Option<FindingId>,
@@ -117,7 +118,8 @@ impl Queue {
     pub fn why_unobserved(&self, now: BootTime) -> Option<&str> {
         let is_lasting = self
             .unobserved_since
-            .is_some_and(|(_, since)| since < now || !self.was_ever_read);
+            .as_deref()
+            .is_some_and(|&(_, since)| since < now || !self.was_ever_read);
         let is_undecided = self
             .progress
             .ring
@@ -180,8 +182,8 @@ impl Queue {
         let sample = &self.sample;
         self.was_ever_read |= sample.ring.is_some();
         self.unobserved_since = sample.unobserved.as_ref().map(|_| {
-            self.unobserved_since
-                .unwrap_or((at.last_pass.unwrap_or(t), t))
+            let known = self.unobserved_since.take();
+            known.unwrap_or_else(|| Box::new((at.last_pass.unwrap_or(t), t)))
         });
         if !std::mem::replace(&mut self.is_sampled, true) {
             self.earlier_timeouts = sample.timeouts;
@@ -191,12 +193,11 @@ impl Queue {
         {
             self.last_activity = Some(t);
         }
-        let errors = |sample: &Sample| sample.counts.send.completions.completion_errors;
         let is_flushed = self.is_flushing
             || at.adapter_is_flushing
             || sample.qp_state == Some(QpState::Err)
             || sample.failure.is_some()
-            || errors(sample) > errors(&before);
+            || sample.counts.failed_sends() > before.counts.failed_sends();
         let is_only_flushed = sample
             .failure
             .is_some_and(|failure| failure.status == WcStatus::FLUSHED)

@@ -145,7 +145,7 @@ impl Queue {
             self.has_had_finding = true;
             Some(findings.open_again(&mut self.last_stall, finding))
         });
-        let (sample, send) = (&self.sample, &self.sample.counts.send);
+        let (sample, send) = (&self.sample, &self.sample.counts.unpack().send);
         let failed_posts = send.post_errors.filter(|errors| *errors > 0);
         findings.revise_if(held, |finding| {
             // Losing sight of a CQ takes back nothing that it has shown.

@@ -78,7 +78,7 @@ impl Queue {
             t: at.t,
             is_lower_bound: at.last_pass.is_none(),
         };
-        let since = self.no_receives.map_or(now, |(since, _)| since);
-        self.no_receives = empty.map(|ring| (since, ring == ReceiveRing::Shared));
+        let since = self.no_receives.as_deref().map_or(now, |&(since, _)| since);
+        self.no_receives = empty.map(|ring| Box::new((since, ring == ReceiveRing::Shared)));
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Metrics, Page, labels};
 use crate::detect::{Queue, Summary};
-use crate::trace::QueueId;
+use crate::trace::{Counts, QueueId};
 
 /// The histogram's bounds are these powers of two, in nanoseconds: from 1 us to 17 s, by fours.
 /// The probes' own buckets end at each, so no count is split.
@@ -62,7 +62,7 @@ impl Traffic {
                 continue;
             };
             let mut added = before.remove(id).unwrap_or_default();
-            let (send, recv) = (&sample.counts.send, &sample.counts.recv);
+            let Counts { send, recv, .. } = &*sample.counts.unpack();
             let counts = [send.posted, send.completions.completed, recv.completed];
             for ((sum, added), now) in total.counts.iter_mut().zip(&mut added.counts).zip(counts) {
                 now.inspect(|now| grow(sum.get_or_insert(0), added.get_or_insert(0), *now));
@@ -182,7 +182,8 @@ mod tests {
             ),
             ..Sample::default()
         };
-        sample.counts.send.posted = Some(posted);
+        let (posted, received) = (Some(posted), None);
+        sample.counts = crate::trace::PackedCounts::OfRings { posted, received };
         let mut queue = Queue::default();
         (queue.id, queue.sample) = (QueueId(id), sample.into());
         queue

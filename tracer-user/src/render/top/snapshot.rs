@@ -56,7 +56,7 @@ impl Snapshot {
         // A CQ's completions are a queue's own only if no other sends through it.
         let counts = |queue: &Queue| {
             let (mut counts, cq) = (
-                queue.sample.counts.clone(),
+                queue.sample.counts.unpack().into_owned(),
                 queue.sample.send_cq_total.as_ref(),
             );
             let own = cq.filter(|cq| senders.get(&(&queue.info.device, cq.cqn)) == Some(&1));

@@ -170,7 +170,7 @@ fn after_a_step_of_the_clock_the_pieces_are_one_run_and_each_has_the_right_time(
     }
 }
 
-fn finding(id: u64, verdict: Verdict, severity: Severity) -> Finding {
+fn finding(id: u32, verdict: Verdict, severity: Severity) -> Finding {
     Finding {
         id: FindingId(id),
         verdict,

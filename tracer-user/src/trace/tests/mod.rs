@@ -82,9 +82,10 @@ prop_compose! {
             unobserved,
             ..Sample::default()
         };
-        sample.counts.send.posted = posted;
-        sample.counts.send.completions.error_statuses = error_statuses;
-        sample.counts.recv.completed = completed;
+        let mut counts = Counts::default();
+        (counts.send.posted, counts.recv.completed) = (posted, completed);
+        counts.send.completions.error_statuses = error_statuses;
+        sample.counts = counts.into();
         sample
     }
 }
