@@ -25,6 +25,9 @@ impl Kernel {
         if self == Self::Vendor {
             return Ok(kernel.vendor_dir().join("debug"));
         }
+        if self.is_el8() {
+            return Ok(kernel.root.join("debuginfo"));
+        }
         self.pick("debuginfo", &MODULES.map(|module| format!("*/{module}.ko")))
     }
 

@@ -1,4 +1,4 @@
-//! Debian's stock kernels, fetched once into the cache.
+//! The kernels that the rig boots. Debian's are fetched once into the cache.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::Command;
 use std::str::FromStr;
 use std::{fmt, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::compiler::Compiler;
 use crate::debian::Archive;
@@ -15,7 +15,7 @@ use crate::host::{self, Checked};
 /// The modules that most boots load. The host decompresses them far faster than a guest can.
 const HOT_MODULES: [&str; 3] = ["infiniband", "net/ethernet/mellanox", "nvme"];
 
-/// A series of Debian kernels; the rig boots its newest release.
+/// A series of kernels. Of Debian's, the rig boots the newest release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     /// Has no BTF for modules, like RHEL 8.
@@ -26,15 +26,21 @@ pub enum Kernel {
     Backports,
     /// 6.1 with its RDMA modules rebuilt out of tree, with padded structs and no BTF.
     Vendor,
+    /// RHEL 8.8's, built from source.
+    El8,
+    /// The same, with MLNX_OFED in place of its RDMA drivers.
+    El8Ofed,
 }
 
 impl Kernel {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 7] = [
         Self::V5_10,
         Self::V6_1,
         Self::V6_12,
         Self::Backports,
         Self::Vendor,
+        Self::El8,
+        Self::El8Ofed,
     ];
 
     fn name(self) -> &'static str {
@@ -44,6 +50,8 @@ impl Kernel {
             Self::V6_12 => "6.12",
             Self::Backports => "backports",
             Self::Vendor => "vendor",
+            Self::El8 => "el8",
+            Self::El8Ofed => "el8-ofed",
         }
     }
 
@@ -53,24 +61,31 @@ impl Kernel {
             Self::V5_10 => &["bullseye"],
             Self::V6_1 | Self::V6_12 | Self::Vendor => &["bookworm", "bookworm-security"],
             Self::Backports => &["trixie-backports"],
+            Self::El8 | Self::El8Ofed => &[],
         }
+    }
+
+    pub(crate) fn root(self) -> Result<PathBuf> {
+        Ok(host::cache_dir()?.join("kernels").join(self.name()))
     }
 
     /// The image, modules and headers, downloaded unless the cache has them.
     pub fn fetch(self) -> Result<Unpacked> {
         let _lock = host::lock(&format!("kernel-{self}"))?;
-        let root = host::cache_dir()?.join("kernels").join(self.name());
+        let root = self.root()?;
         let stamp = root.join("release");
         let compiler = (self == Self::Backports)
             .then(Compiler::fetch)
             .transpose()?;
         if let Ok(release) = fs::read_to_string(&stamp) {
             return Ok(Unpacked {
+                series: self,
                 root,
                 release,
                 compiler,
             });
         }
+        ensure!(!self.is_el8(), self.how_to_build());
         host::install(crate::PACKAGES)?;
         eprintln!("Downloading Debian's {self} kernel into {}", root.display());
         let unpacked = self
@@ -104,6 +119,7 @@ impl Kernel {
         }
 
         let unpacked = Unpacked {
+            series: self,
             root,
             release,
             compiler,
@@ -164,6 +180,7 @@ impl FromStr for Kernel {
 
 /// One kernel release in the cache.
 pub struct Unpacked {
+    pub(crate) series: Kernel,
     /// Stands for `/` to the packages' files.
     pub root: PathBuf,
     /// What `uname -r` prints.
@@ -201,12 +218,15 @@ impl Unpacked {
             .arg(self.headers());
         make.arg(format!("M={}", dir.display()))
             .args(self.vendor_flags());
-        make.arg(format!(
-            "CC={}",
-            self.compiler
-                .as_ref()
-                .map_or("gcc".into(), Compiler::command)
-        ));
+        if self.series.is_el8() {
+            make.args(self.el8_flags());
+        } else {
+            let compiler = self.compiler.as_ref();
+            make.arg(format!(
+                "CC={}",
+                compiler.map_or("gcc".into(), Compiler::command)
+            ));
+        }
         make
     }
 

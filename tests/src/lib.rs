@@ -1,4 +1,4 @@
-//! The VM rig: stock Debian kernels under QEMU's software emulation, with a virtual ConnectX.
+//! The VM rig: stock kernels under QEMU's software emulation, with a virtual ConnectX.
 //!
 //! `docs/testing.md` describes the card, the load module and the guest's helpers.
 
@@ -6,6 +6,7 @@ mod compiler;
 pub mod consumers;
 pub mod debian;
 mod debuginfo;
+pub mod el8;
 mod guest;
 pub mod host;
 mod initramfs;

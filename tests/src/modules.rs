@@ -47,6 +47,10 @@ impl Kernel {
     /// `siw.ko`, which Debian does not ship, built unchanged from Debian's source of this kernel.
     pub fn siw_module(self) -> Result<PathBuf> {
         let kernel = self.fetch()?;
+        if self.is_el8() {
+            let modules = kernel.modules().join(&kernel.release);
+            return Ok(modules.join("kernel/drivers/infiniband/sw/siw/siw.ko"));
+        }
         let _lock = host::lock(&format!("siw-{self}"))?;
         let (dir, package) = (kernel.root.join("siw"), format!("linux-source-{self}"));
         let module = dir.join("siw.ko");

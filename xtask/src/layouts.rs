@@ -1,7 +1,8 @@
 //! `cargo xtask layouts`: the layout scenarios on kernels that take too long to set up for CI.
 
 use anyhow::Result;
-use vm_tests::host::{self, Checked};
+
+use crate::scenarios::Scenarios;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,9 +14,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let kernels = ["backports", "vendor"].into_iter();
     let chosen = kernels.filter(|name| args.kernel.as_ref().is_none_or(|only| only == name));
-    host::cargo()
-        .args(["test", "--locked", "--package", "vm-tests"])
-        .args(["--features", "far-kernels", "--test", "scenarios", "--"])
-        .args(chosen.map(|name| format!("::{name}")))
-        .check()
+    let words: Vec<_> = chosen.map(|name| format!("::{name}")).collect();
+    let tests = Scenarios {
+        features: "far-kernels",
+    };
+    tests.run(&tests.list(&words)?, None)
 }

@@ -18,11 +18,15 @@ pub fn run() -> Result<()> {
 /// All that the VM scenarios need.
 pub fn scenarios() -> Result<()> {
     rig()?;
-    // Before any guest runs, since each caches what it has seen of the host's files.
-    host::install(vm_tests::JOB_PACKAGES)?;
+    guests_programs()?;
     Kernel::V5_10.debuginfo()?;
-    vm_tests::kdump::fetch_tools()?;
     vm_tests::consumers::fetch()
+}
+
+/// For before any guest runs, since each caches what it has seen of the host's files.
+pub fn guests_programs() -> Result<()> {
+    host::install(vm_tests::JOB_PACKAGES)?;
+    vm_tests::kdump::fetch_tools().map(drop)
 }
 
 /// Fetches each kernel and builds the rig's modules for it, with warnings as errors.

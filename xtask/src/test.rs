@@ -8,10 +8,8 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use vm_tests::host::{self, Checked};
 
+use crate::scenarios::Scenarios;
 use crate::{dist, ebpf, lint, setup};
-
-/// Enough that some test has a script to run while the others wait for a shared one.
-const TESTS_PER_GUEST: usize = 6;
 
 /// One boot, in which a probe attaches, a queue stalls, and the text names it.
 const SMOKE_SCENARIO: &str = "watch::text_names_the_queue_and_the_fault";
@@ -116,31 +114,6 @@ fn run_part(part: Part, args: &Args) -> Result<()> {
 }
 
 fn scenarios(args: &Args) -> Result<()> {
-    let cargo_test = || {
-        let mut cargo = host::cargo();
-        cargo.args([
-            "test",
-            "--locked",
-            "--package",
-            "vm-tests",
-            "--test",
-            "scenarios",
-            "--",
-        ]);
-        cargo.args(&args.scenarios);
-        cargo
-    };
-    let listed = cargo_test().arg("--list").read()?;
-    let any = listed.lines().any(|line| line.ends_with(": test"));
-    ensure!(
-        any,
-        "no scenario's name contains any of {:?}",
-        args.scenarios
-    );
-    let cores = thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
-    let jobs = args.jobs.unwrap_or(cores).get();
-    cargo_test()
-        .arg(format!("--test-threads={}", jobs * TESTS_PER_GUEST))
-        .env(vm_tests::JOBS_VARIABLE, jobs.to_string())
-        .check()
+    let tests = Scenarios { features: "" };
+    tests.run(&tests.list(&args.scenarios)?, args.jobs)
 }

@@ -9,12 +9,14 @@ use anyhow::{Context, Result};
 use vm_tests::host::{self, Checked};
 use vm_tests::{Clock, Ending, Kernel, Machine};
 
+use crate::el8;
+
 /// What `timeout` exits with.
 const NEVER_FINISHED: u8 = 124;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// 5.10, 6.1, 6.12, backports or vendor
+    /// 5.10, 6.1, 6.12, backports, vendor, el8 or el8-ofed
     kernel: Kernel,
     /// A bash script, or - for standard input. It runs as root in $OUT, with the helpers of
     /// tests/rig/guest loaded
@@ -34,6 +36,8 @@ pub struct Args {
     /// Neither build qptrace nor put it in the guest
     #[arg(long)]
     no_qptrace: bool,
+    #[command(flatten)]
+    sources: el8::Sources,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -44,6 +48,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     .with_context(|| format!("cannot read {}", args.script.display()))?;
 
+    args.sources.build()?;
     let mut machine = Machine::new(args.kernel);
     machine.cpus = args.cpus;
     if args.icount {

@@ -19,7 +19,7 @@ macro_rules! layout_scenarios {
 pub(crate) use layout_scenarios;
 
 pub fn has_module_btf(kernel: Kernel) -> bool {
-    !matches!(kernel, Kernel::V5_10 | Kernel::Vendor)
+    !(kernel.is_el8() || matches!(kernel, Kernel::V5_10 | Kernel::Vendor))
 }
 
 /// What makes qptrace discover its layouts: no flag at all, where the modules have no BTF.
@@ -59,5 +59,13 @@ pub fn truth_flag(kernel: Kernel) -> String {
     match has_module_btf(kernel) {
         true => String::new(),
         false => format!("--layout '{}'", layout_file(kernel)),
+    }
+}
+
+/// A line that gives them to every later `qptrace` of a script, for what discovery does not find.
+pub fn use_true_layouts(kernel: Kernel) -> String {
+    match has_module_btf(kernel) {
+        true => String::new(),
+        false => format!("use_layout '{}'\n", layout_file(kernel)),
     }
 }

@@ -17,7 +17,9 @@ pub mod prelude {
     pub use serde_json::{Value, json};
     pub use vm_tests::Kernel;
 
-    pub use super::pool::{ENHANCED, ETHERNET, FRESH_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup};
+    pub use super::pool::{
+        ENHANCED, ETHERNET, FRESH_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup, card_and_soft_roce,
+    };
     pub use super::report::Report;
     pub use super::run::Run;
     pub use super::series::{Case, Series};
@@ -25,12 +27,15 @@ pub mod prelude {
 }
 
 /// Makes each `fn name(kernel) { … }` a test for each kernel: 6.12, or those that a
-/// leading `on [linux_5_10, …];` names.
+/// leading `on [linux_5_10, …];` names. Under `cargo xtask el8` those two take their place.
 macro_rules! scenarios {
     (on $kernels:tt; $($(#[$doc:meta])* fn $name:ident($kernel:ident) $body:block)*) => {$(
         $(#[$doc])*
         fn $name($kernel: vm_tests::Kernel) $body
+        #[cfg(not(feature = "el8"))]
         scenarios!(@tests $name $kernels);
+        #[cfg(feature = "el8")]
+        scenarios!(@tests $name [el8, el8_ofed]);
     )*};
     (@tests $name:ident [$($kernel:ident),+]) => {
         mod $name {$(
@@ -44,6 +49,8 @@ macro_rules! scenarios {
     (@kernel linux_6_1) => { vm_tests::Kernel::V6_1 };
     (@kernel linux_6_12) => { vm_tests::Kernel::V6_12 };
     (@kernel vendor) => { vm_tests::Kernel::Vendor };
+    (@kernel el8) => { vm_tests::Kernel::El8 };
+    (@kernel el8_ofed) => { vm_tests::Kernel::El8Ofed };
     (@kernel backports) => { vm_tests::Kernel::Backports };
     ($($scenarios:tt)*) => { scenarios!(on [linux_6_12]; $($scenarios)*); };
 }

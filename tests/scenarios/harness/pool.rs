@@ -50,6 +50,13 @@ pub const FRESH_BOOT: Setup = Setup {
     spoils: Spoils::Boot,
 };
 
+/// The card, and soft-RoCE unless MLNX_OFED has taken its place.
+pub fn card_and_soft_roce(kernel: Kernel) -> impl Iterator<Item = Setup> {
+    [MLX5]
+        .into_iter()
+        .chain((kernel != Kernel::El8Ofed).then_some(SOFT_ROCE))
+}
+
 struct Idle {
     guest: Guest,
     kernel: Kernel,

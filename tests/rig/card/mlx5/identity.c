@@ -22,6 +22,8 @@ MODULE_PARM_DESC(guid, "mlx5: the port's number on the fabric, which is its LID 
 static void general_caps(void *cap)
 {
 	CAP(num_ports, 1);
+	/* MLNX_OFED takes a function that has none for one that only manages. */
+	CAP(native_port_num, 1);
 	CAP(port_type, ethernet ? MLX5_CAP_PORT_TYPE_ETH : MLX5_CAP_PORT_TYPE_IB);
 	CAP(ib_virt, !ethernet);
 	CAP(ipoib_enhanced_offloads, enhanced);
