@@ -91,7 +91,7 @@ fn assert_never_recovered(run: &Run, kernel: Kernel) {
     );
     let outcome = first_stall(&watch)["outcome"].as_str().expect("an outcome");
     let expected: &[_] = match kernel {
-        Kernel::V6_1 => &["ongoing"],
+        Kernel::V6_1 | Kernel::El8 => &["ongoing"],
         _ => &["reset", "flushed", "destroyed"],
     };
     assert!(expected.contains(&outcome), "the outcome is {outcome}");
@@ -220,6 +220,25 @@ scenarios! {
 
     fn enhanced_stall_replays(kernel) {
         flooded_enhanced(kernel).assert_replays("watch");
+    }
+
+    /// The new queue gets the old one's memory, and no pass comes in between.
+    fn enhanced_queue_that_is_reopened_is_counted_apart(kernel) {
+        let run = ENHANCED.run(kernel, "
+            send_on_txq ib0 1; broadcast 1
+            start_watch
+            broadcast 30; nap 0.6
+            kill -STOP $watch_pid
+            ip link set ib0 down; ip link set ib0 up; await_link ib0
+            send_on_txq ib0 1; broadcast 7
+            kill -CONT $watch_pid; nap 0.6
+            stop_watch
+        ");
+        for (generation, count) in [(0, 30), (1, 7)] {
+            assert_has!(run.report("watch").queue(json!({"netdev": "ib0", "txq": 1, "generation": generation})), {
+                "send": {"posted": count, "completed": count},
+            });
+        }
     }
 
     fn ethernet_stall_is_found(kernel) {

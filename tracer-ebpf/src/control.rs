@@ -52,11 +52,13 @@ fn qp_destroyed_kprobe(context: ProbeContext) -> u32 {
 fn qp_modified_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();
     let [qp, attributes, mask] = kprobe_arguments(context.regs);
-    // The driver passes the path on to the adapter, and may keep no copy.
-    if mask & ATTR_PATH != 0 && config!(argument_offset) != ABSENT {
+    if mask & ATTR_PATH != 0 {
         let number: u32 = field(qp, config!(qp.qp_num));
         let mut event = event(qp, [UNREAD, number.into(), 0]);
-        event.names = field(attributes, config!(argument_offset));
+        // The driver passes the path on to the adapter, and may keep no copy.
+        if config!(argument_offset) != ABSENT {
+            event.names = field(attributes, config!(argument_offset));
+        }
         send(&event);
     }
     if mask & ATTR_STATE == 0 || !is_kernel_qp(qp) {

@@ -62,7 +62,7 @@ fn tx_poll_fentry(context: FEntryContext) -> u32 {
 
 /// A reopened interface's queue often gets the address of the old one, and must not get its slot.
 #[kprobe]
-fn tx_open_kprobe(context: ProbeContext) -> u32 {
+fn tx_reset_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();
     let [queue, ..] = kprobe_arguments(context.regs);
     if let Some(slot) = slots::find(queue) {

@@ -106,17 +106,22 @@ impl Probes {
     /// Attaches what is not attached. A probe dies with its module, so those on `changed` modules
     /// are made anew. One that fails never stops the others.
     pub fn follow(&mut self, readers: &Readers, changed: &[&str]) {
+        let specs = drivers::hooks();
         for (index, hook) in self.hooks.iter_mut().enumerate() {
             let module = hook.spec.module;
             if module.is_some_and(|module| changed.contains(&module)) {
                 hook.detach();
             }
             // With no netdev queue open, there is nothing for its hooks to miss.
-            let is_early = matches!(hook.spec.role, Role::Transmit | Role::TxPoll | Role::TxOpen)
-                && module.is_some_and(|module| readers.netdev_driver(module).is_none());
+            let is_early = matches!(
+                hook.spec.role,
+                Role::Transmit | Role::TxPoll | Role::TxReset
+            ) && module
+                .is_some_and(|module| readers.netdev_driver(module).is_none());
             if hook.attached.is_none()
                 && hook.spec.address.is_none()
                 && !is_early
+                && !hook.spec.gives_way(&specs, &readers.symbols)
                 && module.is_none_or(|module| readers.is_loaded(module))
             {
                 let plan = plan::plan(readers, index, &hook.spec, self.exact_errors);

@@ -66,7 +66,7 @@ pub fn plan(
         Role::Transmit => (&[("transmit_kprobe", false)], &[("transmit_fentry", false)]),
         Role::TxPoll => (&[("tx_poll_kprobe", false)], &[("tx_poll_fentry", false)]),
         Role::Heartbeat => (&[("hit_kprobe", false)], &[]),
-        Role::TxOpen => (&[("tx_open_kprobe", false)], &[]),
+        Role::TxReset => (&[("tx_reset_kprobe", false)], &[]),
         Role::QpCreated => (&[("qp_created_kprobe", false)], &[]),
         Role::QpModified => (&[("qp_modified_kprobe", false)], &[]),
         Role::QpDestroyed => (&[("qp_destroyed_kprobe", false)], &[]),
@@ -127,7 +127,7 @@ fn config(readers: &Readers, hook: &HookSpec, exact_errors: bool) -> Result<Conf
             let member = member.ok_or("the place of its argument is not known")?;
             config.argument_offset = member.offset;
         }
-        Role::Transmit | Role::TxPoll | Role::TxOpen => {
+        Role::Transmit | Role::TxPoll | Role::TxReset => {
             let netdevs = hook.module.and_then(|module| readers.netdev_driver(module));
             let netdevs = netdevs.ok_or("its driver is not loaded")??;
             config.ring = netdevs.ring_offsets();

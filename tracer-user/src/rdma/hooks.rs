@@ -1,6 +1,6 @@
 //! What there is to hook, and the hooks that belong to no driver.
 
-use crate::target::KernelAddress;
+use crate::target::{KernelAddress, Symbols};
 use crate::trace::codes::IbEvent;
 
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +11,8 @@ pub struct HookSpec {
     pub role: Role,
     /// Some builds of the module lack it, and that is no cause for a warning.
     pub optional: bool,
+    /// It is hooked only in a build that lacks that function.
+    pub in_place_of: Option<&'static str>,
     /// Given only for a function that a device's table of operations led to.
     pub address: Option<KernelAddress>,
 }
@@ -30,7 +32,8 @@ pub enum Role {
     Heartbeat,
     Transmit,
     TxPoll,
-    TxOpen,
+    /// A netdev queue's ring starts over, or is about to be made anew.
+    TxReset,
     TxTimeout,
     QpCreated,
     QpModified,
@@ -57,6 +60,7 @@ impl HookSpec {
             function,
             role,
             optional: false,
+            in_place_of: None,
             address: None,
         }
     }
@@ -72,6 +76,24 @@ impl HookSpec {
         Self {
             optional: true,
             ..self
+        }
+    }
+
+    pub const fn in_place_of(self, function: &'static str) -> Self {
+        Self {
+            in_place_of: Some(function),
+            ..self
+        }
+    }
+
+    /// Whether another of `all` does its work in this build.
+    pub fn gives_way(&self, all: &[Self], symbols: &Symbols) -> bool {
+        let has = |function| symbols.address(self.module, function).is_some();
+        let stands_in =
+            |other: &Self| other.in_place_of == Some(self.function) && has(other.function);
+        match self.in_place_of {
+            Some(function) => has(function),
+            None => !has(self.function) && all.iter().any(stands_in),
         }
     }
 }

@@ -21,6 +21,7 @@ use crate::target::{
 use crate::trace::{Request, Ring, RingUnit};
 
 const MODULE: &str = "mlx5_core";
+const ACTIVATE: &str = "mlx5e_activate_txqsq";
 
 offsets! {
     struct SqFields in "mlx5_core" {
@@ -54,7 +55,11 @@ pub const SPEC: DriverSpec = DriverSpec {
     hooks: &[
         HookSpec::new(MODULE, "mlx5i_sq_xmit", Role::Transmit),
         HookSpec::new(MODULE, "mlx5e_poll_tx_cq", Role::TxPoll),
-        HookSpec::new(MODULE, "mlx5e_activate_txqsq", Role::TxOpen),
+        HookSpec::new(MODULE, ACTIVATE, Role::TxReset),
+        // MLNX_OFED splits that in two, which the compiler inlines where an interface is opened.
+        // The first is still called when a ring is recovered in place.
+        HookSpec::new(MODULE, "mlx5e_enable_txqsq", Role::TxReset).in_place_of(ACTIVATE),
+        HookSpec::new(MODULE, "mlx5e_close_txqsq", Role::TxReset).in_place_of(ACTIVATE),
     ],
     discovery: &[discovery::netdev::STEPS],
     kind: DriverKind::Netdev(
