@@ -73,6 +73,23 @@ scenarios! {
             assert_eq!(run.status(name), 3);
         }
     }
+}
+
+scenarios! {
+    on [linux_5_10, linux_6_12];
+
+    fn a_firmware_syndrome_is_found_though_the_heartbeat_goes_on(kernel) {
+        let run = MLX5.run(kernel, "
+            card syndrome 16; nap 6
+            scan --fail-on node --stall-after 200ms
+            card syndrome 0; nap 6
+            record mended qptrace scan --json --stall-after 200ms
+        ");
+        let scan = run.report("scan");
+        assert_has!(scan.only_finding(), {"verdict": "device-fatal", "evidence": {"firmware_syndrome": 16}});
+        assert_eq!(scan.status, 1);
+        run.report("mended").assert_healthy();
+    }
 
     fn a_job_that_fails_and_exits_between_two_samples_is_not_cleared(kernel) {
         let run = MLX5.run(kernel, &format!(r#"{}
@@ -101,22 +118,5 @@ scenarios! {
         let scan = run.report("scan");
         assert_has!(scan.summary["adapters"][0], {"device": "mlx5_0", "pci_address": "0000:00:03.0"});
         assert_has!(scan.only_finding(), {"verdict": "device-fatal", "device": "mlx5_0"});
-    }
-}
-
-scenarios! {
-    on [linux_5_10, linux_6_12];
-
-    fn a_firmware_syndrome_is_found_though_the_heartbeat_goes_on(kernel) {
-        let run = MLX5.run(kernel, "
-            card syndrome 16; nap 6
-            scan --fail-on node --stall-after 200ms
-            card syndrome 0; nap 6
-            record mended qptrace scan --json --stall-after 200ms
-        ");
-        let scan = run.report("scan");
-        assert_has!(scan.only_finding(), {"verdict": "device-fatal", "evidence": {"firmware_syndrome": 16}});
-        assert_eq!(scan.status, 1);
-        run.report("mended").assert_healthy();
     }
 }

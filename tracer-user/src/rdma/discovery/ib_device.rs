@@ -35,10 +35,30 @@ fn devices<'a>(search: &Search<'a>) -> Result<Samples<'a>, Miss> {
     Samples::new(search.memory, "RDMA device", LEAST_SIZE, addresses)
 }
 
-/// The name is one that sysfs lists, and follows the table of operations. That table begins with
+/// Sysfs lists no device of another network namespace. Each still points at the name of its
+/// directory there, among other strings that it has no copy of.
+fn names_pointed_at(search: &Search) -> Result<Vec<String>, Miss> {
+    let addresses = both_ends(search.device_addresses()?).into_iter();
+    let strings = addresses.flat_map(|address| {
+        let device = search.object(address, LEAST_SIZE);
+        let is_outside =
+            move |to: &KernelAddress| to.0.wrapping_sub(address.0) >= LEAST_SIZE.into();
+        let pointers =
+            words(0..LEAST_SIZE).filter_map(move |at| device.pointer(at).filter(is_outside));
+        pointers.filter_map(|to| search.memory.string(to, NAME_SIZE as usize).ok())
+    });
+    let is_name =
+        |text: &String| text.len() > 2 && text.bytes().all(|byte| byte.is_ascii_graphic());
+    Ok(strings.filter(is_name).collect())
+}
+
+/// The name is one that sysfs has, and follows the table of operations. That table begins with
 /// the driver's module and the id that the module is known by.
 fn name_and_driver(search: &Search) -> Found {
-    let (samples, names) = (devices(search)?, search.host.target.device_names());
+    let (samples, mut names) = (devices(search)?, search.host.target.device_names());
+    if names.is_empty() {
+        names = names_pointed_at(search)?;
+    }
     let (name, devices) = samples.locate("a device's name", |device, at| {
         let starts_here = at > 0 && !(b' '..=b'~').contains(&device.u8(at - 1));
         starts_here && names.iter().any(|name| device.holds_string(at, name))

@@ -93,9 +93,12 @@ fn queue_pair(search: &Search) -> Found {
     let table = only("a QP's table entry", typed)?;
 
     let of_device = |qp: &Object, at| qp.word(at).is_null() || search.leads_to(qp, at, qp.word(0));
-    // The SRQ follows the two pools of memory regions, which few QPs use.
+    // The SRQ follows the two pools of memory regions. A storage target fills the first, and on
+    // iWARP there may be no other QP.
     let pools = words(RECV_CQ..real_qp).filter(|&at| {
-        let has_pools = |qp: &Object| qp.is_empty_list(at) && qp.is_empty_list(at + 16);
+        let is_list =
+            |qp: &Object| search.memory.pointer(qp.word(at) + 8) == Ok(qp.address + u64::from(at));
+        let has_pools = |qp: &Object| qp.is_empty_list(at + 16) && qp.is_pointer(at) && is_list(qp);
         qps.iter().any(|(_, qp)| has_pools(qp))
     });
     let srq = only("a QP's pools", pools)? + 32;
