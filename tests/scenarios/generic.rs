@@ -31,6 +31,8 @@ fn on_siw(kernel: Kernel) -> Run {
         for block in {0..7}; do
             dd if=/dev/zero of=/dev/nvme0n1 bs=4k count=1 seek=$((2 * block)) oflag=direct status=none &
         done
+        # Where the kernel counts no missed probes, those may have completed unseen.
+        nap 0.6; read_blocks 1 &
         await_finding no-progress
         tc qdisc delete dev lo root
         await_outcome recovered 20
@@ -64,6 +66,7 @@ scenarios! {
         assert_eq!(run.report("scan").status, 3);
         let watch = run.report("counted");
         assert_eq!(watch.queues(json!({"state": "unobserved"})).len(), 2, "the two idle admin QPs");
+        assert_eq!(watch.summary["coverage"]["unobserved"].as_array().map(Vec::len), Some(2), "and nothing else");
         assert_eq!(watch.status, 3);
     }
 

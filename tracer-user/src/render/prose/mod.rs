@@ -41,6 +41,9 @@ pub fn decision(summary: &Summary) -> String {
         (Decision::Drain, Some(own)) if own.outcome == Outcome::Ongoing => {
             &format!("this node is at fault (finding {}). Drain it.", own.id.0)
         }
+        (Decision::Drain, _) if own().any(|own| own.outcome != Outcome::Recovered) => {
+            "this node was at fault, and is not shown to have recovered. Drain it unless the cause is mended."
+        }
         (Decision::Drain, _) => {
             "this node was at fault, though that is over. Drain it unless the cause is mended."
         }
@@ -120,7 +123,13 @@ pub fn ending(finding: &Finding) -> Option<String> {
     let how = match finding.outcome {
         Outcome::Ongoing => return None,
         // When it ended is not known, and may not have been how.
-        _ if evidence.from_log.is_some() || evidence.unobserved_ms.is_some() => {
+        _ if evidence.from_log.is_some() => {
+            let subject = names::subject(finding);
+            return Some(format!(
+                "{subject} has left that state, which does not show that it works"
+            ));
+        }
+        _ if evidence.unobserved_ms.is_some() => {
             return Some(format!("{} is past that now", names::subject(finding)));
         }
         Outcome::Recovered => "recovered",

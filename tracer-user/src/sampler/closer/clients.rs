@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use crate::consumers::{Client, Stamp};
 use crate::sampler::{Pass, Sampler};
-use crate::trace::{BootTime, Consumer, ConsumerKey, ConsumerState, Record, UnreadConsumer};
+use crate::trace::{
+    BootTime, Consumer, ConsumerKey, ConsumerState, QpState, Record, UnreadConsumer,
+};
 
 /// Listing the node's mounts, or its tasks, takes thousands of reads.
 const BETWEEN_LISTINGS: Duration = Duration::from_secs(5);
@@ -100,9 +102,9 @@ impl Clients {
                 name: name.to_owned(),
                 is_in_doubt: has_client
                     && is_whole_node
-                    && !sampler.open_queues().any(|queue| {
-                        queue.info.owner.as_deref() == Some(name)
-                            && queue.reading.qp_state != Some(crate::trace::QpState::Err)
+                    && !sampler.table.queues.values().any(|queue| {
+                        let state = queue.ring.as_ref().ok().and_then(|ring| ring.qp_state());
+                        queue.info.owner.as_deref() == Some(name) && state != Some(QpState::Err)
                     }),
             });
         self.unread = unread.collect();
