@@ -19,6 +19,8 @@ mod healthy;
 mod ipoib;
 mod layout_files;
 mod links;
+#[cfg(feature = "el8")]
+mod lustre;
 mod memory_gate;
 mod no_btf;
 mod outcomes;
@@ -27,6 +29,8 @@ mod probe_kinds;
 mod probe_latency;
 mod probe_pace;
 mod recording;
+#[cfg(feature = "el8")]
+mod rhel;
 mod rig;
 mod scripting;
 mod soft_roce;

@@ -1,0 +1,17 @@
+# shellcheck shell=bash
+# LNet over the card. $LUSTRE holds its modules and lnetctl.
+
+lnetctl() { "$LUSTRE/lnetctl" "$@"; }
+
+# One LNet with two interfaces on ib0, so that each end of a connection has a NID of its own.
+start_lnet() {
+  local module
+  modprobe -a rdma_cm sunrpc || return
+  for module in libcfs lnet ko2iblnd; do insmod "$LUSTRE/$module.ko" || return; done
+  ip address add 192.0.2.7/24 dev ib0 label ib0:7 &&
+    lnetctl lnet configure && lnetctl set discovery 0 &&
+    lnetctl net add --net o2ib --if ib0 && lnetctl net add --net o2ib --if ib0:7
+}
+
+# ping_lnet [ARGUMENTS]: from 192.0.2.1@o2ib to 192.0.2.7@o2ib.
+ping_lnet() { lnetctl ping --source 192.0.2.1@o2ib "$@" 192.0.2.7@o2ib; }
