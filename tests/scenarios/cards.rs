@@ -2,7 +2,7 @@
 
 use crate::counts::{ERRORS, INVALID_REQUEST, RESET, SIG_ALL};
 use crate::harness::job::JOB;
-use crate::harness::layouts::discovery_flag;
+use crate::harness::layouts::{discovery_flag, truth_flag};
 use crate::harness::prelude::*;
 
 /// Most of a series is waiting, in which the card and the sampler still cost the host time.
@@ -217,12 +217,17 @@ fn sampled(kernel: Kernel) -> Run {
         Kernel::V5_10 => format!("start_job; look found; {misbehaviour}"),
         _ => format!("start_job; look found; {benchmarks} {misbehaviour}"),
     };
+    let truth = if kernel == Kernel::V5_10 {
+        String::new()
+    } else {
+        truth_flag(kernel)
+    };
     let script = format!(
         r#"
         {job}; quick=(--stall-after 200ms --interval 25ms)
         look() {{ record "$1" qptrace check --json --attach none {flag}; }}
         {middle}
-        record truth qptrace check --json --attach none
+        record truth qptrace check --json --attach none {truth}
         start_load
         card drop_irq 1; load post 3
         scan {flag} "${{quick[@]}}" --lqpn "$(load qpn)"
@@ -369,7 +374,7 @@ scenarios! {
         let run = sampled(kernel);
         for module in card(kernel).modules {
             let truth = layout(&run, "truth", module);
-            assert_eq!(truth["layout"], "btf");
+            assert!(truth["layout"] == "btf" || truth["layout"] == "file", "{truth}");
             // Only the name of a request's completion function needs this one.
             let mut offsets = truth["offsets"].as_object().cloned().expect("offsets");
             offsets.remove("mlx4_ib_qp.sq.wrid");

@@ -22,7 +22,8 @@ fn without_a_card(kernel: Kernel) -> Run {
         record scan qptrace scan --stall-after 200ms
         record watch qptrace watch --attach none --duration 200ms
         mount -t securityfs - /sys/kernel/security
-        echo confidentiality >/sys/kernel/security/lockdown
+        mode=/sys/kernel/security/lockdown
+        if grep -q confidentiality $mode; then echo confidentiality >$mode; fi
         record lockdown qptrace check
     ",
     )

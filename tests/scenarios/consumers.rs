@@ -1,13 +1,18 @@
 //! What a queue serves, and storage that hangs with no queue left.
 
+use crate::harness::layouts::use_true_layouts;
 use crate::harness::prelude::*;
+
+/// MLNX_OFED has no SRP target.
+fn has_srp(kernel: Kernel) -> bool {
+    kernel != Kernel::El8Ofed
+}
 
 /// One outage of all three, since each waits for its own timers.
 fn storage(setup: Setup, kernel: Kernel) -> Run {
-    setup.then_reboot().run(
-        kernel,
-        r#"
-        start_nvme; start_nfs; start_srp
+    let script = r#"
+        start_nvme; start_nfs
+        if $has_srp; then start_srp; fi
         echo data >/run/scratch/file
         record healthy qptrace scan --json
         if [[ -e /sys/module/vhca ]]; then
@@ -17,23 +22,26 @@ fn storage(setup: Setup, kernel: Kernel) -> Run {
         fi
         start_watch --attach none
         rm /sys/kernel/config/nvmet/ports/1/subsystems/disk; stop_nfs_server
-        echo 0 >"$srp_portal/enable"; echo 0 >/sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port
+        if $has_srp; then stop_srp_target; fi
         mark outage; nap 11
         for file in /dev/nvme0n1 /run/scratch/file; do dd if=$file of=/dev/null bs=4k count=1 iflag=direct & done
         nap 29
         scan
         record text qptrace scan
-        record no_btf qptrace scan --json --no-btf --stall-after 200ms
+        record no_btf /run/bin/qptrace scan --json --no-btf --stall-after 200ms
         ln -s /sys/kernel/config/nvmet/{subsystems/disk,ports/1/subsystems/disk}
         await_outcome recovered 15
         stop_nvme; nap 3
         stop_watch
-    "#,
-    )
+    "#;
+    let (layouts, has_srp) = (use_true_layouts(kernel), has_srp(kernel));
+    setup
+        .then_reboot()
+        .run(kernel, &format!("{layouts}has_srp={has_srp}{script}"))
 }
 
-fn both(kernel: Kernel) -> [Run; 2] {
-    [MLX5, SOFT_ROCE].map(|setup| storage(setup, kernel))
+fn both(kernel: Kernel) -> impl Iterator<Item = Run> {
+    card_and_soft_roce(kernel).map(move |setup| storage(setup, kernel))
 }
 
 scenarios! {
@@ -45,7 +53,9 @@ scenarios! {
                 .find(|queue| !queue["serves"].is_null()).expect("a queue that serves")["serves"];
             assert_has!(served("nvme_rdma"), {"kind": "nvme", "controller": "nvme0", "disks": ["nvme0n1"]});
             assert_has!(served("rpcrdma"), {"kind": "nfs", "server": "192.0.2.1", "mounts": ["/run/scratch"]});
-            assert_has!(served("ib_srp"), {"kind": "srp", "queue": 0, "disks": ["sda"]});
+            if has_srp(kernel) {
+                assert_has!(served("ib_srp"), {"kind": "srp", "queue": 0, "disks": ["sda"]});
+            }
             for queue in 0..3 {
                 scan.queue(json!({"serves": {"kind": "nvme", "queue": queue}}));
             }
@@ -64,7 +74,8 @@ scenarios! {
     fn storage_that_has_lost_its_server_is_down_and_the_node_is_not_at_fault(kernel) {
         for run in both(kernel) {
             let (scan, outage) = (run.report("scan"), run.seconds_between("outage", "scan"));
-            for (kind, dated_by, late_by) in [("nvme", "keep-alive", 6.0), ("nfs", "oldest-call", 12.0), ("srp", "loss-timer", 2.0)] {
+            let srp = has_srp(kernel).then_some(("srp", "loss-timer", 2.0));
+            for (kind, dated_by, late_by) in [("nvme", "keep-alive", 6.0), ("nfs", "oldest-call", 12.0)].into_iter().chain(srp) {
                 let finding = scan.finding(json!({"serves": {"kind": kind}}));
                 assert_has!(finding, {
                     "verdict": "consumer-down", "scope": "peer", "severity": "error", "peer": "192.0.2.1",
@@ -86,14 +97,15 @@ scenarios! {
         for run in both(kernel) {
             let watch = run.report("watch");
             assert_has!(watch.finding(json!({"serves": {"kind": "nvme"}})), {"outcome": "recovered", "count": 1});
-            assert_eq!(watch.findings(json!({})).len(), 3);
+            assert_eq!(watch.findings(json!({})).len(), 2 + usize::from(has_srp(kernel)));
             run.assert_replays("watch");
         }
     }
 
     fn with_no_layout_a_controller_that_has_no_queue_is_not_called_healthy(kernel) {
         let scan = storage(MLX5, kernel).report("no_btf");
-        assert_has!(scan.summary["coverage"], {"unread_consumers": ["nvme_rdma", "rpcrdma", "ib_srp"]});
+        let unread = &["nvme_rdma", "rpcrdma", "ib_srp"][..2 + usize::from(has_srp(kernel))];
+        assert_has!(scan.summary["coverage"], {"unread_consumers": unread});
         assert_eq!(scan.status, 3);
     }
 }

@@ -1,5 +1,6 @@
 //! Counts equal the load module's own, exactly.
 
+use crate::harness::layouts::has_module_btf;
 use crate::harness::prelude::*;
 
 const CHAINS: Case = Case {
@@ -202,10 +203,12 @@ scenarios! {
     fn coverage_counts_the_hooks_hits(kernel) {
         let watch = single_posts(kernel).report("watch");
         assert_has!(watch.hook("mlx5_ib_post_send"), {"status": "attached", "hits": 405});
+        // With no such queue open, only BTF tells their layout.
+        let of_netdevs = ["mlx5i_sq_xmit", "mlx5e_poll_tx_cq"].iter().filter(|_| has_module_btf(kernel));
         for name in [
             "mlx5_ib_poll_cq", "ipoib_send", "ipoib_cm_send", "ipoib_tx_poll", "ipoib_rx_poll",
-            "mlx5i_sq_xmit", "mlx5e_poll_tx_cq", "dev_watchdog", "net_dev_xmit_timeout",
-        ] {
+            "dev_watchdog", "net_dev_xmit_timeout",
+        ].iter().chain(of_netdevs) {
             assert_has!(watch.hook(name), {"status": "attached"});
         }
         assert_has!(watch.summary, {"coverage": {"lost_events": 0, "unobserved": []}});
@@ -293,12 +296,12 @@ scenarios! {
             cd /sys/kernel/tracing
             start_watch
             echo >trace
-            echo 1 >events/ib_mad/ib_mad_ib_send_mad/enable
+            echo 1 >events/ib_mad/ib_mad_send_done_handler/enable
             for peer in 2 3 4 5 6; do add_peer $peer; datagrams 192.0.2.$peer 1; done
             await 5 prints 5 cat /sys/class/net/ib0/statistics/tx_packets
-            echo 0 >events/ib_mad/ib_mad_ib_send_mad/enable
+            echo 0 >events/ib_mad/ib_mad_send_done_handler/enable
             stop_watch
-            grep -c ib_mad_ib_send_mad trace >"$OUT/mads"
+            grep -c ib_mad_send_done_handler trace >"$OUT/mads"
         "#);
         let mads = run.number("mads");
         assert!(mads >= 5, "each new peer takes a path query");

@@ -1,5 +1,6 @@
 //! When the whole adapter is to blame, and when it is not.
 
+use crate::harness::layouts::use_true_layouts;
 use crate::harness::prelude::*;
 
 /// The kernel takes about 2 seconds to remove the probes, whatever the state of the card.
@@ -59,7 +60,7 @@ fn left_the_bus(kernel: Kernel) -> Run {
     MLX5.then_reboot().run(
         kernel,
         r#"
-        load_rxe dummy; ip link add d0 type dummy; rdma link add rxe0 type rxe netdev d0
+        if modprobe -qn rdma_rxe; then load_rxe dummy; ip link add d0 type dummy; rdma link add rxe0 type rxe netdev d0; fi
         start_load qps=2
         qp 1 qpn >refusing.qpn
         start_watch --stall-after 500ms
@@ -93,14 +94,14 @@ scenarios! {
     }
 
     fn queues_that_stop_to_several_addresses_accuse_it_once_it_sends_no_retry(kernel) {
-        let run = MLX5.run(kernel, "
+        let run = MLX5.run(kernel, &(use_true_layouts(kernel) + "
             start_watch --rc-stall-after 4s
             start_load qps=6 peers=3
             card stall_qpn -1; load post 3
             await_finding no-completions
             await_finding device-stalled || true
             stop_watch
-        ");
+        "));
         assert!(run.seconds_between("no-completions", "device-stalled") >= 4.0);
         assert_one_story(&run.report("watch"), 6);
     }

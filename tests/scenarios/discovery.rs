@@ -38,6 +38,7 @@ fn survey(kernel: Kernel) -> Run {
     // Stock modules do not load on a vendor's RDMA core.
     let [nvme, job, rxe] = match kernel {
         Kernel::Vendor => [""; 3],
+        Kernel::El8Ofed => ["start_nvme", "start_job", ""],
         _ => ["start_nvme", "start_job", "start_rxe"],
     };
     let built = &*JOB;
@@ -110,7 +111,11 @@ layout_scenarios! {
     fn every_step_finds_its_members(kernel) {
         let run = survey(kernel);
         let stock = [("rdma_id_private.qp_num", "busy"), ("mlx5_ib_qp.db", "busy"), ("ib_pd.uobject", "busy"), ("rxe_qp.sq.queue", "soft")];
-        let stock = stock.into_iter().filter(|_| kernel != Kernel::Vendor);
+        let stock = stock.into_iter().filter(|(_, state)| match kernel {
+            Kernel::Vendor => false,
+            Kernel::El8Ofed => *state != "soft",
+            _ => true,
+        });
         for (path, state) in EXPECTED.into_iter().chain(stock) {
             assert!(offsets(&run, state).contains_key(path), "{path}, when {state}");
         }

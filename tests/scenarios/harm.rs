@@ -1,5 +1,6 @@
 //! What qptrace leaves alone: the kernel, the drivers, and another instance of itself.
 
+use crate::harness::layouts::has_module_btf;
 use crate::harness::prelude::*;
 
 /// Each helper process is held in a read of sysfs, as a dead adapter would hold it.
@@ -106,7 +107,7 @@ scenarios! {
         for name in ["quiet", "after_traffic"] {
             assert_eq!(run.status(name), 0, "{}", run.said(name));
         }
-        assert!(run.number("busy.refcnt") > 0, "the traffic was too light for fentry");
+        assert_eq!(run.number("busy.refcnt") > 0, has_module_btf(kernel), "whether fentry held the driver");
     }
 
     fn counting_resumes_after_each_reload_and_the_gap_is_recorded(kernel) {

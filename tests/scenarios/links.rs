@@ -1,5 +1,6 @@
 //! A port's health, and who its node is on the fabric.
 
+use crate::harness::layouts::use_true_layouts;
 use crate::harness::prelude::*;
 
 fn flap(kernel: Kernel) -> Run {
@@ -48,11 +49,12 @@ scenarios! {
     }
 
     fn pause_frames_are_read_on_an_ethernet_port(kernel) {
-        let run = ETHERNET.then_reboot().run(kernel, "
+        // The card has no RoCE, and so no QP1 to discover the RDMA core's layout by.
+        let run = ETHERNET.then_reboot().run(kernel, &(use_true_layouts(kernel) + "
             modprobe mlx5_ib; await 10 test -e /sys/class/infiniband/mlx5_0
             card no_credits 1; broadcast 3
             scan
-        ");
+        "));
         let scan = run.report("scan");
         let stall = scan.finding(json!({"netdev": "eth0"}));
         assert!(stall["evidence"]["counters"]["grew"]["rx_pause_ctrl_phy"].as_u64() > Some(0), "{stall}");

@@ -4,6 +4,7 @@ mod mpi;
 mod ranks;
 
 use crate::harness::job::JOB;
+use crate::harness::layouts::use_true_layouts;
 use crate::harness::prelude::*;
 
 const BENCHMARKS: [&str; 4] = ["ibv_rc_pingpong", "ib_write_bw", "ib_send_bw", "ib_read_bw"];
@@ -101,7 +102,7 @@ fn on_soft_roce(kernel: Kernel) -> Run {
         tell_job post-unsignaled 1 1
         scan "${quick[@]}" --pid $job_pid
     "#;
-    SOFT_ROCE.run(kernel, &script(body))
+    SOFT_ROCE.run(kernel, &(use_true_layouts(kernel) + &script(body)))
 }
 
 scenarios! {

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use vm_tests::host::{self, Checked};
 
+use crate::harness::layouts::use_true_layouts;
 use crate::harness::prelude::*;
 
 /// Builds `tests/rig/leak`, and defines `connect NAME PORT SERVER CLIENT`, which runs its two ends.
@@ -47,21 +48,24 @@ fn jobs(setup: Setup, kernel: Kernel) -> Run {
         kill $(jobs -p); wait || true
         mkdir overrun; OUT=$OUT/overrun start_watch --attach none
         connect small 7004 99 'overrun '
-        await_finding cq-overrun
+        await_finding cq-overrun || true
         record overrun qptrace scan --json --stall-after 500ms
         OUT=$OUT/overrun stop_watch
     "#;
-    setup.run(kernel, &format!("{}{script}", *CONNECT))
+    // Only soft-RoCE's SRQ needs them.
+    let layouts = (setup == SOFT_ROCE).then(|| use_true_layouts(kernel));
+    setup.run(
+        kernel,
+        &format!("{}{}{script}", layouts.unwrap_or_default(), *CONNECT),
+    )
 }
 
-fn both(kernel: Kernel) -> [Run; 2] {
-    [MLX5, SOFT_ROCE].map(|setup| jobs(setup, kernel))
+fn both(kernel: Kernel) -> impl Iterator<Item = Run> {
+    card_and_soft_roce(kernel).map(move |setup| jobs(setup, kernel))
 }
 
 fn kernel_consumers(kernel: Kernel) -> Run {
-    MLX5.run(
-        kernel,
-        r#"
+    let script = r#"
         start_load receives=1 depth=8
         load leak 1; load post 8; settle
         record spent qptrace scan --json
@@ -89,8 +93,8 @@ fn kernel_consumers(kernel: Kernel) -> Run {
         start_watch --attach none --interval 50ms
         card stall_qpn "$(load qpn)"; load post 1; nap 1.2; mend_card; settle; nap 0.2
         stop_watch
-    "#,
-    )
+    "#;
+    MLX5.run(kernel, &(use_true_layouts(kernel) + script))
 }
 
 scenarios! {
@@ -111,20 +115,24 @@ scenarios! {
     }
 
     fn a_ring_that_is_used_up_is_healthy_while_nobody_sends(kernel) {
-        for run in both(kernel).into_iter().chain([kernel_consumers(kernel)]) {
+        for run in both(kernel).chain([kernel_consumers(kernel)]) {
             run.report("spent").assert_healthy();
         }
     }
 
     fn a_processs_srq_is_read_on_soft_roce_and_its_sender_is_named_on_either(kernel) {
-        let [card, soft] = both(kernel).map(|run| run.report("shared"));
-        card.finding(json!({"verdict": "peer-not-ready"}));
-        soft.finding(json!({"verdict": "peer-not-ready"}));
-        soft.finding(json!({"verdict": "receive-starved", "evidence": {"without_receives": {"shared_queue": true}}}));
+        for setup in card_and_soft_roce(kernel) {
+            let scan = jobs(setup, kernel).report("shared");
+            scan.finding(json!({"verdict": "peer-not-ready"}));
+            if setup == SOFT_ROCE {
+                scan.finding(json!({"verdict": "receive-starved", "evidence": {"without_receives": {"shared_queue": true}}}));
+            }
+        }
     }
 
     fn a_cq_that_overflows_is_its_owners_fault(kernel) {
-        for run in both(kernel) {
+        // RHEL's soft-RoCE does not log it.
+        for run in both(kernel).take(if kernel.is_el8() { 1 } else { 2 }) {
             for report in [run.report("overrun/watch"), run.report("overrun")] {
                 assert_has!(report.finding(json!({"parent": null})), {
                     "verdict": "cq-overrun", "scope": "job", "lqpn": run.number("small.client.qpn"),

@@ -21,6 +21,8 @@ const LEFT_OUT: &[(&[Kernel], &str, &[&str])] = &[
             "layout_files::file_from_btf",
             "probe_kinds::",
             "probe_pace::",
+            "soft_roce::healthy_nvme",
+            "soft_roce::posts_and",
         ],
     ),
     (
@@ -32,6 +34,11 @@ const LEFT_OUT: &[(&[Kernel], &str, &[&str])] = &[
             "vmcore::formats::filtered_elf",
             "vmcore::formats::z",
         ],
+    ),
+    (
+        BOTH,
+        "RHEL 8's lockdown does not forbid eBPF",
+        &["check::lockdown"],
     ),
     (
         &[Kernel::El8],

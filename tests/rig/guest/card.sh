@@ -11,7 +11,11 @@ card() { parameter vhca "$@"; }
 load() { parameter qpload "$@"; }
 
 # plug_card [CARD PARAMETERS]: a driver that is already loaded binds at once.
-plug_card() { insmod "$MODULES/vhca.ko" "$@" && echo 0000:00:03.0 >/sys/bus/pci/drivers_probe; }
+plug_card() {
+  # Whatever is built with MLNX_OFED's headers needs this.
+  if [[ $KERNEL_MODULES == */el8-ofed/* ]]; then modprobe mlx_compat || return; fi
+  insmod "$MODULES/vhca.ko" "$@" && echo 0000:00:03.0 >/sys/bus/pci/drivers_probe
+}
 unplug_card() { rmmod vhca; }
 
 start_load() { insmod "$MODULES/qpload.ko" "$@"; }

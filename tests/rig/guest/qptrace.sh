@@ -18,6 +18,16 @@ record() {
 # scan [ARGUMENTS]: records `qptrace scan --json` as "scan", with its trace in scan.jsonl.
 scan() { record scan qptrace scan --json -o "$OUT/scan.jsonl" "$@"; }
 
+# use_layout FILE: from now on `qptrace` is given this layout file. /run/bin/qptrace is not.
+use_layout() {
+  local wrapper
+  wrapper=$(mktemp -d)/qptrace
+  # shellcheck disable=SC2016
+  printf '#!/bin/bash\nexec /run/bin/qptrace "$1" --layout %q "${@:2}"\n' "$1" >"$wrapper"
+  chmod +x "$wrapper"
+  PATH=${wrapper%/*}:$PATH
+}
+
 as_nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
 
 # start_watch [ARGUMENTS]: starts `qptrace watch --json` as "watch", and waits until it is ready.

@@ -9,7 +9,7 @@ start_nfs_server() {
   if [[ ! -e /run/export ]]; then
     modprobe -a nfsd rpcrdma nfsv4 && mount -t nfsd - $nfsd && mkdir /run/export || return
     mount -t tmpfs - /run/export
-    echo '-3 +4 +4.1 +4.2' >$nfsd/versions
+    echo '-2 -3 +4 +4.1 +4.2' >$nfsd/versions
     echo 10 >$nfsd/nfsv4gracetime
   fi
   echo 'rdma 20049' >$nfsd/portlist && echo 2 >$nfsd/threads || return
@@ -45,4 +45,8 @@ start_srp() {
   echo 1 >"$srp_portal/enable"
   echo "id_ext=$guid,ioc_guid=$guid,dest=192.0.2.1:5555,ch_count=1" \
     >"/sys/class/infiniband_srp/srp-${device[0]##*/}-1/add_target" && await 10 test -b /dev/sda
+}
+
+stop_srp_target() {
+  echo 0 >"$srp_portal/enable" && echo 0 >/sys/kernel/config/target/srpt/discovery_auth/rdma_cm_port
 }

@@ -52,6 +52,7 @@ start_rxe_pair() {
     ip -batch - <<END || return
 address add 192.0.2.$((end + 1))/24 dev d$end
 link set d$end up
+neighbour add 192.0.2.$((2 - end)) lladdr $(<"/sys/class/net/d$((1 - end))/address") dev d$end
 route add default dev d$end table 1$end
 rule add pref 10 iif d$end to 192.0.2.$((end + 1)) lookup local
 rule add pref 20 to 192.0.2.$((2 - end)) lookup 1$end

@@ -8,7 +8,7 @@ use vm_tests::kdump;
 
 use crate::harness::dumps::Crash;
 use crate::harness::job::JOB;
-use crate::harness::layouts::layout_file;
+use crate::harness::layouts::{has_module_btf, layout_file};
 use crate::harness::prelude::*;
 
 /// The load's QPs.
@@ -74,7 +74,9 @@ fn healthy(kernel: Kernel) -> Run {
             card stall_sqn -1; card stall_qpn -1
             qp 1 post 5
             nvme_io 1 &
-            await 2 holds /sys/block/nvme0c*n1/inflight '[1-9]'
+            # With multipath, the first is the path's.
+            disks=(/sys/block/nvme0*n1)
+            await 2 holds $disks/inflight '[1-9]'
             nap 0.05
         ",
         capture: "",
@@ -250,7 +252,8 @@ scenarios! {
     }
 
     fn the_disk_of_a_stalled_queue_is_named(kernel) {
-        let (_, printed, _) = sick(kernel).scan_file("vmcore", &[]);
+        let layout = (!has_module_btf(kernel)).then(|| format!("--layout={}", layout_file(kernel)));
+        let (_, printed, _) = sick(kernel).scan_file("vmcore", layout.as_deref().as_slice());
         assert!(printed.contains("disk nvme0n1"), "{printed}");
     }
 
