@@ -68,7 +68,9 @@ impl Run {
         let dropped = self.trace.as_mut().and_then(TraceWriter::wants_frame);
         let frame = dropped.map_or_else(Vec::new, |dropped| self.frame(dropped));
         let t = self.sample(is_last);
-        let mut records = std::mem::take(&mut self.records);
+        // Growing it step by step would leave holes in the heap as large as itself.
+        let next = Vec::with_capacity(self.records.len());
+        let mut records = std::mem::replace(&mut self.records, next);
         let unseen = &records[std::mem::take(&mut self.detected)..];
         unseen.iter().for_each(|record| self.detector.push(record));
         let (news, mut warnings) = (
