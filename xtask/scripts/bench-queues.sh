@@ -49,7 +49,7 @@ expect_exact() {
 
 # Of the watch that is running, which it then ends.
 measure_passes() {
-  sampler=$(dirname "$(grep -lx sampler "/proc/$watch_pid"/task/*/comm)")
+  sampler=$(dirname "$(grep -slx sampler "/proc/$watch_pid"/task/*/comm)")
   for _ in 1 2 3 4; do await_pass; done
   median_pass true >idle
   median_pass move_all >moved

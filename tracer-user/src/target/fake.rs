@@ -52,6 +52,20 @@ impl KernelMemory for FakeMemory {
         into.copy_from_slice(found.ok_or(ReadError::Unmapped)?);
         Ok(())
     }
+
+    /// One load for each word, as on a live node, so that their cache misses overlap.
+    fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
+        self.reads.set(self.reads.get() + addresses.len());
+        let (bytes, mut failed) = (self.bytes.borrow(), Vec::new());
+        let (all, _) = bytes.as_chunks();
+        for (index, (address, word)) in addresses.iter().zip(words).enumerate() {
+            match all.get(address.wrapping_sub(Self::BASE) as usize / 8) {
+                Some(own) => *word = u64::from_le_bytes(*own),
+                None => failed.push(index),
+            }
+        }
+        failed
+    }
 }
 
 /// Each pass begins one default interval after the last.

@@ -30,7 +30,7 @@ pub struct Args {
 enum Part {
     /// Count the instructions that qptrace and bpftrace add to each request and packet, in a VM
     Probes,
-    /// Watch 1,000 and 10,000 real QPs in a VM
+    /// Watch 1,000 to 10,000 real QPs in a VM
     Queues,
     /// Sample 100,000 QPs in synthetic memory, and replay a 1 GB trace
     Synthetic,

@@ -62,7 +62,15 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
     measure(&mut guest, "with_probes", USUAL, fixed)?;
     println!("  with probes, and made after the start");
 
-    let further = (many.memory - few.memory) / (MANY - FEW) / KIB;
+    // A huge page adds up to 2 MiB to a mapping by where that happens to lie, and not for any QP.
+    guest.run("echo never >/sys/kernel/mm/transparent_hugepage/enabled")?;
+    let mut in_small_pages = |queues| {
+        let memory = measure(&mut guest, "sample_only", queues, fixed)?.memory;
+        println!("  with no huge pages");
+        anyhow::Ok(memory)
+    };
+    let (least, most) = (in_small_pages(FEW)?, in_small_pages(MANY)?);
+    let further = (most - least) / (MANY - FEW) / KIB;
     targets.at_most(
         1_500.0,
         "4,000 QPs: instructions for an idle one",

@@ -12,7 +12,7 @@ use super::targets::Targets;
 
 const SIZES: [u32; 2] = [10_000, 100_000];
 const ROUNDS: usize = 3;
-const INTERVAL_MS: f64 = 250.0;
+const HALF_THE_INTERVAL_MS: f64 = 125.0;
 const TRACE_BYTES: u64 = 1_000_000_000;
 const TRACE_QUEUES: u32 = 10_000;
 
@@ -40,12 +40,7 @@ pub fn run(targets: &mut Targets) -> Result<()> {
         // in instructions that cost is linear.
         let [[_, few_mb], [ms, mb]] = costs;
         let what = |measure| format!("100,000 QPs, {busy}% busy: {measure}");
-        let limit = if busy == 100 {
-            INTERVAL_MS
-        } else {
-            INTERVAL_MS / 2.0
-        };
-        targets.on_the_way([INTERVAL_MS / 2.0, limit], &what("a pass, ms"), ms);
+        targets.at_most(HALF_THE_INTERVAL_MS, &what("a pass, ms"), ms);
         targets.at_most(12.0, &what("memory, against 10,000"), mb / few_mb);
     }
     replay(&program, targets)

@@ -24,7 +24,7 @@ impl Targets {
         self.on_the_way([limit, limit], what, measured);
     }
 
-    /// For a goal that has not been reached; docs/performance.md says why.
+    /// For a goal that lies below the floor that docs/performance.md shows.
     pub fn on_the_way(&mut self, [goal, limit]: [f64; 2], what: &str, measured: f64) {
         self.0.push(Target {
             what: what.to_owned(),
