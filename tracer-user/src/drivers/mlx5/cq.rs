@@ -77,7 +77,7 @@ fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
 }
 
 pub fn is_valid(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
-    !is_unwritten(entry) && is_written(ring, index, entry)
+    mark(last_block(entry)[63], ring.is_odd_lap(index)) != Mark::Unwritten
 }
 
 /// It is as the CQ's maker left it.
