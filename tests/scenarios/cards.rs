@@ -2,7 +2,7 @@
 
 use crate::counts::{ERRORS, INVALID_REQUEST, RESET, SIG_ALL};
 use crate::harness::job::JOB;
-use crate::harness::layouts::{discovery_flag, truth_flag};
+use crate::harness::layouts::{discovery_flag, has_module_btf, truth_flag};
 use crate::harness::prelude::*;
 
 /// Most of a series is waiting, in which the card and the sampler still cost the host time.
@@ -374,7 +374,7 @@ scenarios! {
         let run = sampled(kernel);
         for module in card(kernel).modules {
             let truth = layout(&run, "truth", module);
-            assert!(truth["layout"] == "btf" || truth["layout"] == "file", "{truth}");
+            assert_eq!(truth["layout"], if has_module_btf(kernel) { "btf" } else { "file" });
             // Only the name of a request's completion function needs this one.
             let mut offsets = truth["offsets"].as_object().cloned().expect("offsets");
             offsets.remove("mlx4_ib_qp.sq.wrid");

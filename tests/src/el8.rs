@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::host::{self, Checked};
 use crate::{Kernel, Unpacked};
 
-/// The newest gcc that builds RHEL 8's kernel with no patch.
+/// Debian 12 has nothing nearer to RHEL 8's gcc 8.
 const COMPILER: &str = "gcc-11";
 
 const PACKAGES: &[&str] = &[

@@ -16,7 +16,8 @@ footprint() {
       $!{ENOENT} or die "cannot list each $kind: $!";
     }'
   sed 's/^/kprobe /' /sys/kernel/debug/kprobes/list
-  sed 's/^/event /' /sys/kernel/tracing/{kprobe_events,set_event}
+  # dynamic_events and kprobe_events; RHEL 8 has only the second.
+  sed 's/^/event /' /sys/kernel/tracing/{[dk]*_events,set_event}
   sed 's/^/function /' /sys/kernel/tracing/enabled_functions
   for process in /proc/[0-9]*; do
     if [[ $process/exe -ef /run/bin/qptrace ]]; then echo "process ${process#/proc/}"; fi
