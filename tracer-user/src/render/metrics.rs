@@ -213,7 +213,7 @@ impl Metrics {
             page.family(name, help, series);
         };
         family("port_active", "1 if the port's state is ACTIVE.", |port| {
-            Some((port.link.state == "ACTIVE").into())
+            Some(port.link.state.is_active().into())
         });
         family(
             "port_configured",

@@ -97,7 +97,7 @@ impl Moments {
                 )
             }
             Record::Link { t, link } => {
-                let trouble = (link.state != "ACTIVE").then(|| format!("is {}", link.state));
+                let trouble = (!link.state.is_active()).then(|| format!("is {}", link.state));
                 let subject = format!("{}/{}", link.device, link.port);
                 (
                     t,

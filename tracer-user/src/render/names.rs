@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use qptrace_detect::{Finding, Subject};
-use qptrace_trace::{BootTime, Header, Link, QueueInfo, Ring, RingUnit};
+use qptrace_trace::{BootTime, Header, Link, PortState, QueueInfo, Ring, RingUnit};
 
 pub fn text(value: &Option<impl ToString>) -> Option<String> {
     value.as_ref().map(ToString::to_string)
@@ -81,11 +81,11 @@ pub fn subject(finding: &Finding) -> String {
 /// `ACTIVE, 100 Gb/s (4X EDR)`. A port that is down states a rate all the same, which means nothing.
 pub fn link(link: &Link) -> String {
     let rate = link.rate_mbps.zip(link.width).zip(link.speed.as_ref());
-    let rate = rate.filter(|_| link.state != "DOWN");
+    let rate = rate.filter(|_| link.state != PortState::Down);
     let rate = rate.map(|((rate, width), speed)| {
         format!(", {} Gb/s ({width}X {speed})", rate as f64 / 1000.0)
     });
-    let mut words = link.state.clone() + &rate.unwrap_or_default();
+    let mut words = link.state.to_string() + &rate.unwrap_or_default();
     if link.disabled {
         words += ", turned off by an administrator";
     }

@@ -133,7 +133,7 @@ fn a_bond_in_the_adapter_is_active_and_names_its_dead_leg() {
         node.add_leg(bond, 1 - dead, 0);
         let link = node.link();
         assert_eq!(
-            (&*link.state, link.bonded, link.disabled),
+            (&*link.state.to_string(), link.bonded, link.disabled),
             ("ACTIVE", true, false)
         );
         assert_eq!(link.dead_legs, [format!("eth{dead}")]);
@@ -149,7 +149,11 @@ fn a_leg_that_was_set_down_is_not_dead() {
     node.add_leg(bond, 1, 0);
     let link = node.link();
     assert_eq!(
-        (&*link.state, link.disabled, link.dead_legs.len()),
+        (
+            &*link.state.to_string(),
+            link.disabled,
+            link.dead_legs.len()
+        ),
         ("ACTIVE", false, 0)
     );
 }
@@ -161,7 +165,11 @@ fn a_port_that_is_one_leg_of_a_bond_of_several_adapters_has_its_own_state() {
     node.add_leg(bond, 0, NO_CARRIER);
     let link = node.link();
     assert_eq!(
-        (&*link.state, link.disabled, link.dead_legs.len()),
+        (
+            &*link.state.to_string(),
+            link.disabled,
+            link.dead_legs.len()
+        ),
         ("DOWN", false, 0)
     );
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use qptrace_trace::{Adapter, BootTime, DeviceFault, Module, QueueId, QueueInfo};
+use qptrace_trace::{Adapter, AsyncEvent, BootTime, DeviceFault, Module, QueueId, QueueInfo};
 
 use super::finding::*;
 use super::findings::Findings;
@@ -135,7 +135,7 @@ impl AdapterState {
         });
     }
 
-    pub fn take_fatal_event(&mut self, event: &str, t: BootTime, findings: &mut Findings) {
+    pub fn take_fatal_event(&mut self, event: &AsyncEvent, t: BootTime, findings: &mut Findings) {
         self.has_raised_fatal = true;
         self.state_fatal(t, findings, |finding| {
             finding.evidence.async_event = Some(event.to_owned())

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use qptrace_trace::{
-    Blocked, BootTime, CqState, Dating, DeviceFault, PortReading, ProcessState, QpContext, QpState,
-    Qpn, QueueId, QueueInfo, Request, Ring, Side, Step,
+    AsyncEvent, Blocked, BootTime, CqState, Dating, DeviceFault, PortReading, PortState,
+    ProcessState, QpContext, QpState, Qpn, QueueId, QueueInfo, Request, Ring, Side, Step,
 };
 use serde::Serialize;
 
@@ -259,7 +259,7 @@ pub struct Evidence {
     pub post_errors_inferred: Option<bool>,
     pub error: Option<FirstError>,
     /// The adapter's own report, as `ib_event_type` names it.
-    pub async_event: Option<String>,
+    pub async_event: Option<AsyncEvent>,
     pub fault: Option<DeviceFault>,
     pub firmware_syndrome: Option<u8>,
     pub stalled_queues: Option<StalledQueues>,
@@ -334,7 +334,7 @@ pub struct Repeats {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct LinkEvidence {
-    pub state: Option<String>,
+    pub state: Option<PortState>,
     pub ethernet: bool,
     pub bonded: bool,
     /// Another queue's sends have left the port since, or its counter has grown.
@@ -358,14 +358,9 @@ pub struct LinkEvidence {
 impl LinkEvidence {
     /// True if the port is known not to be active.
     pub fn is_inactive(&self) -> bool {
-        let state = self.state.as_deref();
-        self.disabled || state.is_some_and(|state| !is_active_state(state))
+        let state = self.state.as_ref();
+        self.disabled || state.is_some_and(|state| !state.is_active())
     }
-}
-
-/// `ACTIVE`, or `ACTIVE_DEFER` while the port rides out a short loss of its link.
-pub fn is_active_state(state: &str) -> bool {
-    state.starts_with("ACTIVE")
 }
 
 /// The port was down, and had come back not long before the queue stopped.

@@ -27,8 +27,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use qptrace_trace::{
-    Adapter, BootTime, ConsumerKey, Coverage, Event, Header, Logged, QueueId, QueueInfo, Recalled,
-    Record, SequentialMap, UnboundCard,
+    Adapter, BootTime, ConsumerKey, Coverage, Event, Header, Logged, Mode, QueueId, QueueInfo,
+    Recalled, Record, SequentialMap, UnboundCard,
 };
 use rustc_hash::FxHashSet;
 
@@ -42,7 +42,7 @@ use self::jobs::Jobs;
 pub use self::jobs::{ProcessSummary, Standstill, StandstillCounts};
 use self::port::ExpectedPorts;
 use self::progress::Since;
-pub use self::questions::{QpQuestion, Queries};
+pub use self::questions::Queries;
 pub use self::queue::Queue;
 use self::queue::{Moment, Suspect};
 pub use self::summary::{PortSummary, Summary};
@@ -111,7 +111,7 @@ impl Detector {
 
     /// True for a scan, live or of a dump. It is asked what is so now, and a watch what happens.
     pub fn is_scan(&self) -> bool {
-        self.header.settings.recent_ms.is_some()
+        self.header.settings.mode() != Mode::Watch
     }
 
     /// The time of the last whole pass.

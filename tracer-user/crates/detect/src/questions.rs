@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use qptrace_trace::{Qpn, QueueId};
+use qptrace_trace::{PortName, QpQuestion, Question, QueueId};
 
 use super::port::Port;
 use super::progress::Since;
@@ -27,19 +27,36 @@ pub enum Queries {
     AboutAll,
 }
 
-/// About one QP, for its adapter.
-#[derive(Clone, Debug, PartialEq)]
-pub struct QpQuestion<'a> {
-    pub id: QueueId,
-    pub device: &'a str,
-    pub port: u32,
-    pub lqpn: Qpn,
-    /// The size of its send ring.
-    pub blocks: u32,
-    pub lacks_far_end: bool,
-}
-
 impl Detector {
+    /// All that the detector wants to know after this pass. Questions about QPs come in the order in
+    /// which they should be put.
+    pub fn take_questions(&mut self) -> Vec<Question> {
+        let mut questions = Vec::new();
+        let name = |(device, port): (&str, u32)| PortName {
+            device: device.to_owned(),
+            port,
+        };
+        questions.extend(
+            self.take_queues_of_interest()
+                .into_iter()
+                .map(Question::OldestRequest),
+        );
+        questions.extend(self.qp_questions().into_iter().map(Question::QpContext));
+        questions.extend(
+            self.ports_of_interest()
+                .into_iter()
+                .map(name)
+                .map(Question::PortCounters),
+        );
+        questions.extend(
+            self.ports_with_empty_rings()
+                .into_iter()
+                .map(name)
+                .map(Question::PortRefusals),
+        );
+        questions
+    }
+
     pub fn limit_queries(&mut self, queries: Queries) {
         self.queries = queries;
     }
@@ -84,7 +101,7 @@ impl Detector {
     }
 
     /// The ports whose counters a stall's finding lacks, or is about to.
-    pub fn ports_of_interest(&self) -> BTreeSet<(&str, u32)> {
+    pub(crate) fn ports_of_interest(&self) -> BTreeSet<(&str, u32)> {
         let mut wanted = BTreeSet::new();
         if self.queries == Queries::Nothing {
             return wanted;
@@ -101,7 +118,7 @@ impl Detector {
 
     /// The ports of which only the counter of refused senders is wanted. An empty receive ring is
     /// the resting state of NCCL's QPs, so these are asked about for as long as a job runs.
-    pub fn ports_with_empty_rings(&self) -> BTreeSet<(&str, u32)> {
+    pub(crate) fn ports_with_empty_rings(&self) -> BTreeSet<(&str, u32)> {
         let mut wanted = BTreeSet::new();
         if self.queries != Queries::AboutAll {
             return wanted;
@@ -120,7 +137,7 @@ impl Detector {
     }
 
     /// The queues that have begun to stand, and whose oldest request is not yet known.
-    pub fn take_queues_of_interest(&mut self) -> BTreeSet<QueueId> {
+    pub(crate) fn take_queues_of_interest(&mut self) -> BTreeSet<QueueId> {
         let standing = self.standing();
         let new = standing.filter(|(queue, _)| !queue.was_asked_about);
         let ids: BTreeSet<_> = new.map(|(queue, _)| queue.id).collect();
@@ -164,7 +181,7 @@ impl Detector {
     }
 
     /// Those that are due, the most telling first: of a stall, then of a process that stands still.
-    pub fn qp_questions(&self) -> Vec<QpQuestion<'_>> {
+    pub(crate) fn qp_questions(&self) -> Vec<QpQuestion> {
         let due = self.questions().filter(|(_, due)| due.at <= self.now());
         let mut queues: Vec<_> = due.collect();
         queues.sort_by_cached_key(|(queue, due)| {
@@ -175,7 +192,7 @@ impl Detector {
         let questions = queues.into_iter().filter_map(|(queue, _)| {
             Some(QpQuestion {
                 id: queue.id,
-                device: &queue.info.device,
+                device: queue.info.device.clone(),
                 port: queue.info.port?,
                 lqpn: queue.info.lqpn?,
                 blocks: queue.sample.ring.map_or(0, |ring| ring.capacity),

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use strum::{Display, EnumString};
 
 use super::{BootTime, Peer};
 
@@ -49,10 +51,9 @@ pub struct Settings {
     /// Only some of a device's queues were sampled, so nothing can be said of the rest.
     #[serde(default)]
     pub filtered: bool,
-    /// How far a scan looks back for what is over. A watch tells only what it sees.
+    /// With `instant`, this is how a trace stores its [`Mode`]. Read both through `mode()`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recent_ms: Option<u64>,
-    /// The trace is of a crash dump, and so has one pass.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub instant: bool,
     /// How many ports the site expects to be active.
@@ -74,7 +75,43 @@ impl Default for Settings {
     }
 }
 
+/// The kind of run that made a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Follows a running node, and tells what happens while it looks.
+    Watch,
+    /// Tells the state of a running node now, and what has happened in the last `recent`.
+    Scan { recent: Duration },
+    /// A scan of a crash dump. It has one pass, so nothing can be seen to move.
+    Dump { recent: Duration },
+}
+
+impl Mode {
+    pub fn is_dump(self) -> bool {
+        matches!(self, Self::Dump { .. })
+    }
+
+    /// How far the run looks back for faults that are over. A watch does not look back.
+    pub fn looks_back(self) -> Option<Duration> {
+        match self {
+            Self::Watch => None,
+            Self::Scan { recent } | Self::Dump { recent } => Some(recent),
+        }
+    }
+}
+
 impl Settings {
+    pub fn mode(&self) -> Mode {
+        let recent = Duration::from_millis(self.recent_ms.unwrap_or(0));
+        if self.instant {
+            Mode::Dump { recent }
+        } else if self.recent_ms.is_some() {
+            Mode::Scan { recent }
+        } else {
+            Mode::Watch
+        }
+    }
+
     pub fn interval(&self) -> Duration {
         Duration::from_millis(self.interval_ms)
     }
@@ -167,14 +204,43 @@ pub struct LoggedError {
     pub is_gone: bool,
 }
 
+/// An `ib_port_state`. A trace holds the name that sysfs gives it.
+#[derive(
+    Clone, Debug, PartialEq, Eq, Display, EnumString, SerializeDisplay, DeserializeFromStr,
+)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum PortState {
+    Down,
+    /// The port has a link, and waits for a subnet manager.
+    Init,
+    Armed,
+    Active,
+    /// The port rides out a short loss of its link.
+    ActiveDefer,
+    /// A name that this version does not know.
+    #[strum(default)]
+    Other(String),
+}
+
+impl PortState {
+    pub fn is_active(&self) -> bool {
+        matches!(self, Self::Active | Self::ActiveDefer)
+    }
+}
+
+impl Default for PortState {
+    fn default() -> Self {
+        Self::Other(String::new())
+    }
+}
+
 /// A port as the RDMA core last heard of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Link {
     pub device: String,
     pub port: u32,
-    /// As sysfs names it: `DOWN`, `INIT`, `ARMED` or `ACTIVE`.
-    pub state: String,
+    pub state: PortState,
     pub ethernet: bool,
     /// It stands for several cables, and each QP uses one of them.
     pub bonded: bool,
@@ -227,7 +293,7 @@ pub struct PortReading {
     pub t: BootTime,
     pub device: String,
     pub port: u32,
-    pub state: Option<String>,
+    pub state: Option<PortState>,
     pub port_xmit_wait: Option<u64>,
     pub port_xmit_data: Option<u64>,
     /// Those of [`COUNTERS`](super::counters::COUNTERS) that it has.

@@ -1,7 +1,13 @@
 //! What one look at a queue shows. Nothing here belongs to one driver.
 
-use serde::{Deserialize, Serialize};
+use std::convert::Infallible;
+use std::fmt;
+use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::codes::IbEvent;
 use super::{BootTime, Latency, PackedCounts, QueueId, WcStatus};
 
 /// One look at a queue. It holds until the next sample of that queue replaces it, whole.
@@ -274,8 +280,43 @@ pub enum Call {
     Poll,
 }
 
-/// The [`Event::QueueAsync`] of a CQ that is full, and of which its driver has logged an overrun.
-pub const CQ_OVERRUN: &str = "CQ_OVERRUN";
+/// What an adapter or its driver has reported by itself. A trace holds its name.
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub enum AsyncEvent {
+    Ib(IbEvent),
+    /// A CQ is full, and its driver has logged an overrun.
+    CqOverrun,
+    /// An event that this version does not know.
+    Other(String),
+}
+
+impl AsyncEvent {
+    const CQ_OVERRUN: &str = "CQ_OVERRUN";
+}
+
+impl fmt::Display for AsyncEvent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Ib(event) => event.name(),
+            Self::CqOverrun => Self::CQ_OVERRUN,
+            Self::Other(name) => name,
+        })
+    }
+}
+
+impl FromStr for AsyncEvent {
+    type Err = Infallible;
+
+    fn from_str(name: &str) -> Result<Self, Infallible> {
+        if name == Self::CQ_OVERRUN {
+            return Ok(Self::CqOverrun);
+        }
+        Ok(match name.parse() {
+            Ok(event) => Self::Ib(event),
+            Err(_) => Self::Other(name.to_owned()),
+        })
+    }
+}
 
 /// Something that happened at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -297,13 +338,13 @@ pub enum Event {
     /// The adapter's asynchronous report on a QP or on one of its CQs.
     QueueAsync {
         queue: QueueId,
-        event: String,
+        event: AsyncEvent,
         fatal: bool,
     },
     Device {
         device: String,
         port: Option<u32>,
-        event: String,
+        event: AsyncEvent,
         fatal: bool,
     },
     Renamed {

@@ -1,7 +1,7 @@
 //! The evidence for a finding about a card or a port, and what to do next.
 
 use qptrace_detect::{Evidence, Finding, Reason};
-use qptrace_trace::{DeviceFault, SATURATED, codes};
+use qptrace_trace::{DeviceFault, PortState, SATURATED, codes};
 
 use super::{Story, reason, said, see_parent, story};
 use crate::render::names::{self, counted};
@@ -99,8 +99,8 @@ pub fn device_stalled(finding: &Finding) -> Story {
 
 pub fn port_down(finding: &Finding) -> Story {
     let link = finding.evidence.link.as_ref();
-    let state = link.and_then(|link| link.state.as_deref());
-    let state = state.unwrap_or("DOWN");
+    let state = link.and_then(|link| link.state.as_ref());
+    let state = state.unwrap_or(&PortState::Down);
     let dead_legs = link.map(|link| link.dead_legs.join(", "));
     let configured = link.and_then(|link| link.configured.as_ref());
     let shown = match (dead_legs, configured) {

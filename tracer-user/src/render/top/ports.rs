@@ -6,7 +6,7 @@ use crate::render::names::{self, counted};
 
 /// Something is configured on it, and it is not active.
 pub fn is_wanting(port: &PortSummary) -> bool {
-    port.link.state != "ACTIVE" && !port.link.configured.is_empty()
+    !port.link.state.is_active() && !port.link.configured.is_empty()
 }
 
 /// `mlx5_0/1 ACTIVE, 100 Gb/s (4X EDR), 2 outages`

@@ -205,7 +205,7 @@ impl Port<'_> {
         // It reads as "4: ACTIVE".
         let state = self
             .read("state")
-            .and_then(|text| Some(text.rsplit(' ').next()?.to_owned()));
+            .and_then(|text| text.rsplit(' ').next()?.parse().ok());
         // This holds `rtnl_lock`, so it is left to an adapter that has just answered.
         if state.is_some() && self.is_ethernet() {
             let netdev = self.netdevs().into_iter().next();

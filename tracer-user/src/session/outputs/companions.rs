@@ -24,8 +24,8 @@ pub struct Companions {
 
 impl Companions {
     pub fn start(header: &Header, destination: Option<Destination>) -> Self {
-        match header.settings.recent_ms {
-            Some(recent_ms) => Self::of_scan(Duration::from_millis(recent_ms)),
+        match header.settings.mode().looks_back() {
+            Some(recent) => Self::of_scan(recent),
             None => Self::of_watch(header, destination),
         }
     }

@@ -12,9 +12,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use qptrace_detect::QpQuestion;
 use qptrace_sample::drivers::read_qp_dump;
-use qptrace_trace::{BootTime, Peer, QpContext, Qpn, QueueId, Record};
+use qptrace_trace::{BootTime, Peer, QpContext, QpQuestion, Qpn, QueueId, Record};
 use serde::{Deserialize, Serialize};
 
 /// The hidden command that runs [`serve`].
@@ -70,7 +69,8 @@ impl QpHelpers {
     /// Puts as many of the questions as the adapters may get now, and does not wait.
     pub fn ask(&mut self, t: BootTime, questions: &[QpQuestion], is_sound: impl Fn(&str) -> bool) {
         let mut by_device = BTreeMap::<_, Vec<_>>::new();
-        (questions.iter()).for_each(|own| by_device.entry(own.device).or_default().push(own));
+        (questions.iter())
+            .for_each(|own| by_device.entry(own.device.as_str()).or_default().push(own));
         for (device, mut questions) in by_device {
             let adapter = self.adapters.entry(device.to_owned()).or_insert(Adapter {
                 helper: None,

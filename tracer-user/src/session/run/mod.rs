@@ -14,7 +14,7 @@ use qptrace_sample::sampler::closer::Closer;
 use qptrace_sample::sampler::{Pass, Sampler};
 use qptrace_target::Target;
 use qptrace_target::live::clock;
-use qptrace_trace::{BootTime, Coverage, Event, Record, millis};
+use qptrace_trace::{BootTime, Coverage, Event, Question, Record, millis};
 
 pub use self::start::{Options, wanted};
 use super::helper::{Answer, Helpers};
@@ -92,8 +92,9 @@ impl Run {
             warnings.extend(trace.take_warnings());
         }
         if !is_last {
-            self.closer.asked = self.detector.take_queues_of_interest();
-            self.ask_adapters();
+            let questions = self.detector.take_questions();
+            self.closer.take(&questions);
+            self.ask_adapters(questions);
         }
         Passed {
             t,
@@ -186,23 +187,27 @@ impl Run {
     }
 
     /// An adapter that its driver has given up on is left alone.
-    fn ask_adapters(&mut self) {
+    fn ask_adapters(&mut self, questions: Vec<Question>) {
         let (Some(helpers), adapters) = (&mut self.helpers, &mut self.sampler.adapters) else {
             return;
         };
-        let (now, questions) = (self.detector.now(), self.detector.qp_questions());
-        (self.qp_helpers).ask(now, &questions, |device| adapters.is_sound(device));
         adapters.ask(|device, down_ports| helpers.describe(device, down_ports));
-        for (device, port) in self.detector.ports_of_interest() {
-            if adapters.is_sound(device) {
-                helpers.ask_counters(device, port);
+        let mut about_qps = Vec::new();
+        for question in questions {
+            match question {
+                Question::QpContext(question) => about_qps.push(question),
+                Question::PortCounters(name) if adapters.is_sound(&name.device) => {
+                    helpers.ask_counters(&name.device, name.port);
+                }
+                Question::PortRefusals(name) if adapters.is_sound(&name.device) => {
+                    helpers.ask_refusals(&name.device, name.port);
+                }
+                _ => {}
             }
         }
-        for (device, port) in self.detector.ports_with_empty_rings() {
-            if adapters.is_sound(device) {
-                helpers.ask_refusals(device, port);
-            }
-        }
+        let now = self.detector.now();
+        self.qp_helpers
+            .ask(now, &about_qps, |device| adapters.is_sound(device));
     }
 
     /// All that still holds, so that a trace can be read from here on.

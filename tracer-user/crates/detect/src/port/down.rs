@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use qptrace_trace::{BootTime, QueueInfo, millis};
+use qptrace_trace::{BootTime, PortState, QueueInfo, millis};
 
 use super::{Port, PortMoment};
 use crate::PortSummary;
@@ -87,9 +87,9 @@ impl Down {
         (self.last_outage.as_mut()).filter(|outage| outage.until.is_none())
     }
 
-    pub fn follow(&mut self, state: &str, now: Since, was_active_before: bool) {
+    pub fn follow(&mut self, state: &PortState, now: Since, was_active_before: bool) {
         let t = now.t;
-        let (is_active, lost_link) = (is_active_state(state), state == "DOWN");
+        let (is_active, lost_link) = (state.is_active(), *state == PortState::Down);
         match self.present_outage() {
             Some(outage) if is_active => {
                 outage.until = Some(t);

@@ -9,8 +9,9 @@ mod starved;
 
 use std::collections::BTreeMap;
 
+use qptrace_trace::codes::IbEvent;
 use qptrace_trace::counters::{Sign, sign_of};
-use qptrace_trace::{BootTime, Link, PortReading, QueueInfo, Settings};
+use qptrace_trace::{AsyncEvent, BootTime, Link, PortReading, PortState, QueueInfo, Settings};
 
 use self::counters::Counters;
 pub use self::down::PortUse;
@@ -19,13 +20,11 @@ use super::finding::*;
 use super::findings::Findings;
 use super::progress::Since;
 
-const ACTIVE: &str = "ACTIVE";
-
 #[derive(Default)]
 pub struct Port {
     /// As it was last stated. An event tells of its state sooner.
     link: Option<Link>,
-    state: Option<String>,
+    state: Option<PortState>,
     state_at: BootTime,
     ethernet: bool,
     bonded: bool,
@@ -74,21 +73,21 @@ impl Port {
     }
 
     /// An event says at once what the core's cache says a moment later.
-    pub fn take_event(&mut self, event: &str, t: BootTime) {
+    pub fn take_event(&mut self, event: &AsyncEvent, t: BootTime) {
         match event {
-            "PORT_ERR" => self.take_state("DOWN", t, false),
-            "PORT_ACTIVE" => self.take_state(ACTIVE, t, false),
+            AsyncEvent::Ib(IbEvent::PortErr) => self.take_state(&PortState::Down, t, false),
+            AsyncEvent::Ib(IbEvent::PortActive) => self.take_state(&PortState::Active, t, false),
             _ => {}
         }
     }
 
-    fn take_state(&mut self, state: &str, t: BootTime, is_first_look: bool) {
+    fn take_state(&mut self, state: &PortState, t: BootTime, is_first_look: bool) {
         let now = Since {
             t,
             is_lower_bound: is_first_look,
         };
         self.down.follow(state, now, self.was_seen_working);
-        self.was_seen_working |= is_active_state(state);
+        self.was_seen_working |= state.is_active();
         (self.state, self.state_at) = (Some(state.to_owned()), t);
     }
 

@@ -1,6 +1,6 @@
 //! A queue's findings that need no stall: watchdog timeouts, and the QP's failure.
 
-use qptrace_trace::{BootTime, CQ_OVERRUN, Failure, Ring, WcStatus, millis};
+use qptrace_trace::{AsyncEvent, BootTime, Failure, Ring, WcStatus, millis};
 
 use super::{Moment, Queue};
 use crate::finding::*;
@@ -106,7 +106,7 @@ impl Queue {
     pub(crate) fn fail(
         &mut self,
         failure: Option<Failure>,
-        async_event: Option<&str>,
+        async_event: Option<&AsyncEvent>,
         at: &mut Moment,
         findings: &mut Findings,
     ) {
@@ -126,11 +126,8 @@ impl Queue {
         }
         findings.revise_if(self.error, |finding| {
             let evidence = &mut finding.evidence;
-            evidence.async_event = evidence
-                .async_event
-                .take()
-                .or(async_event.map(str::to_owned));
-            if async_event == Some(CQ_OVERRUN) {
+            evidence.async_event = evidence.async_event.take().or(async_event.cloned());
+            if async_event == Some(&AsyncEvent::CqOverrun) {
                 finding.verdict = Verdict::CqOverrun;
             }
             let Some(Failure {

@@ -166,10 +166,10 @@ fn refusals_accuse_no_queue_that_has_buffers_and_no_single_one_of_several_that_h
 #[test]
 fn an_overrun_explains_the_stall_that_it_causes() {
     let mut run = Run::new(&[users(rc())]);
-    for event in ["CQ_ERR", CQ_OVERRUN] {
+    for event in ["CQ_ERR", "CQ_OVERRUN"] {
         run.event(Event::QueueAsync {
             queue: QueueId(0),
-            event: event.into(),
+            event: event.parse().unwrap(),
             fatal: true,
         });
     }

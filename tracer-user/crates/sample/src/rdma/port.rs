@@ -2,6 +2,7 @@
 
 use qptrace_target::layout::{FieldSet, offsets};
 use qptrace_target::{KernelAddress, KernelMemory, ReadError, ReadResult, Span};
+use qptrace_trace::PortState;
 
 offsets! {
     pub struct Ports in "ib_core" {
@@ -14,8 +15,15 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[Ports::FIELDS];
 
-/// By `ib_port_state`. A port that was never asked has the first.
-pub const STATES: [&str; 6] = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"];
+/// By `ib_port_state`. A port that was never asked has the first, which is no state at all.
+pub const STATES: [Option<PortState>; 6] = [
+    None,
+    Some(PortState::Down),
+    Some(PortState::Init),
+    Some(PortState::Armed),
+    Some(PortState::Active),
+    Some(PortState::ActiveDefer),
+];
 /// Bits of a port's capabilities.
 const HAS_QP0: u64 = 1 << 1;
 const HAS_SUBNET_CLIENT: u64 = 1 << 4;
@@ -47,7 +55,7 @@ impl LinkLayer {
 
 pub struct Port {
     pub number: u32,
-    pub state: &'static str,
+    pub state: PortState,
     pub link_layer: LinkLayer,
     pub speaks_roce: bool,
     /// If the core's subnet administration client serves it: how many earlier ports that serves.
@@ -58,7 +66,7 @@ pub struct Port {
 
 impl Port {
     pub fn is_active(&self) -> bool {
-        self.state.starts_with("ACTIVE")
+        self.state.is_active()
     }
 }
 
@@ -73,10 +81,10 @@ impl Ports {
                 break;
             }
             let [capabilities, state] = memory.fields(entry, [self.capabilities, self.state])?;
-            let state = STATES.get(state as usize);
+            let state = STATES.get(state as usize).cloned();
             let state = state.ok_or(ReadError::Implausible("a port has no known state"))?;
             let is_managed = capabilities & HAS_SUBNET_CLIENT != 0;
-            ports.extend((*state != STATES[0]).then_some(Port {
+            ports.extend(state.map(|state| Port {
                 number,
                 state,
                 link_layer: LinkLayer::of(capabilities),

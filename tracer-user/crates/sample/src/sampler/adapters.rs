@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use qptrace_target::KernelAddress;
-use qptrace_trace::{AbsentDevice, Adapter, BlindSpot, BootTime, Link, Peer, Record};
+use qptrace_trace::{AbsentDevice, Adapter, BlindSpot, BootTime, Link, Peer, PortState, Record};
 
 use super::health::Healths;
 use super::interfaces::Interfaces;
@@ -206,7 +206,7 @@ impl Adapters {
     pub fn ask(&mut self, mut ask: impl FnMut(&str, Vec<u32>) -> bool) {
         for known in self.known.values_mut().filter(|known| known.wants_asking) {
             let device = &known.adapter.device;
-            let down = (known.ports.iter()).filter(|(_, port)| port.seen.state == "DOWN");
+            let down = (known.ports.iter()).filter(|(_, port)| port.seen.state == PortState::Down);
             let down_ports = down.map(|(number, _)| *number).collect();
             known.wants_asking = !(self.healths.is_sound(device) && ask(device, down_ports));
         }

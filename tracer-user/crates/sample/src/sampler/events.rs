@@ -2,7 +2,7 @@
 
 use qptrace_target::KernelAddress;
 use qptrace_trace::codes::IbEvent;
-use qptrace_trace::{BootTime, Event, QpState, QueueId, Record, millis};
+use qptrace_trace::{AsyncEvent, BootTime, Event, QpState, QueueId, Record, millis};
 use tracer_common::{RawEvent, UNREAD};
 
 use super::Pass;
@@ -87,7 +87,7 @@ fn translate(table: &QueueTable, pass: &Pass, role: Role, raw: &RawEvent) -> Vec
         .chain(table.queues.values());
     let async_event = |queue, event: Option<IbEvent>| Event::QueueAsync {
         queue,
-        event: event.map_or("UNKNOWN", IbEvent::name).to_owned(),
+        event: event.map_or_else(|| AsyncEvent::Other("UNKNOWN".to_owned()), AsyncEvent::Ib),
         fatal: event.is_some_and(IbEvent::is_fatal),
     };
     let event = match role {
@@ -138,7 +138,7 @@ fn translate(table: &QueueTable, pass: &Pass, role: Role, raw: &RawEvent) -> Vec
                 .map(|(device, event)| Event::Device {
                     device: device.name.clone(),
                     port: Some(second as u32).filter(|port| *port != 0 && !event.is_fatal()),
-                    event: event.name().to_owned(),
+                    event: AsyncEvent::Ib(event),
                     fatal: event.is_fatal(),
                 })
         }

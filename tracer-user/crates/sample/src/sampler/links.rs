@@ -2,7 +2,7 @@
 //! ever did.
 
 use qptrace_target::{KernelAddress, ReadResult};
-use qptrace_trace::{Link, Peer};
+use qptrace_trace::{Link, Peer, PortState};
 
 use super::Pass;
 use super::interfaces::Interfaces;
@@ -10,9 +10,6 @@ use crate::rdma::ib_core::Device;
 use crate::rdma::netdev_state::NetdevStates;
 use crate::rdma::port::{LinkLayer, Port};
 use crate::rdma::port_history::PortEvents;
-
-const DOWN: &str = "DOWN";
-const INIT: &str = "INIT";
 
 /// A port's record with only what memory tells, and the interfaces that share its cable.
 pub struct SeenPort {
@@ -58,7 +55,7 @@ impl<'a> LinkReader<'a> {
         let link = Link {
             device: self.device.name.clone(),
             port: port.number,
-            state: port.state.to_owned(),
+            state: port.state.clone(),
             was_active: (was_active || port.is_active()).then_some(true),
             ..Link::default()
         };
@@ -92,7 +89,7 @@ impl<'a> LinkReader<'a> {
             PortEvents::None => Some(false),
             PortEvents::OfManager => Some(true),
             // It had a link, as when it was active before its driver was loaded, and has lost it.
-            PortEvents::OfLinkOnly if port.state == DOWN => Some(true),
+            PortEvents::OfLinkOnly if port.state == PortState::Down => Some(true),
             // It waits for a subnet manager. The events of a first link and of a link that came
             // back are the same.
             PortEvents::OfLinkOnly => None,
@@ -125,10 +122,10 @@ impl<'a> LinkReader<'a> {
         let state = states.read(memory, top)?;
         // mlx5 tells the RDMA core nothing of a first loss of a link that is older than the device.
         if !state.has_link {
-            DOWN.clone_into(&mut link.state);
+            link.state = PortState::Down;
         }
         // An iWARP port stays in this state until its interface is given an address.
-        let lacks_address = link.state == INIT;
+        let lacks_address = link.state == PortState::Init;
         link.disabled = !state.is_up || (!legs.is_empty() && legs_up == 0) || lacks_address;
         if link.was_active.is_none() {
             link.was_active = states.has_had_link(memory, top);

@@ -314,7 +314,7 @@ impl Queue {
             (Err(reason), None) => (unobserved(Some(reason.clone())), false),
         };
         sample.resets = self.counter.resets();
-        if !settings.instant {
+        if !settings.mode().is_dump() {
             sample.counts = self.counter.counts();
         }
         self.add_totals(&mut sample);

@@ -82,7 +82,7 @@ fn any_record() -> impl Strategy<Value = Record> {
             }),
             4 => event(Event::QueueAsync {
                 queue: id,
-                event: text,
+                event: text.parse().unwrap(),
                 fatal: true,
             }),
             5 => Record::Health {

@@ -94,7 +94,7 @@ impl<'a> Builder<'a> {
                     .is_some_and(|(own, port)| own == device && (port.is_none() || port == number))
             };
             let findings = self.summary.findings.iter().filter(is_of_port);
-            let is_down = link.is_some_and(|link| link.state != "ACTIVE");
+            let is_down = link.is_some_and(|link| !link.state.is_active());
             let current = findings.filter(|finding| is_current(finding, self.summary.now));
             let troubles = current.filter_map(|finding| trouble_of(finding));
             let names = link.into_iter().flat_map(|link| {

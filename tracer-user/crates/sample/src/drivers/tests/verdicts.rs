@@ -88,7 +88,7 @@ impl Watch {
         for record in &records {
             self.detector.push(record);
         }
-        self.closer.asked = self.detector.take_queues_of_interest();
+        self.closer.take(&self.detector.take_questions());
     }
 
     /// The findings so far, after this much more time.

@@ -8,7 +8,7 @@ mod requests;
 
 use std::collections::BTreeSet;
 
-use qptrace_trace::{BootTime, Coverage, QueueId, Record};
+use qptrace_trace::{BootTime, Coverage, Question, QueueId, Record};
 
 use self::ages::Ages;
 use self::clients::Clients;
@@ -19,13 +19,22 @@ use super::{Pass, Sampler};
 #[derive(Default)]
 pub struct Closer {
     /// The queues that the detector has seen standing still since the last pass.
-    pub asked: BTreeSet<QueueId>,
+    asked: BTreeSet<QueueId>,
     requests: Requests,
     receives: EmptyRings,
     clients: Clients,
 }
 
 impl Closer {
+    /// Keeps the questions that host memory can answer, for the next pass.
+    pub fn take(&mut self, questions: &[Question]) {
+        for question in questions {
+            if let Question::OldestRequest(id) = question {
+                self.asked.insert(*id);
+            }
+        }
+    }
+
     /// Follows the sampler's pass.
     pub fn pass(
         &mut self,
@@ -34,7 +43,10 @@ impl Closer {
         coverage: &mut Coverage,
         records: &mut Vec<Record>,
     ) {
-        let (asked, is_dump) = (std::mem::take(&mut self.asked), sampler.settings.instant);
+        let (asked, is_dump) = (
+            std::mem::take(&mut self.asked),
+            sampler.settings.mode().is_dump(),
+        );
         if is_dump || !asked.is_empty() {
             let ages = Ages::new(pass);
             let standing = sampler.open_queues().filter(|queue| match is_dump {

@@ -2,7 +2,7 @@
 //! be exactly full, and well.
 
 use qptrace_target::KernelAddress;
-use qptrace_trace::{CQ_OVERRUN, Event, Record};
+use qptrace_trace::{AsyncEvent, Event, Record};
 
 use crate::rdma::ib_core::Qp;
 use crate::sampler::past::Overrun;
@@ -35,7 +35,7 @@ pub fn record(sampler: &mut Sampler, pass: &Pass, records: &mut Vec<Record>) {
                 t: overrun.t.min(pass.t),
                 event: Box::new(Event::QueueAsync {
                     queue: queue.id,
-                    event: CQ_OVERRUN.to_owned(),
+                    event: AsyncEvent::CqOverrun,
                     fatal: true,
                 }),
             }));
