@@ -12,19 +12,38 @@ use super::btf::Btf;
 use super::*;
 
 /// Its clones show the same bytes.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct FakeMemory {
+    page: PageSize,
     bytes: Rc<RefCell<Vec<u8>>>,
     pub reads: Cell<usize>,
+}
+
+impl Default for FakeMemory {
+    fn default() -> Self {
+        Self::with_page_size(PageSize::KIB_4)
+    }
 }
 
 impl FakeMemory {
     pub const BASE: u64 = 0xffff_8880_0000_0000;
 
+    /// Empty memory of a kernel that is like x86-64's in all but the size of its pages.
+    pub fn with_page_size(page: PageSize) -> Self {
+        Self {
+            page,
+            bytes: Rc::default(),
+            reads: Cell::new(0),
+        }
+    }
+
     /// Zeroed, and aligned as the kernel's allocator would align it.
     pub fn allocate(&self, size: usize) -> KernelAddress {
         let mut bytes = self.bytes.borrow_mut();
-        let alignment = if size.is_multiple_of(4096) { 4096 } else { 64 };
+        let alignment = [self.page.bytes() as usize, 4096]
+            .into_iter()
+            .find(|alignment| size.is_multiple_of(*alignment))
+            .unwrap_or(64);
         let start = bytes.len().next_multiple_of(alignment);
         bytes.resize(start + size, 0);
         KernelAddress(Self::BASE + start as u64)
@@ -45,6 +64,13 @@ impl FakeMemory {
 }
 
 impl KernelMemory for FakeMemory {
+    fn platform(&self) -> Platform {
+        Platform {
+            arch: &arch::X86_64,
+            page: self.page,
+        }
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         self.reads.set(self.reads.get() + 1);
         let bytes = self.bytes.borrow();

@@ -12,7 +12,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::paging::{PAGE, PRESENT, Paging};
-use super::{KernelAddress, KernelMemory, ReadError, ReadResult, Span, Symbols};
+use super::{KernelAddress, KernelMemory, Platform, ReadError, ReadResult, Span, Symbols};
 
 /// The kernel's image and its modules. The fixmap, which holds registers, lies above.
 const IMAGES: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_ff00_0000;
@@ -156,6 +156,10 @@ impl<M: KernelMemory> RamGate<M> {
 }
 
 impl<M: KernelMemory> KernelMemory for RamGate<M> {
+    fn platform(&self) -> Platform {
+        self.raw.platform()
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         let span = Span {
             address,

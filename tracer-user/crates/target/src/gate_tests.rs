@@ -19,6 +19,13 @@ struct Machine {
 }
 
 impl KernelMemory for Machine {
+    fn platform(&self) -> Platform {
+        Platform {
+            arch: &crate::arch::X86_64,
+            page: crate::PageSize::KIB_4,
+        }
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         let len = into.len();
         self.touched.borrow_mut().push(Span { address, len });

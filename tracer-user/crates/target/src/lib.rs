@@ -1,6 +1,7 @@
 //! The machine under study. All that the folders above learn of it comes through [`Target`], so
 //! they never mistake the machine that qptrace runs on for it.
 
+pub mod arch;
 pub mod btf;
 pub mod dump;
 #[cfg(any(test, feature = "fake"))]
@@ -14,6 +15,7 @@ mod paging;
 pub mod prefetch;
 pub mod process;
 mod symbols;
+pub mod system_call;
 pub mod xarray;
 
 use std::collections::BTreeMap;
@@ -23,6 +25,7 @@ use std::time::Duration;
 
 use qptrace_trace::{BootTime, Module, Record};
 
+pub use self::arch::{PageSize, Platform};
 use self::btf::Btf;
 pub use self::layout::{Field, Layout, MissingField};
 pub use self::memory::{KernelAddress, KernelMemory, ReadError, ReadResult, Span};
@@ -31,6 +34,9 @@ pub use self::symbols::{Function, Symbols};
 /// No method waits on a driver, or asks an adapter.
 pub trait Target {
     fn memory(&self) -> &dyn KernelMemory;
+    fn platform(&self) -> Platform {
+        self.memory().platform()
+    }
     /// Drops what was cached during the last pass.
     fn begin_pass(&self);
     /// Those that it was opened for: see [`Wanted`].

@@ -5,7 +5,7 @@ use std::ops::{Add, Sub};
 
 use bytes::Buf;
 
-use super::Field;
+use super::{Field, Platform};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KernelAddress(pub u64);
@@ -79,6 +79,9 @@ pub enum ReadError {
 pub type ReadResult<T> = Result<T, ReadError>;
 
 pub trait KernelMemory {
+    /// The architecture and the page size of the kernel that this memory belongs to.
+    fn platform(&self) -> Platform;
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()>;
 
     /// Reads each span, in order, into the next bytes of `into`, which must hold them all.

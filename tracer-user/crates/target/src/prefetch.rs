@@ -12,7 +12,7 @@ use std::num::NonZeroU64;
 use rustc_hash::FxHasher;
 use tracer_common::GATHERED_WORDS;
 
-use super::{Field, KernelAddress, KernelMemory, ReadResult};
+use super::{Field, KernelAddress, KernelMemory, Platform, ReadResult};
 
 const WORD: u64 = 8;
 /// A longer read is of a ring's contents, which move with every pass.
@@ -125,6 +125,10 @@ impl Replay<'_> {
 }
 
 impl KernelMemory for Replay<'_> {
+    fn platform(&self) -> Platform {
+        self.memory.platform()
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         let (first, skipped) = (word_of(address), (address.0 % WORD) as usize);
         let count = (skipped + into.len()).div_ceil(WORD as usize);

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::pages::{FILTERED, Owner, PageArray};
 use super::{Container, DAMAGED, Frame, Page};
 use crate::paging::{FIVE_LEVEL_START, FOUR_LEVEL_START, PAGE, Paging};
-use crate::{KernelAddress, KernelMemory, ReadError, ReadResult};
+use crate::{KernelAddress, KernelMemory, Platform, ReadError, ReadResult};
 
 /// Where the kernel's image is mapped, KASLR's offset aside.
 pub const IMAGE_MAP: u64 = 0xffff_ffff_8000_0000;
@@ -32,6 +32,10 @@ pub struct DumpMemory {
 struct Unexplained<'a>(&'a DumpMemory);
 
 impl KernelMemory for Unexplained<'_> {
+    fn platform(&self) -> Platform {
+        self.0.platform()
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         self.0.copy(address, into, None)
     }
@@ -135,6 +139,13 @@ impl DumpMemory {
 }
 
 impl KernelMemory for DumpMemory {
+    fn platform(&self) -> Platform {
+        Platform {
+            arch: &crate::arch::X86_64,
+            page: crate::PageSize::KIB_4,
+        }
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         self.copy(address, into, self.page_array.as_ref())
     }

@@ -16,7 +16,7 @@ use super::clock;
 use crate::Jiffies;
 use crate::btf::Btf;
 use crate::gate::{RamGate, system_ram};
-use crate::{KernelAddress, KernelMemory, ReadError, ReadResult, Span, Symbols};
+use crate::{KernelAddress, KernelMemory, Platform, ReadError, ReadResult, Span, Symbols};
 
 pub struct Peek {
     object: RefCell<Option<Object>>,
@@ -109,6 +109,13 @@ fn result(copied: bool) -> ReadResult<()> {
 }
 
 impl KernelMemory for Peek {
+    fn platform(&self) -> Platform {
+        Platform {
+            arch: &crate::arch::X86_64,
+            page: crate::PageSize::KIB_4,
+        }
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         let (mut copied, len) = (true, into.len());
         if (1..=PEEK_SPAN_BYTES).contains(&len) {

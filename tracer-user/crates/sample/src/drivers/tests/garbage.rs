@@ -18,6 +18,10 @@ struct Scribbled<'a> {
 type Scribble = (usize, usize, u8);
 
 impl KernelMemory for Scribbled<'_> {
+    fn platform(&self) -> qptrace_target::Platform {
+        self.memory.platform()
+    }
+
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
         let scribble = self.scribbles.borrow_mut().next().copied().flatten();
         match (self.memory.read(address, into), scribble) {
