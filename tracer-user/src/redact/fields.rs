@@ -29,7 +29,7 @@ pub enum Treatment {
 /// A map's keys and values go by the name of the map.
 const RECORD_TAGS: &str = "\
     counters driver error_statuses event hidden_scopes iommu layout modules name opcode outcome \
-    post_errnos probe scope scopes severity speed state status type verdict";
+    post_errnos probe scope scopes severity signs speed state status type verdict";
 const RECORD_CODE: &str = "board completion_function";
 const RECORD_FIGURES: &str = "\
     build_id fatal_errors firmware kernel pci_address pci_id pci_link pci_link_max tool_version \

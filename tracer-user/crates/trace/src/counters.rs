@@ -1,7 +1,14 @@
-//! The counters of a port that tell one cause of a stall from another.
+//! What the counters of a port mean. They tell one cause of a stall from another.
+//!
+//! Each driver names its own counters, and a [`PortReading`] states the [`Sign`] of each.
+
+use serde::{Deserialize, Serialize};
+
+use crate::PortReading;
 
 /// What a counter's growth shows.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Sign {
     /// A peer has answered that it has no buffer.
     PeerNotReady,
@@ -18,9 +25,23 @@ pub enum Sign {
     CongestionNotice,
     /// The port's own cable corrupts what it carries, or has dropped.
     BadLink,
+    /// A later version has stated a sign that this version does not know.
+    #[serde(other)]
+    Unknown,
 }
 
-/// By its name in the port's `counters` or `hw_counters`, or for `ethtool -S`.
+impl PortReading {
+    /// What the growth of one of this reading's counters shows.
+    pub fn sign_of(&self, counter: &str) -> Option<Sign> {
+        if self.signs.is_empty() {
+            return sign_in_older_traces(counter);
+        }
+        self.signs.get(counter).copied()
+    }
+}
+
+/// Every counter that was recorded before readings stated their signs. This table is frozen: a new
+/// counter belongs in its driver's folder.
 pub const COUNTERS: &[(&str, Sign)] = &[
     // Every InfiniBand port
     ("symbol_error", Sign::BadLink),
@@ -52,13 +73,39 @@ pub const COUNTERS: &[(&str, Sign)] = &[
     ("rcvd_seq_err", Sign::Loss),
 ];
 
-pub fn sign_of(counter: &str) -> Option<Sign> {
-    let known = COUNTERS.iter().find(|(name, _)| *name == counter);
-    // Such as `rx_prio3_pause`, of one priority's flow control.
-    let priority = counter
-        .strip_prefix("rx_prio")
-        .and_then(|rest| rest.strip_suffix("_pause"));
-    known
-        .map(|(_, sign)| *sign)
-        .or(priority.and(Some(Sign::Pause)))
+fn sign_in_older_traces(counter: &str) -> Option<Sign> {
+    // Each priority's flow control has a counter, such as `rx_prio3_pause`.
+    if counter.starts_with("rx_prio") && counter.ends_with("_pause") {
+        return Some(Sign::Pause);
+    }
+    let (_, sign) = COUNTERS.iter().find(|(name, _)| *name == counter)?;
+    Some(*sign)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(members: &str) -> PortReading {
+        let json = format!(r#"{{"t": 1, "device": "mlx5_0", "port": 1, {members}}}"#);
+        serde_json::from_str(&json).unwrap()
+    }
+
+    #[test]
+    fn a_reading_with_only_names_has_the_signs_that_they_always_had() {
+        let old = reading(r#""counters": {"out_of_buffer": 1, "rx_prio3_pause": 2, "other": 3}"#);
+        assert_eq!(old.sign_of("out_of_buffer"), Some(Sign::Refusal));
+        assert_eq!(old.sign_of("rx_prio3_pause"), Some(Sign::Pause));
+        assert_eq!(old.sign_of("other"), None);
+    }
+
+    #[test]
+    fn a_reading_that_states_its_signs_is_believed() {
+        let new = reading(
+            r#""counters": {"new_naks": 1, "rx_pause": 2},
+               "signs": {"new_naks": "peer-not-ready", "rx_pause": "of-a-later-version"}"#,
+        );
+        assert_eq!(new.sign_of("new_naks"), Some(Sign::PeerNotReady));
+        assert_eq!(new.sign_of("rx_pause"), Some(Sign::Unknown));
+    }
 }

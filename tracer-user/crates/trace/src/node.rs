@@ -296,9 +296,12 @@ pub struct PortReading {
     pub state: Option<PortState>,
     pub port_xmit_wait: Option<u64>,
     pub port_xmit_data: Option<u64>,
-    /// Those of [`COUNTERS`](super::counters::COUNTERS) that it has.
+    /// The port's other counters that tell of a stall's cause, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, u64>,
+    /// What each of `counters` shows. Older traces lack this, so read it through `sign_of`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub signs: BTreeMap<String, crate::counters::Sign>,
 }
 
 /// Where a counter of 32 bits stops, until someone clears it.

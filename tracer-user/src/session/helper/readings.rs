@@ -9,9 +9,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use nix::sys::signal::Signal;
+use qptrace_sample::drivers;
 use qptrace_target::live::clock;
 use qptrace_target::live::sysfs::{DEVICES, INTERFACES, names, read_text};
-use qptrace_trace::counters::{COUNTERS, Sign};
+use qptrace_trace::counters::Sign;
 use qptrace_trace::{Adapter, Link, Peer, PortReading};
 
 use super::{Answer, FileId, Instructions, Line, ethtool};
@@ -192,11 +193,11 @@ impl Port<'_> {
             let path = self.directory.join(place).join(name);
             read_counter(&path, &mut instructions.unreadable)
         };
-        let wanted = COUNTERS.iter();
+        let wanted = drivers::counters();
         let wanted = wanted.filter(|(_, sign)| !only_refusals || *sign == Sign::Refusal);
         let of_port = wanted.filter_map(|(name, _)| {
             let count = number("hw_counters", name).or_else(|| number("counters", name))?;
-            Some(((*name).to_owned(), count))
+            Some((name.to_owned(), count))
         });
         let mut counters = BTreeMap::from_iter(of_port);
         if only_refusals {
@@ -211,9 +212,7 @@ impl Port<'_> {
             let netdev = self.netdevs().into_iter().next();
             let statistics = netdev.and_then(|netdev| ethtool::statistics(&netdev).ok());
             let statistics = statistics.into_iter().flatten();
-            counters.extend(
-                statistics.filter(|(name, _)| qptrace_trace::counters::sign_of(name).is_some()),
-            );
+            counters.extend(statistics.filter(|(name, _)| drivers::sign_of(name).is_some()));
         }
         PortReading {
             port_xmit_wait: number("counters", "port_xmit_wait"),
@@ -228,6 +227,7 @@ impl Port<'_> {
             t: clock::now(),
             device: self.device.to_owned(),
             port: self.number,
+            signs: drivers::signs_of(&counters),
             counters,
             ..PortReading::default()
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use qptrace_trace::counters::{Sign, sign_of};
+use qptrace_trace::counters::Sign;
 use qptrace_trace::{BootTime, PortReading, SATURATED, millis};
 
 use crate::finding::{Credits, MovedCounters, Party};
@@ -36,7 +36,7 @@ fn growth<'a>(from: &PortReading, to: &'a PortReading) -> impl Iterator<Item = (
 
 /// By how much the counters of one sign have grown.
 fn count(sign: Sign, from: &PortReading, to: &PortReading) -> u64 {
-    let own = growth(from, to).filter(|(name, _)| sign_of(name) == Some(sign));
+    let own = growth(from, to).filter(|(name, _)| to.sign_of(name) == Some(sign));
     own.fold(0, |sum, (_, count)| sum.saturating_add(count))
 }
 
@@ -148,7 +148,7 @@ impl Counters {
             point_to: None,
         };
         let mut names = last.counters.keys();
-        let counts_retries = names.any(|name| sign_of(name) == Some(Sign::Timeout));
+        let counts_retries = names.any(|name| last.sign_of(name) == Some(Sign::Timeout));
         let is_silent = counts_retries && self.flat_for() >= Some(rc_stall_after);
         let show = |sign| shows(sign, first, last);
         // On Ethernet the switch holds a port back by pause frames, which come first below.

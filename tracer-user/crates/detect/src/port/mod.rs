@@ -10,7 +10,7 @@ mod starved;
 use std::collections::BTreeMap;
 
 use qptrace_trace::codes::IbEvent;
-use qptrace_trace::counters::{Sign, sign_of};
+use qptrace_trace::counters::Sign;
 use qptrace_trace::{AsyncEvent, BootTime, Link, PortReading, PortState, QueueInfo, Settings};
 
 use self::counters::Counters;
@@ -188,6 +188,7 @@ impl Port {
                     // Of the other counters, only those that moved are shown.
                     let bare = |own: &PortReading| PortReading {
                         counters: BTreeMap::new(),
+                        signs: BTreeMap::new(),
                         ..own.clone()
                     };
                     pair.map(bare).to_vec()
@@ -201,5 +202,5 @@ fn has_only_refusals(reading: &PortReading) -> bool {
     let mut names = reading.counters.keys();
     reading.state.is_none()
         && !reading.counters.is_empty()
-        && names.all(|name| sign_of(name) == Some(Sign::Refusal))
+        && names.all(|name| reading.sign_of(name) == Some(Sign::Refusal))
 }

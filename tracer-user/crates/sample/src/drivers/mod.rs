@@ -1,5 +1,6 @@
 //! One folder for each driver, the list of them, and the readers for those that are loaded.
 
+mod adapters;
 mod cxgb4;
 pub mod generic;
 mod ipoib;
@@ -18,8 +19,8 @@ mod tests;
 use qptrace_target::layout::FieldSet;
 use qptrace_target::{Wanted, process};
 
+pub use self::adapters::{counters, is_rdma_pci_driver, read_qp_dump, sign_of, signs_of};
 pub use self::layouts::Revision;
-pub use self::mlx5::read_qp_dump;
 pub use self::readers::{Readers, blind_spot};
 pub use self::resolver::Sources;
 use crate::rdma::hooks::{HookSpec, KERNEL_HOOKS, Role};

@@ -14,7 +14,7 @@ use super::discovery::{Check, Step};
 use super::hooks::{HookSpec, Role};
 use super::ib_core::{IbCore, Qp};
 use super::netdev::{Netdev, TxQueue};
-use super::{CompletionQueue, SendRing, UntrackedQp, Visibility};
+use super::{AdapterSpec, CompletionQueue, SendRing, UntrackedQp, Visibility};
 
 /// One kernel module.
 pub struct DriverSpec {
@@ -24,6 +24,7 @@ pub struct DriverSpec {
     /// How to find its fields with no BTF. Each step builds on those before it.
     pub discovery: &'static [&'static [Step]],
     pub kind: DriverKind,
+    pub adapter: AdapterSpec,
 }
 
 pub enum DriverKind {
@@ -262,6 +263,7 @@ mod tests {
             hooks: &[],
             discovery: &[],
             kind,
+            adapter: AdapterSpec::NONE,
         };
         let kallsyms = b"ffffffffc0000010 r ulp_netdev_ops_pf_sw_tss\t[ulp]\n\
                          ffffffffc0000020 r other_netdev_ops\t[other]\n";

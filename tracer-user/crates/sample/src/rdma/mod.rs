@@ -1,6 +1,7 @@
 //! What holds for every driver: the RDMA core's tables, netdevs, rings, the traits that a driver
 //! implements, and the search for struct offsets.
 
+mod adapter;
 pub mod block;
 pub mod discovery;
 mod driver;
@@ -18,6 +19,7 @@ mod untracked;
 
 use qptrace_target::layout::FieldSet;
 
+pub use self::adapter::*;
 pub use self::driver::*;
 pub use self::queue::*;
 pub use self::untracked::*;

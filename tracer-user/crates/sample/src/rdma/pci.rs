@@ -31,19 +31,6 @@ pub const FIELDS: &[FieldSet] = &[PciFields::FIELDS, BindingFields::FIELDS];
 
 const MAX_FUNCTIONS: usize = 1 << 12;
 
-/// The PCI drivers whose cards are there for RDMA.
-pub const RDMA_PCI_DRIVERS: [&str; 9] = [
-    "cxgb4",
-    "efa",
-    "erdma",
-    "hfi1",
-    "ib_mthca",
-    "ib_qib",
-    "mlx4_core",
-    "mlx5_core",
-    "vmw_pvrdma",
-];
-
 const MELLANOX: u32 = 0x15b3;
 const NETWORK_CLASS: u32 = 0x02;
 /// InfiniBand has a class among the network controllers and one among the buses; then Omni-Path.
@@ -65,7 +52,11 @@ pub fn unbound_card(function: &PciFunction) -> Option<UnboundCard> {
 }
 
 /// Whether a function that has no RDMA device any more was taken away on purpose.
-pub fn was_let_go(address: &str, functions: &[PciFunction]) -> bool {
+pub fn was_let_go(
+    address: &str,
+    functions: &[PciFunction],
+    is_rdma_driver: fn(&str) -> bool,
+) -> bool {
     fn bus(address: &str) -> Option<&str> {
         Some(address.rsplit_once(':')?.0)
     }
@@ -75,7 +66,7 @@ pub fn was_let_go(address: &str, functions: &[PciFunction]) -> bool {
     {
         Some(function) => {
             let driver = function.driver.as_deref();
-            function.is_reserved || driver.is_some_and(|driver| !RDMA_PCI_DRIVERS.contains(&driver))
+            function.is_reserved || driver.is_some_and(|driver| !is_rdma_driver(driver))
         }
         // A card leaves the bus with all of its functions, so this was a virtual one.
         None => functions
@@ -150,9 +141,10 @@ mod tests {
             is_virtual: false,
             is_reserved: false,
         };
-        assert!(was_let_go("0000:3b:00.0", &[card("vfio-pci")]));
-        assert!(!was_let_go("0000:3b:00.0", &[card("mlx5_core")]));
-        assert!(was_let_go("0000:3b:00.2", &[card("mlx5_core")]));
-        assert!(!was_let_go("0000:af:00.0", &[card("mlx5_core")]));
+        let is_mlx5 = |driver: &str| driver == "mlx5_core";
+        assert!(was_let_go("0000:3b:00.0", &[card("vfio-pci")], is_mlx5));
+        assert!(!was_let_go("0000:3b:00.0", &[card("mlx5_core")], is_mlx5));
+        assert!(was_let_go("0000:3b:00.2", &[card("mlx5_core")], is_mlx5));
+        assert!(!was_let_go("0000:af:00.0", &[card("mlx5_core")], is_mlx5));
     }
 }

@@ -8,10 +8,10 @@ use tracer_common::{RawEvent, UNREAD};
 use super::Pass;
 use super::queue::Queue;
 use super::table::QueueTable;
+use crate::drivers::is_rdma_pci_driver;
 use crate::rdma::hooks::Role;
 use crate::rdma::ib_core::Device;
 use crate::rdma::netdev::TxQueue;
-use crate::rdma::pci::RDMA_PCI_DRIVERS;
 use crate::rdma::port;
 
 /// The driver will be asked again, so this is no failure.
@@ -144,7 +144,7 @@ fn translate(table: &QueueTable, pass: &Pass, role: Role, raw: &RawEvent) -> Vec
         }
         Role::PciProbe => {
             let [driver, pci_address] = raw.names.map(|name| text(&name));
-            let has_failed = RDMA_PCI_DRIVERS.contains(&driver.as_str()) && first != EPROBE_DEFER;
+            let has_failed = is_rdma_pci_driver(&driver) && first != EPROBE_DEFER;
             has_failed.then(|| Event::PciProbeFailed {
                 driver,
                 pci_address,

@@ -7,7 +7,8 @@ use qptrace_target::PciFunction;
 use qptrace_trace::{BootTime, Logged, LoggedError, NoDriver, Record};
 
 use super::{Pass, Selection};
-use crate::rdma::pci::{self, RDMA_PCI_DRIVERS};
+use crate::drivers::is_rdma_pci_driver;
+use crate::rdma::pci;
 
 /// A node with more interfaces or cards than this in its log is being lied to.
 const MOST_NAMES: usize = 4096;
@@ -60,7 +61,7 @@ impl Past {
                     address,
                     driver,
                     news,
-                }) if RDMA_PCI_DRIVERS.contains(&driver.as_str()) => {
+                }) if is_rdma_pci_driver(&driver) => {
                     self.note(address, driver, news, at);
                 }
                 Some(KernelNews::CqOverrun { device, cqn }) => {
@@ -146,8 +147,9 @@ impl Past {
             if device.map_or(selection.devices.is_empty(), |device| {
                 selection.has_device(&device.name)
             }) {
-                let is_gone =
-                    !has_restarted && device.is_none() && !pci::was_let_go(address, &functions);
+                let is_gone = !has_restarted
+                    && device.is_none()
+                    && !pci::was_let_go(address, &functions, is_rdma_pci_driver);
                 logged
                     .fatal_errors
                     .insert(address.clone(), LoggedError { t, driver, is_gone });

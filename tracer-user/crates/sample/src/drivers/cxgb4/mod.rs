@@ -14,8 +14,8 @@ use crate::rdma::ring_buffer::{
     BAD_GEOMETRY, MAX_SCAN, OVERFULL, Odometer, Pages, RingBuffer, be32,
 };
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing,
+    AdapterSpec, Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification,
+    OpenedQp, Outstanding, RingReading, SendRing,
 };
 
 const MODULE: &str = "iw_cxgb4";
@@ -30,6 +30,10 @@ pub const SPEC: DriverSpec = DriverSpec {
     ],
     discovery: &[],
     kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Cxgb4::new(layout)?))),
+    adapter: AdapterSpec {
+        pci_drivers: &["cxgb4"],
+        ..AdapterSpec::NONE
+    },
 };
 
 offsets! {

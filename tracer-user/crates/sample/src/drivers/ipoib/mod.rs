@@ -10,7 +10,7 @@ use qptrace_target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResu
 
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::netdev::Netdev;
-use crate::rdma::{DriverKind, DriverSpec, InterfaceSpec, UlpDriver, UlpInterface};
+use crate::rdma::{AdapterSpec, DriverKind, DriverSpec, InterfaceSpec, UlpDriver, UlpInterface};
 
 const MODULE: &str = "ib_ipoib";
 
@@ -43,6 +43,7 @@ pub const SPEC: DriverSpec = DriverSpec {
         check: discovery::check,
         open: |layout, symbols| Ok(Box::new(Ipoib::new(layout, symbols)?)),
     }),
+    adapter: AdapterSpec::NONE,
 };
 
 const FLAG_CONNECTED_MODE: u64 = 1 << 9;

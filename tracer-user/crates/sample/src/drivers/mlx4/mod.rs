@@ -11,6 +11,7 @@ use qptrace_target::{
     Field, KernelAddress, KernelMemory, Layout, MissingField, ReadResult, Symbols,
 };
 use qptrace_trace::codes::IbEvent;
+use qptrace_trace::counters::Sign;
 use qptrace_trace::{DeviceFault, Opcode, Request};
 use tracer_common::RingOffsets;
 
@@ -21,8 +22,8 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::Qp;
 use crate::rdma::ring_buffer::{Pages, RingBuffer};
 use crate::rdma::{
-    CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, RingReading,
-    SendRing, Visibility,
+    AdapterSpec, CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding,
+    RingReading, SendRing, Visibility,
 };
 
 const MODULE: &str = "mlx4_ib";
@@ -58,6 +59,19 @@ pub const SPEC: DriverSpec = DriverSpec {
         let fields = Fields::resolve(layout, symbols)?;
         Ok(Box::new(Mlx4(Rc::new(fields))))
     }),
+    adapter: ADAPTER,
+};
+
+const ADAPTER: AdapterSpec = AdapterSpec {
+    pci_drivers: &["mlx4_core"],
+    counters: &[
+        ("sq_num_rnr", Sign::PeerNotReady),
+        ("rq_num_rnr", Sign::Refusal),
+        ("sq_num_to", Sign::Timeout),
+        ("sq_num_oos", Sign::Loss),
+        ("rx_pause", Sign::Pause),
+    ],
+    ..AdapterSpec::NONE
 };
 
 offsets! {

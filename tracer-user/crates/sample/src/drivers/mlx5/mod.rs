@@ -20,6 +20,7 @@ use qptrace_target::{
 };
 use qptrace_trace::Request;
 use qptrace_trace::codes::IbEvent;
+use qptrace_trace::counters::Sign;
 use tracer_common::{ABSENT, RingOffsets};
 
 use self::buffer::{BufferFields, WorkRequest};
@@ -27,7 +28,6 @@ use self::cq::{CoreCqFields, Cq, EqFields};
 use self::health::{HealthFields, HealthReader, TimerFields};
 use self::incarnation::{DebugFields, Incarnations, InodeFields};
 use self::srq::{SrqFields, Srqs};
-pub use self::user::context::read_qp_dump;
 use self::user::devx::{Devx, DevxFields};
 use self::user::{UserFields, UserQueues};
 use super::mellanox;
@@ -35,8 +35,8 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::ring_buffer::RingBuffer;
 use crate::rdma::{
-    Card, CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding, Receives,
-    RingReading, SendRing, UntrackedQp, Visibility,
+    AdapterSpec, Card, CompletionQueue, Driver, DriverKind, DriverSpec, Health, NumberedCounters,
+    OpenedQp, Outstanding, Receives, RingReading, SendRing, UntrackedQp, Visibility,
 };
 
 const MODULE: &str = "mlx5_ib";
@@ -76,6 +76,30 @@ pub const SPEC: DriverSpec = DriverSpec {
     ],
     discovery: discovery::VERBS_STEPS,
     kind: DriverKind::Verbs(|layout, symbols| Ok(Box::new(Mlx5::new(layout, symbols)?))),
+    adapter: ADAPTER,
+};
+
+const ADAPTER: AdapterSpec = AdapterSpec {
+    pci_drivers: &["mlx5_core"],
+    counters: &[
+        ("rnr_nak_retry_err", Sign::PeerNotReady),
+        ("out_of_buffer", Sign::Refusal),
+        ("local_ack_timeout_err", Sign::Timeout),
+        ("packet_seq_err", Sign::Loss),
+        ("implied_nak_seq_err", Sign::Loss),
+        ("out_of_sequence", Sign::Loss),
+        ("roce_adp_retrans", Sign::Timeout),
+        ("roce_adp_retrans_to", Sign::Timeout),
+        ("rp_cnp_handled", Sign::CongestionNotice),
+        ("rx_pause_ctrl_phy", Sign::Pause),
+    ],
+    // Each priority's flow control has a counter, such as `rx_prio3_pause`.
+    numbered_counters: &[NumberedCounters {
+        prefix: "rx_prio",
+        suffix: "_pause",
+        sign: Sign::Pause,
+    }],
+    read_qp_dump: Some(user::context::read_qp_dump),
 };
 
 offsets! {

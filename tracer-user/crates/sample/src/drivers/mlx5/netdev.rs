@@ -16,8 +16,8 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::netdev::{Netdev, TxQueue};
 use crate::rdma::ring_buffer::OVERFULL;
 use crate::rdma::{
-    CompletionQueue, DriverKind, DriverSpec, InterfaceSpec, NetdevDriver, Outstanding, RingReading,
-    SendQueue, SendQueueSpec, SendRing, Visibility,
+    AdapterSpec, CompletionQueue, DriverKind, DriverSpec, InterfaceSpec, NetdevDriver, Outstanding,
+    RingReading, SendQueue, SendQueueSpec, SendRing, Visibility,
 };
 
 const MODULE: &str = "mlx5_core";
@@ -74,6 +74,7 @@ pub const SPEC: DriverSpec = DriverSpec {
             indexes: discovery::netdev::INDEXES,
         },
     ),
+    adapter: AdapterSpec::NONE,
 };
 
 const ENABLED: u64 = 1;

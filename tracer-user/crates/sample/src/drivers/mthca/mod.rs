@@ -14,8 +14,8 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, SIGNAL_ON_REQUEST};
 use crate::rdma::ring_buffer::{Pages, RingBuffer};
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification, OpenedQp,
-    Outstanding, RingReading, SendRing, Visibility,
+    AdapterSpec, Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification,
+    OpenedQp, Outstanding, RingReading, SendRing, Visibility,
 };
 
 const MODULE: &str = "ib_mthca";
@@ -37,6 +37,10 @@ pub const SPEC: DriverSpec = DriverSpec {
     ],
     discovery: &[discovery::STEPS],
     kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Mthca(Rc::new(Fields::resolve(layout)?))))),
+    adapter: AdapterSpec {
+        pci_drivers: &[MODULE],
+        ..AdapterSpec::NONE
+    },
 };
 
 offsets! {

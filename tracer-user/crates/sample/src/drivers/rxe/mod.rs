@@ -8,6 +8,7 @@ use std::rc::Rc;
 use bytes::Buf;
 use qptrace_target::layout::offsets;
 use qptrace_target::{KernelAddress, KernelMemory, Layout, MissingField, ReadResult};
+use qptrace_trace::counters::Sign;
 use qptrace_trace::{Opcode, QpState, Qpn, ReceiveRing, Request, Ring, Side, WcStatus};
 use tracer_common::RingOffsets;
 
@@ -15,8 +16,8 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, QpType, SIGNAL_ON_REQUEST};
 use crate::rdma::ring_buffer::{MAX_SCAN, OVERFULL, Odometer, Pages, RingBuffer};
 use crate::rdma::{
-    Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification, OpenedQp,
-    Outstanding, Receives, RingReading, SendRing, Visibility,
+    AdapterSpec, Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Notification,
+    OpenedQp, Outstanding, Receives, RingReading, SendRing, Visibility,
 };
 
 const MODULE: &str = "rdma_rxe";
@@ -30,6 +31,17 @@ pub const SPEC: DriverSpec = DriverSpec {
     ],
     discovery: &[discovery::STEPS],
     kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Rxe(Rc::new(Fields::from_ib_qp(layout)?))))),
+    adapter: ADAPTER,
+};
+
+const ADAPTER: AdapterSpec = AdapterSpec {
+    counters: &[
+        ("rcvd_rnr_err", Sign::PeerNotReady),
+        ("send_rnr_err", Sign::Refusal),
+        ("completer_retry_err", Sign::Timeout),
+        ("rcvd_seq_err", Sign::Loss),
+    ],
+    ..AdapterSpec::NONE
 };
 
 offsets! {

@@ -13,6 +13,7 @@ use self::cq::Cq;
 pub use self::cq::Latest;
 use self::glances::Glances;
 use super::ByAddress;
+use crate::consumers::polls_at_each_event;
 use crate::rdma::ib_core::{IbCore, Polling, Qp};
 use crate::rdma::{CompletionQueue, Driver};
 
@@ -20,13 +21,6 @@ use crate::rdma::{CompletionQueue, Driver};
 const NEIGHBOURS: usize = 512;
 /// A pass reads the whole past of at most this many new CQs, and glances at the rest.
 const WHOLE_READS: usize = 4096;
-
-/// The consumers with handlers of their own whose sources show that they empty a CQ before they
-/// wait for its next event. BeeGFS does not, and nothing is assumed of any other.
-fn polls_at_each_event(queue: &QueueInfo) -> bool {
-    let owner = queue.owner.as_deref();
-    queue.netdev.is_some() || matches!(owner, Some("ib_ipoib" | "ko2iblnd" | "rds_rdma" | "smc"))
-}
 
 /// A queue's send CQ and receive CQ.
 pub type CqKeys = [Option<KernelAddress>; 2];

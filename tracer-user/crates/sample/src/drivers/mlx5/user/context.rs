@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use qptrace_trace::{Peer, QpContext, QpState, Qpn};
 
 use crate::drivers::mellanox;
+use crate::rdma::DumpedQp;
 use crate::rdma::ring_buffer::be32;
 
 /// Segments from here up frame the dump, and hold no resource.
@@ -14,13 +15,6 @@ const RESOURCE_HEADER: usize = 16;
 const CONTEXT_SIZE: usize = 232;
 /// In the whole answer to QUERY_QP, in that less its status, or by itself.
 const CONTEXT_OFFSETS: [usize; 3] = [24, 8, 0];
-
-#[derive(Debug, PartialEq)]
-pub struct DumpedQp {
-    pub context: QpContext,
-    pub rqpn: Qpn,
-    pub peer: Option<Peer>,
-}
 
 /// `None` unless the dump holds a context of this QP, and its send ring has this many `blocks`.
 pub fn read_qp_dump(mut dump: &[u8], qpn: Qpn, blocks: u32) -> Option<DumpedQp> {
