@@ -8,12 +8,18 @@ use strum::{EnumString, FromRepr, IntoStaticStr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WcStatus(pub u32);
 
+struct StatusWords {
+    name: &'static str,
+    message: &'static str,
+    meaning: &'static str,
+}
+
 impl WcStatus {
     pub const FLUSHED: Self = Self(5);
     pub const RETRIES_EXCEEDED: Self = Self(12);
     pub const GENERAL_ERROR: Self = Self(21);
 
-    /// The name, the words that logs have for it, and what it means.
+    /// For each status, in the order of their numbers: its name, its wording in logs, and its meaning.
     #[rustfmt::skip]
     const TABLE: [(&str, &str, &str); 22] = [
         ("SUCCESS", "success", "success"),
@@ -40,14 +46,20 @@ impl WcStatus {
         ("GENERAL_ERR", "general error", "the adapter reported an error of no known kind"),
     ];
 
-    fn row(self) -> Option<(&'static str, &'static str, &'static str)> {
-        Self::TABLE.get(self.0 as usize).copied()
+    fn words(self) -> Option<StatusWords> {
+        let &(name, message, meaning) = Self::TABLE.get(self.0 as usize)?;
+        Some(StatusWords {
+            name,
+            message,
+            meaning,
+        })
     }
 
-    /// From the syndrome of an error CQE. These are mthca's: mlx4 and mlx5 keep the numbers, and
-    /// drop those of reliable datagrams. All three report any other as [`Self::GENERAL_ERROR`].
+    /// The status for the syndrome of an error CQE. The syndromes are mthca's. mlx4 and mlx5 use the
+    /// same numbers, but have none for reliable datagrams. All three drivers report an unknown
+    /// syndrome as [`Self::GENERAL_ERROR`].
     pub fn from_mellanox_syndrome(syndrome: u8) -> Option<Self> {
-        // In each of these runs, the adapter's list and the kernel's go side by side.
+        // Within each of these ranges, the adapter and the kernel list the errors in the same order.
         match u32::from(syndrome) {
             same @ 0x01..=0x06 => Some(Self(same)),
             remote @ 0x10..=0x16 => Some(Self(remote - 0x10 + 7)),
@@ -56,20 +68,22 @@ impl WcStatus {
         }
     }
 
-    /// The kernel's name for it, less `IB_WC_`.
+    /// The kernel's name for the status, without `IB_WC_`.
     pub fn name(self) -> String {
-        self.row()
-            .map_or_else(|| format!("STATUS_{}", self.0), |row| row.0.to_owned())
+        match self.words() {
+            Some(words) => words.name.to_owned(),
+            None => format!("STATUS_{}", self.0),
+        }
     }
 
-    /// As the kernel's log words it.
+    /// The wording of the status in the kernel's log.
     pub fn message(self) -> Option<&'static str> {
-        self.row().map(|row| row.1)
+        self.words().map(|words| words.message)
     }
 
     pub fn meaning(self) -> &'static str {
-        self.row()
-            .map_or("a status that qptrace does not know", |row| row.2)
+        self.words()
+            .map_or("a status that qptrace does not know", |words| words.meaning)
     }
 
     /// Whether the request was wrong before it left this node.
@@ -77,7 +91,7 @@ impl WcStatus {
         matches!(self.0, 2 | 4 | 6)
     }
 
-    /// Whether the peer itself said that it would not or could not.
+    /// Whether the peer itself answered that it would not, or could not, carry out the request.
     pub fn is_peers_answer(self) -> bool {
         matches!(self.0, 7 | 9..=11 | 13 | 15 | 16)
     }
@@ -111,7 +125,8 @@ pub enum IbEvent {
 }
 
 impl IbEvent {
-    /// The event types of mthca, mlx4 and mlx5, what the drivers make of each, and an error's words.
+    /// Each event type of mthca, mlx4 and mlx5, the event that the drivers turn it into, and its
+    /// wording if it is an error.
     const MELLANOX: [(u32, Self, Option<&str>); 11] = [
         (0x01, Self::PathMig, None),
         (0x02, Self::CommEst, None),
@@ -131,23 +146,22 @@ impl IbEvent {
     }
 
     pub fn from_mellanox(code: u32) -> Option<Self> {
-        Self::MELLANOX
-            .iter()
-            .find(|row| row.0 == code)
-            .map(|row| row.1)
+        let (_, event, _) = Self::MELLANOX.iter().find(|(known, ..)| *known == code)?;
+        Some(*event)
     }
 
     /// The words for a Mellanox event type that is an error.
     pub fn mellanox_message(code: u32) -> Option<&'static str> {
-        Self::MELLANOX.iter().find(|row| row.0 == code)?.2
+        let (.., message) = Self::MELLANOX.iter().find(|(known, ..)| *known == code)?;
+        *message
     }
 
-    /// The kernel's name for it, less `IB_EVENT_`.
+    /// The kernel's name for the event, without `IB_EVENT_`.
     pub fn name(self) -> &'static str {
         self.into()
     }
 
-    /// Whether it ends the queue, or the device, that it is about.
+    /// Whether the event means the end of its queue or its device.
     pub fn is_fatal(self) -> bool {
         use IbEvent::*;
         matches!(
@@ -156,7 +170,7 @@ impl IbEvent {
         )
     }
 
-    /// Whether it is about a device or one of its ports.
+    /// Whether the event is about a device or a port, and not about a queue.
     pub fn concerns_device(self) -> bool {
         use IbEvent::*;
         matches!(
@@ -172,7 +186,7 @@ impl IbEvent {
         )
     }
 
-    /// As the kernel's log words it, if it is an error.
+    /// The wording of the event in the kernel's log. `None` if the event is no error.
     pub fn error_message(self) -> Option<&'static str> {
         Some(match self {
             Self::CqErr => "CQ error",
@@ -208,7 +222,7 @@ pub fn mlx5_health(syndrome: u8) -> &'static str {
     }
 }
 
-/// `ENOMEM` for 12, if the C library has a name for it.
+/// The name of an errno, such as `ENOMEM` for 12. `None` if the number has no name.
 pub fn known_errno(errno: i32) -> Option<String> {
     match Errno::from_raw(errno) {
         Errno::UnknownErrno => None,

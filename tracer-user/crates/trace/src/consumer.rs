@@ -1,4 +1,4 @@
-//! What a queue is there for, and what its consumer says of the connection.
+//! The disks, mounts or interface that a queue serves, and the state of a storage client.
 
 use std::fmt;
 
@@ -21,7 +21,7 @@ pub enum ServiceKind {
     Other,
 }
 
-/// What stops when a queue does.
+/// The service that stops when a queue stops.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,7 +29,7 @@ pub struct Serves {
     pub kind: ServiceKind,
     /// An NVMe controller or a SCSI host, as in `nvme0` or `host3`.
     pub controller: Option<String>,
-    /// Which of the controller's queues. NVMe's admin queue is 0.
+    /// The queue's index in its controller. NVMe's admin queue is 0.
     pub queue: Option<u32>,
     /// An NFS server, or a Lustre NID.
     pub server: Option<String>,
@@ -40,7 +40,7 @@ pub struct Serves {
     pub mounts: Vec<String>,
 }
 
-/// Tells one consumer's connection from the others of its node.
+/// A consumer's kind and name, which tell its connection from all others on the node.
 pub type ConsumerKey = (ServiceKind, String);
 
 impl Serves {
@@ -58,6 +58,7 @@ impl Serves {
         }
     }
 
+    /// The name of the controller, the server or the interface, whichever is known.
     pub fn name(&self) -> &str {
         let names = [&self.controller, &self.server, &self.netdev];
         names.into_iter().flatten().next().map_or("", |name| name)
@@ -68,7 +69,7 @@ impl Serves {
     }
 }
 
-/// `nvme0`, `SRP host3`, `NFS server oss7`.
+/// Names the service as in `nvme0`, `SRP host3` or `NFS server oss7`.
 impl fmt::Display for Serves {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
@@ -82,7 +83,8 @@ impl fmt::Display for Serves {
     }
 }
 
-/// A storage client's connection. It is stated while it is down, and once more when that ends.
+/// A storage client's connection. A trace has records of a connection while it is down, and one
+/// more when it is up again or gone.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -90,13 +92,13 @@ pub struct Consumer {
     pub serves: Serves,
     pub state: ConsumerState,
     pub peer: Option<Peer>,
-    /// The RDMA device and port that it last used.
+    /// The RDMA device and port that the connection last used.
     pub device: Option<String>,
     pub port: Option<u32>,
-    /// It has been down since then, at the latest.
+    /// The connection went down at this time or earlier.
     pub since: Option<BootTime>,
     pub dated_by: Option<Dating>,
-    /// Failed attempts to connect again.
+    /// The number of failed attempts to connect again.
     pub attempts: Option<u32>,
     pub blocked: Option<Blocked>,
 }
@@ -111,9 +113,9 @@ impl Consumer {
 #[serde(rename_all = "lowercase")]
 pub enum ConsumerState {
     Up,
-    /// It has lost its connection, and wants it back.
+    /// The client has lost its connection, and is trying to get it back.
     Down,
-    /// It was disconnected, or has given up.
+    /// The client was disconnected, or has given up.
     #[default]
     #[serde(other)]
     Gone,
@@ -123,6 +125,6 @@ pub enum ConsumerState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blocked {
     pub tasks: u32,
-    /// The first few.
+    /// The commands of the first few tasks.
     pub commands: Vec<String>,
 }

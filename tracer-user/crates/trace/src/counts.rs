@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-/// Counts since attach. `None` is what no probe counted.
+/// A queue's counts since qptrace attached. A count is `None` if nothing counted it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub send: SendCounts,
@@ -20,9 +20,9 @@ pub struct SendCounts {
     pub posted: Option<u64>,
     pub signaled: Option<u64>,
     pub post_errors: Option<u64>,
-    /// The failed calls by errno's name.
+    /// The number of failed calls for each errno, by its name.
     pub post_errnos: BTreeMap<String, u64>,
-    /// The failures follow from the ring's fill, not from the call's result.
+    /// True if the failures were concluded from a full ring, and not read from the call's result.
     pub post_errors_inferred: Option<bool>,
     #[serde(flatten)]
     pub completions: Completions,
@@ -32,12 +32,12 @@ pub struct SendCounts {
 pub struct Completions {
     pub completed: Option<u64>,
     pub completion_errors: Option<u64>,
-    /// The errors by status's name.
+    /// The number of errors for each status, by its name.
     pub error_statuses: BTreeMap<String, u64>,
 }
 
-/// [`Counts`] as a sample holds them. With no probe only two are known, and there is a sample for
-/// every queue that moved.
+/// [`Counts`] in the form that a sample holds. Every queue that moves gets a sample in each pass, so
+/// the usual case is kept small: with no probe, only two counts are known.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Counts")]
 pub enum PackedCounts {
@@ -59,11 +59,15 @@ impl Default for PackedCounts {
 
 impl From<Counts> for PackedCounts {
     fn from(counts: Counts) -> Self {
-        let (posted, received) = (counts.send.posted, counts.recv.completed);
-        let short = Self::OfRings { posted, received };
-        match counts.send.signaled.is_none() && *short.unpack() == counts {
-            true => short,
-            false => Self::Probed(Box::new(counts)),
+        let short = Self::OfRings {
+            posted: counts.send.posted,
+            received: counts.recv.completed,
+        };
+        // Only a probe counts signaled requests, so the first test spares most of the comparisons.
+        if counts.send.signaled.is_none() && *short.unpack() == counts {
+            short
+        } else {
+            Self::Probed(Box::new(counts))
         }
     }
 }
@@ -74,7 +78,8 @@ impl PackedCounts {
             Self::Probed(ref counts) => Cow::Borrowed(counts),
             Self::OfRings { posted, received } => {
                 let mut counts = Counts::default();
-                (counts.send.posted, counts.recv.completed) = (posted, received);
+                counts.send.posted = posted;
+                counts.recv.completed = received;
                 Cow::Owned(counts)
             }
         }
@@ -99,10 +104,10 @@ impl PackedCounts {
     }
 }
 
-/// Counts of rings alone are written without the nulls of all the others.
+/// Counts that come from rings alone are written without a null for each of the other counts.
 impl Serialize for PackedCounts {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        /// The format requires its tables, even when they are empty.
+        /// The format requires the tables of errors, even when they are empty.
         #[derive(Default, Serialize)]
         struct Empty {}
         #[derive(Default, Serialize)]
@@ -125,7 +130,8 @@ impl Serialize for PackedCounts {
             Self::Probed(ref counts) => counts.serialize(serializer),
             Self::OfRings { posted, received } => {
                 let mut short = OfRings::default();
-                (short.send.posted, short.recv.completed) = (posted, received);
+                short.send.posted = posted;
+                short.recv.completed = received;
                 short.serialize(serializer)
             }
         }

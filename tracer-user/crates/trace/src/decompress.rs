@@ -2,16 +2,16 @@
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-/// Enough for a log that was compressed, rotated and compressed again.
+/// This many layers of compression are enough for a log that was compressed, rotated and compressed again.
 const MAX_LAYERS: usize = 3;
-/// What `xz -9` needs, with room to spare. zstd's decoder has the same limit by default.
+/// This is the memory that `xz -9` needs, with room to spare. zstd's decoder has the same limit by default.
 const XZ_MEMORY_KIB: u32 = 128 << 10;
 const LONGEST_MAGIC: usize = 6;
 
 pub type Source<'a> = Box<dyn BufRead + 'a>;
 
-/// The bytes that `source` stands for; those that are not compressed pass through. The format is
-/// told from the content, since files get renamed on their way to a vendor. Joined streams are one.
+/// Unpacks `source`, or passes it through if it is not compressed. The format is told from the
+/// content, since files get renamed on their way to a vendor. Joined streams are read as one.
 pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<Source<'a>> {
     let mut source = buffered(source);
     for _ in 0..MAX_LAYERS {
@@ -23,7 +23,7 @@ pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<Source<'a>> {
                 true,
                 XZ_MEMORY_KIB,
             )),
-            // The second is a skippable frame, with which `pzstd` begins.
+            // The second pattern is a skippable frame, with which `pzstd` begins.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 buffered(zstd::Decoder::with_buffer(packed)?)
             }
@@ -37,7 +37,7 @@ fn buffered<'a>(source: impl Read + 'a) -> Source<'a> {
     Box::new(BufReader::with_capacity(1 << 16, source))
 }
 
-/// Up to `len` first bytes, and a source that still starts with them.
+/// Returns the first `len` bytes at most, and a source that still starts with those bytes.
 pub fn peek(mut source: Source, len: usize) -> io::Result<(Vec<u8>, Source)> {
     let mut head = Vec::new();
     match source.by_ref().take(len as u64).read_to_end(&mut head) {
@@ -50,7 +50,7 @@ pub fn peek(mut source: Source, len: usize) -> io::Result<(Vec<u8>, Source)> {
     Ok((head.clone(), Box::new(Cursor::new(head).chain(source))))
 }
 
-/// Fails the way that its source did, once the bytes before the failure have been read.
+/// Holds back the error of a source until the bytes that came before the error have been read.
 struct Failed(Option<io::Error>);
 
 impl Read for Failed {

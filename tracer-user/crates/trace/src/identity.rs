@@ -1,4 +1,4 @@
-//! Who a queue is.
+//! The identity of a queue: its device, number, type, owner and peer.
 
 use std::convert::Infallible;
 use std::fmt;
@@ -11,7 +11,13 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::{Job, Qpn, Serves};
 
-/// It is stated again when more becomes known.
+/// The owner of the QPs that the RDMA core makes for itself. An owner is the name of a kernel module,
+/// and these two names are the only sign of what their queues are for.
+const RDMA_CORE_MODULE: &str = "ib_core";
+/// The owner of IPoIB's queues. Any other interface's queue is owned by its Ethernet driver.
+const IPOIB_MODULE: &str = "ib_ipoib";
+
+/// The identity of a queue. A trace states it again when more of it becomes known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueInfo {
     pub device: String,
@@ -24,24 +30,24 @@ pub struct QueueInfo {
     /// The number of the peer's QP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rqpn: Option<Qpn>,
-    /// The kernel module, or a user queue's command.
+    /// The kernel module that made the queue, or the command of the process that did.
     pub owner: Option<String>,
     pub pid: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<Box<Job>>,
     pub netdev: Option<String>,
     pub txq: Option<u32>,
-    /// Posted to from user space, where no probe fires.
+    /// True if a process posts to the queue from user space, where no probe fires.
     #[serde(default)]
     pub user: bool,
-    /// Whether it is connected to its own address, where both ends are known.
+    /// Whether the QP is connected to its own address. `None` unless both ends are known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loopback: Option<bool>,
     pub serves: Option<Arc<Serves>>,
 }
 
 impl QueueInfo {
-    /// Its sends complete without a word from any peer.
+    /// Whether the queue's sends complete without an answer from any peer.
     pub fn is_datagram(&self) -> bool {
         match self.qp_type {
             Some(qp_type) => matches!(
@@ -52,32 +58,37 @@ impl QueueInfo {
         }
     }
 
-    /// QP0 or QP1, which every port has, cabled or not. On most mlx5 cards QP1's datagrams leave by
-    /// plain UD QPs that the RDMA core owns, so those count too.
+    /// Whether this is QP0 or QP1, which every port has, cabled or not. On most mlx5 cards QP1's
+    /// datagrams leave by plain UD QPs that the RDMA core owns, so those QPs count too.
     pub fn is_management(&self) -> bool {
         match self.qp_type {
             Some(QpType::GSI | QpType::SMI) => true,
-            Some(QpType::UD) => !self.user && self.owner.as_deref() == Some("ib_core"),
+            Some(QpType::UD) => !self.user && self.owner.as_deref() == Some(RDMA_CORE_MODULE),
             _ => false,
         }
     }
 
-    /// Its requests complete without leaving the adapter.
+    /// Whether the queue's requests complete without leaving the adapter.
     pub fn is_local(&self) -> bool {
         self.loopback == Some(true) || self.qp_type == Some(QpType::REG_UMR)
     }
 
+    /// Whether this is a send queue of an Ethernet interface. Such a queue is no QP.
     pub fn is_ethernet_interface(&self) -> bool {
-        self.lqpn.is_none() && self.owner.as_ref().is_some_and(|owner| owner != "ib_ipoib")
+        self.lqpn.is_none()
+            && self
+                .owner
+                .as_ref()
+                .is_some_and(|owner| owner != IPOIB_MODULE)
     }
 
-    /// It may wait for a peer's acknowledgement, and retry, for a long time.
+    /// Whether the queue may wait for a peer's acknowledgement, and retry, for a long time.
     pub fn may_retry(&self) -> bool {
         !self.is_datagram() && !matches!(self.qp_type, Some(QpType::UC | QpType::REG_UMR))
     }
 }
 
-/// An `ib_qp_type`. In a trace it goes by its name.
+/// An `ib_qp_type`. A trace holds the name of the type, not its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct QpType(pub u32);
 
@@ -129,7 +140,7 @@ pub enum Peer {
     /// An IP address, or a GID.
     Address(IpAddr),
     Lid(u16),
-    /// What redaction has put in its place.
+    /// The name that redaction has put in place of an address.
     Alias(String),
 }
 
@@ -147,9 +158,13 @@ impl FromStr for Peer {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        let lid = || Some(Self::Lid(text.strip_prefix("lid ")?.parse().ok()?));
-        let peer = text.parse().ok().map(Self::Address).or_else(lid);
-        Ok(peer.unwrap_or_else(|| Self::Alias(text.to_owned())))
+        if let Ok(address) = text.parse() {
+            return Ok(Self::Address(address));
+        }
+        if let Some(Ok(lid)) = text.strip_prefix("lid ").map(str::parse) {
+            return Ok(Self::Lid(lid));
+        }
+        Ok(Self::Alias(text.to_owned()))
     }
 }
 

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::QpState;
 
-/// Where a process belongs. Any part may be unknown.
+/// The job that a process belongs to. Any part of it may be unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
-    /// Who gave out `id`.
+    /// The scheduler or launcher that gave out `id`.
     pub scheduler: Option<Scheduler>,
     pub id: Option<String>,
     pub rank: Option<u32>,
@@ -25,40 +25,42 @@ pub enum Scheduler {
     Torchrun,
     Pmix,
     OpenMpi,
-    /// One from a later version.
+    /// A scheduler that only a later version knows.
     #[serde(other)]
     Other,
 }
 
 impl Job {
-    /// PBS appends its server's name, which users leave out.
+    /// Whether `name` names this job. PBS appends its server's name to an id, and users leave that out.
     pub fn is_called(&self, name: &str) -> bool {
-        self.id.as_deref().is_some_and(|id| {
-            id == name
-                || (self.scheduler == Some(Scheduler::Pbs) && id.split('.').next() == Some(name))
-        })
+        let Some(id) = self.id.as_deref() else {
+            return false;
+        };
+        let is_pbs = self.scheduler == Some(Scheduler::Pbs);
+        id == name || (is_pbs && id.split('.').next() == Some(name))
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TaskState {
-    /// By a signal, a debugger or a frozen cgroup.
+    /// The process was stopped by a signal, a debugger or a frozen cgroup.
     Stopped,
-    /// In one sleep that no signal ends, for two passes or more.
+    /// The process has been in one uninterruptible sleep for two passes or more.
     Blocked,
-    /// Or in any sleep that it may leave by itself.
+    /// The process runs, or is in a sleep that it may leave by itself.
     #[default]
     #[serde(other)]
     Running,
 }
 
-/// How far the adapter says that it has got with a QP's sends.
+/// The adapter's own account of its progress with a QP's sends.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QpContext {
     pub qp_state: Option<QpState>,
-    /// The ring's blocks that it has worked through, and those that it knows to be posted.
+    /// The number of the ring's blocks that the adapter has worked through.
     pub hw_sq_counter: u16,
+    /// The number of blocks that the adapter knows to be posted.
     pub sw_sq_counter: u16,
     pub next_send_psn: u32,
     pub last_acked_psn: u32,
@@ -67,7 +69,7 @@ pub struct QpContext {
 }
 
 impl QpContext {
-    /// Of a reliable connection.
+    /// The number of packets that a reliable connection has sent, and its peer has not acknowledged.
     pub fn unacknowledged_packets(&self) -> u32 {
         let last_sent = self.next_send_psn.wrapping_sub(1);
         last_sent.wrapping_sub(self.last_acked_psn) & 0xff_ffff

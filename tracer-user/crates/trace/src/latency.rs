@@ -2,32 +2,37 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Of the requests that were timed since attach.
+/// The times of the requests that were timed since qptrace attached.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Latency {
     pub samples: u64,
-    /// Each is the bound of its bucket, and so up to an eighth too high.
+    /// Each percentile is the upper bound of its bucket, and so up to an eighth too high.
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub max_ns: u64,
     pub sum_ns: u64,
-    /// Those that are not empty, in order: the bound in nanoseconds, and how many took up to that
-    /// and longer than the bucket before allows.
+    /// The buckets that are not empty, in order. Each is its upper bound in nanoseconds, and the
+    /// number of requests whose time lies between the bound before and that one.
     pub buckets: Vec<(u64, u64)>,
 }
 
 impl Latency {
     /// `None` if nothing was timed.
     pub fn new(buckets: Vec<(u64, u64)>, sum_ns: u64, max_ns: u64) -> Option<Self> {
-        let samples = (buckets.iter()).fold(0, |sum, (_, count)| count.saturating_add(sum));
+        let samples = buckets
+            .iter()
+            .map(|(_, count)| *count)
+            .fold(0, u64::saturating_add);
         let percentile = |percent: u128| {
             let mut left = (u128::from(samples) * percent).div_ceil(100);
-            let (bound, _) = buckets.iter().find(|(_, count)| {
-                left = left.saturating_sub((*count).into());
-                left == 0
-            })?;
-            Some(max_ns.min(*bound))
+            for &(bound, count) in &buckets {
+                left = left.saturating_sub(count.into());
+                if left == 0 {
+                    return Some(max_ns.min(bound));
+                }
+            }
+            None
         };
         Some(Self {
             samples,

@@ -42,5 +42,6 @@ pub use request::*;
 pub use sequential_map::SequentialMap;
 pub use units::*;
 
-/// Raised only by a change that an older reader would misread. New fields and types are not one.
+/// The version of the file format. It rises only with a change that an older reader would misread.
+/// A new field or a new type of record is no such change.
 pub const FORMAT: u32 = 1;

@@ -1,7 +1,11 @@
-//! A record as a line of JSON.
+//! Writes a record as a line of JSON.
 //!
 //! On a busy node nearly all records are samples, and serde_json takes longer over one than all the
-//! rest of a pass does. So the few shapes that a sample has are written here, to the same bytes.
+//! rest of a pass does. So this file has a serializer of its own for the few shapes that a sample
+//! has. It writes the same bytes as serde_json, and leaves every other shape to serde_json.
+//!
+//! The sampler's goal of 8,000 instructions for each busy queue (docs/performance.md) rests on this
+//! serializer. Run `cargo xtask bench` before replacing it.
 
 use std::fmt;
 
@@ -30,6 +34,7 @@ impl Lines {
     }
 }
 
+/// Whether a record of this type states its number as `seq`.
 pub(super) fn is_numbered(record: &Record) -> bool {
     matches!(
         record,
@@ -57,11 +62,15 @@ fn append_sample(out: &mut Vec<u8>, record: &Record) -> Written {
     id.serialize(Plain(out))?;
     let brace = out.len();
     sample.serialize(Plain(out))?;
+    if out[brace..] == *b"{}" {
+        return Err(Unusual);
+    }
+    // The sample's members join those of the record.
     out[brace] = b',';
-    (out.len() > brace + 2).then_some(()).ok_or(Unusual)
+    Ok(())
 }
 
-/// It is left to serde_json.
+/// Says that a value has a shape which is left to serde_json.
 #[derive(Debug, thiserror::Error)]
 #[error("not of a sample's usual shapes")]
 struct Unusual;
@@ -84,7 +93,7 @@ impl Plain<'_> {
         Ok(())
     }
 
-    /// For a name in the source, which is plain.
+    /// Writes `text` in quotes. The caller knows that it needs no escape.
     #[inline(always)]
     fn quote(self, text: &str) -> Written {
         self.0.push(b'"');
@@ -93,7 +102,8 @@ impl Plain<'_> {
     }
 }
 
-/// Each member is written behind a comma, and the first of those then becomes the brace.
+/// An object that is being written. Each member follows a comma, and the first comma then becomes
+/// the opening brace.
 struct Object<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
@@ -112,6 +122,7 @@ impl Object<'_> {
     }
 }
 
+/// Implements methods of `Serializer` by refusing their shapes.
 macro_rules! unusual {
     ($($name:ident $(<$value:ident>)? ($($argument:ty),*) $(-> $result:ty)?;)*) => {$(
         fn $name $(<$value: Serialize + ?Sized>)? (self, $(_: $argument),*) -> Written<$($result)?> {
@@ -159,10 +170,10 @@ impl<'a> ser::Serializer for Plain<'a> {
     #[inline(always)]
     fn serialize_str(self, text: &str) -> Written {
         let is_special = |byte: &u8| *byte < b' ' || *byte == b'"' || *byte == b'\\';
-        match text.as_bytes().iter().any(is_special) {
-            true => Err(Unusual),
-            false => self.quote(text),
+        if text.as_bytes().iter().any(is_special) {
+            return Err(Unusual);
         }
+        self.quote(text)
     }
 
     #[inline(always)]
@@ -185,8 +196,8 @@ impl<'a> ser::Serializer for Plain<'a> {
 
     #[inline(always)]
     fn serialize_map(self, _: Option<usize>) -> Written<Object<'a>> {
-        let (start, out) = (self.0.len(), self.0);
-        Ok(Object { out, start })
+        let start = self.0.len();
+        Ok(Object { out: self.0, start })
     }
 
     #[inline(always)]
@@ -213,10 +224,11 @@ impl ser::SerializeStruct for Object<'_> {
 
     #[inline(always)]
     fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, value: &T) -> Written {
-        // The compiler knows the name, and so makes one constant of all this.
+        // The key is `,"name":`. The compiler knows the name, and so makes the key one constant.
         let mut room = [b'"'; 32];
         let key = room.get_mut(..name.len() + 4).ok_or(Unusual)?;
-        (key[0], key[name.len() + 3]) = (b',', b':');
+        key[0] = b',';
+        key[name.len() + 3] = b':';
         key[2..][..name.len()].copy_from_slice(name.as_bytes());
         self.out.extend_from_slice(key);
         value.serialize(Plain(self.out))
@@ -236,9 +248,11 @@ impl ser::SerializeMap for Object<'_> {
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Written {
         self.out.push(b',');
         key.serialize(Plain(self.out))?;
-        (self.out.last() == Some(&b'"'))
-            .then_some(())
-            .ok_or(Unusual)
+        // serde_json puts quotes around a key that is no string.
+        if self.out.last() != Some(&b'"') {
+            return Err(Unusual);
+        }
+        Ok(())
     }
 
     #[inline(always)]

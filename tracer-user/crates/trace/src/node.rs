@@ -17,9 +17,9 @@ pub struct Header {
     pub command_line: Vec<String>,
     pub host: String,
     pub kernel: String,
-    /// `/proc/sys/kernel/tainted`
+    /// The value of `/proc/sys/kernel/tainted`.
     pub taint: Option<u64>,
-    /// When the run began. With `host` it tells which files are pieces of one trace.
+    /// The start of the run. Together with `host`, the start tells which files are pieces of one trace.
     pub started: BootTime,
     /// Add this to a boot time to get nanoseconds since 1970.
     pub wall_offset_ns: i64,
@@ -30,7 +30,7 @@ pub struct Header {
     /// This file's place among the pieces of a rotated trace.
     #[serde(default)]
     pub piece: u32,
-    /// What identifies a site has been replaced.
+    /// True if everything that identifies a site has been replaced.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub redacted: bool,
 }
@@ -48,7 +48,7 @@ pub struct Settings {
     pub interval_ms: u64,
     pub stall_after_ms: u64,
     pub rc_stall_after_ms: u64,
-    /// Only some of a device's queues were sampled, so nothing can be said of the rest.
+    /// True if only some of a device's queues were sampled, so nothing can be said of the rest.
     #[serde(default)]
     pub filtered: bool,
     /// With `instant`, this is how a trace stores its [`Mode`]. Read both through `mode()`.
@@ -129,18 +129,18 @@ impl Settings {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Module {
     pub name: String,
-    /// Vendor drivers state one; the kernel's own mostly do not.
+    /// A vendor's driver states a version. The kernel's own drivers mostly do not.
     pub version: Option<String>,
     pub build_id: Option<String>,
     pub out_of_tree: bool,
-    /// Where its struct layout came from: `file`, `btf`, `discovery`, or two joined by `+`.
+    /// The source of the module's struct layout: `file`, `btf`, `discovery`, or two joined by `+`.
     pub layout: Option<String>,
     /// The sources that were passed over, each with the reason.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub layout_refusals: Vec<String>,
 }
 
-/// An RDMA device. It is stated again when more becomes known.
+/// An RDMA device. A trace states it again when more of it becomes known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Adapter {
     pub device: String,
@@ -148,10 +148,11 @@ pub struct Adapter {
     pub pci_address: Option<String>,
     pub firmware: Option<String>,
     pub board: Option<String>,
-    /// As in `16.0 GT/s x16`: what it runs at, and what the card could.
+    /// The speed and width of the PCIe link, as in `16.0 GT/s x16`.
     pub pci_link: Option<String>,
+    /// The highest speed and width that the card offers.
     pub pci_link_max: Option<String>,
-    /// The type of its IOMMU group, or `none`.
+    /// The type of the card's IOMMU group, or `none`.
     pub iommu: Option<String>,
     /// Each IPoIB interface's mode: `enhanced`, `datagram` or `connected`.
     pub ipoib: BTreeMap<String, String>,
@@ -161,16 +162,17 @@ pub struct Adapter {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnboundCard {
     pub pci_address: String,
-    /// `vendor:device`, as `lspci -n` prints it.
+    /// The card's `vendor:device`, as `lspci -n` prints it.
     pub pci_id: String,
     #[serde(default)]
     pub reason: Option<NoDriver>,
 }
 
+/// Why a card has no driver.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "cause", rename_all = "kebab-case")]
 pub enum NoDriver {
-    /// It is reserved for another driver, or its own was unbound from it.
+    /// The card is reserved for another driver, or someone has unbound its driver.
     OnPurpose,
     ProbeFailed {
         t: BootTime,
@@ -179,7 +181,7 @@ pub enum NoDriver {
     },
     /// The log reaches back to the boot, and no driver has tried.
     NeverProbed,
-    /// The log no longer tells.
+    /// The log no longer reaches back far enough to tell.
     #[serde(other)]
     Unknown,
 }
@@ -188,7 +190,7 @@ pub enum NoDriver {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Logged {
-    /// The time of its oldest message, unless that is the first of the boot.
+    /// The time of the log's oldest message. `None` if the log reaches back to the boot.
     pub begins: Option<BootTime>,
     /// The watchdog's last timeout on each interface.
     pub timeouts: BTreeMap<String, BootTime>,
@@ -200,7 +202,7 @@ pub struct Logged {
 pub struct LoggedError {
     pub t: BootTime,
     pub driver: String,
-    /// The card has since lost its driver, or left the bus.
+    /// True if the card has since lost its driver, or left the bus.
     pub is_gone: bool,
 }
 
@@ -242,10 +244,11 @@ pub struct Link {
     pub port: u32,
     pub state: PortState,
     pub ethernet: bool,
-    /// It stands for several cables, and each QP uses one of them.
+    /// True if the port stands for several cables, and each QP uses one of them.
     pub bonded: bool,
-    /// For each interface on it, the nearest of that and those stacked on it, such as a VLAN, that
-    /// is up and has an address or a master, such as a bond or a bridge.
+    /// The configured interfaces on the port. An interface is configured if it is up, and has an
+    /// address or a master, such as a bond or a bridge. If an interface is not, the nearest
+    /// configured one that is stacked on it, such as a VLAN, is named in its place.
     pub configured: Vec<String>,
     /// True if an administrator has turned the port off, as by setting its Ethernet interface down.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -257,17 +260,17 @@ pub struct Link {
     /// The interfaces of the port's bond that are set up, and have no carrier.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dead_legs: Vec<String>,
-    /// The rest is asked of the adapter, so it comes later, or never.
+    /// The rate and the fields below it are asked of the adapter, so they come later, or never.
     pub rate_mbps: Option<u64>,
     /// True if an InfiniBand port that is down gives its physical state as Disabled.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub phys_disabled: bool,
     pub width: Option<u8>,
-    /// Of one lane, as in `EDR`.
+    /// The speed of one lane, as in `EDR`.
     pub speed: Option<String>,
     pub lid: Option<u16>,
     pub guid: Option<String>,
-    /// Its GIDs, and its interfaces' IP addresses.
+    /// The port's GIDs, and the IP addresses of its interfaces.
     pub addresses: Vec<Peer>,
 }
 
@@ -275,7 +278,7 @@ pub struct Link {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AbsentDevice {
     pub device: String,
-    /// Those that the node has.
+    /// The devices that the node does have.
     pub others: Vec<String>,
 }
 
@@ -304,25 +307,27 @@ pub struct PortReading {
     pub signs: BTreeMap<String, crate::counters::Sign>,
 }
 
-/// Where a counter of 32 bits stops, until someone clears it.
+/// The value at which a counter of 32 bits stops, until someone clears the counter.
 pub const SATURATED: Option<u64> = Some(u32::MAX as u64);
 
 impl PortReading {
+    /// Whether `port_xmit_data` was read, and is still able to grow.
     pub fn counts_data(&self) -> bool {
         self.port_xmit_data.is_some() && self.port_xmit_data != SATURATED
     }
 }
 
+/// A kernel function or tracepoint that qptrace probes, or would like to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hook {
     pub name: String,
     pub status: HookStatus,
-    /// `kprobe`, `fentry` or `tracepoint`.
+    /// The kind of probe: `kprobe`, `fentry` or `tracepoint`.
     pub probe: Option<String>,
     pub hits: Option<u64>,
-    /// Calls that the kernel did not show us, where it counts them.
+    /// The number of calls for which the kernel did not run the probe, if the kernel counts them.
     pub missed: Option<u64>,
-    /// Why it is not attached.
+    /// Why the hook is not attached.
     pub reason: Option<String>,
 }
 
@@ -330,7 +335,7 @@ pub struct Hook {
 #[serde(rename_all = "lowercase")]
 pub enum HookStatus {
     Attached,
-    /// Its module was unloaded.
+    /// The hook's module was unloaded.
     Detached,
     Missing,
     Failed,
@@ -342,9 +347,9 @@ pub struct Coverage {
     pub hooks: Vec<Hook>,
     pub lost_events: u64,
     pub blind_spots: Vec<BlindSpot>,
-    /// Queues beyond the limit, which are not sampled.
+    /// The number of queues that are not sampled, as they are beyond the limit.
     pub queues_left_out: u64,
-    /// Processes' QPs that were connected, and gone, between two passes.
+    /// The number of user QPs that were connected and destroyed again between two passes.
     #[serde(default)]
     pub unsampled_qps: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -356,7 +361,7 @@ pub struct Coverage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlindSpot {
-    /// `None` is the whole node.
+    /// The device that cannot be seen. `None` stands for the whole node.
     pub device: Option<String>,
     pub reason: String,
 }
@@ -364,7 +369,7 @@ pub struct BlindSpot {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnreadConsumer {
     pub name: String,
-    /// It is known to want a connection, and to have none.
+    /// True if the consumer is known to want a connection, and to have none.
     pub is_in_doubt: bool,
     /// True only if the module was shown to have no client, so that it can have lost no connection.
     #[serde(default)]

@@ -1,28 +1,32 @@
-//! The files of one trace: their names, their size limit, and which of them may be deleted.
+//! Writes one trace as a series of files, its pieces, that together stay within a size limit.
 
+mod destination;
+mod names;
+mod retention;
 mod seal;
 
-use std::fs::{self, File, Metadata};
+use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::destination::{Destination, take_stdout};
+use self::names::PieceNames;
+use self::retention::{Contents, most_expendable};
 pub use self::seal::Seal;
 use self::seal::Sealer;
 use super::line::Lines;
-use super::reader::Reader;
 use super::{Header, OutputPath, Record};
 
-/// Three pieces around the gravest incident are kept, so the rest must be enough to rotate among.
+/// The size limit is shared among this many pieces. The three around the gravest incident are kept,
+/// so the rest must be enough to rotate among.
 const PIECES: u64 = 8;
 const ZSTD_LEVEL: i32 = 3;
-/// Enough to pass by the buffer, which would only copy them.
+/// So many lines are enough to bypass the buffer, which would only copy them.
 const LINES_PER_WRITE: usize = 512;
-const REPORT_SUFFIXES: [&str; 5] = ["html", "htm", "csv", "pftrace", "perfetto-trace"];
-/// By the type that `statfs` gives.
+/// The type that `statfs` gives for each file system that depends on the network, and its name.
 const REMOTE_FILE_SYSTEMS: [(u32, &str); 5] = [
     (0x6969, "NFS"),
     (0x0bd0_0bd0, "Lustre"),
@@ -31,188 +35,114 @@ const REMOTE_FILE_SYSTEMS: [(u32, &str); 5] = [
     (0x00c3_6400, "CephFS"),
 ];
 
-#[derive(Clone, Debug)]
-pub struct Destination {
-    /// A file, or a directory to name one in.
-    pub path: PathBuf,
-    /// For all pieces together; 0 is no limit.
-    pub max_size: u64,
-    pub overwrite: bool,
+/// The kind of place that a trace goes to.
+#[derive(Clone, Copy, PartialEq)]
+enum Sink {
+    /// Files that the user has named.
+    Files,
+    /// Files that qptrace names, in a directory that it makes if need be.
+    Directory,
+    /// A pipe or a terminal that the user has named.
+    Special,
+    Stdout,
 }
 
-impl Destination {
-    pub fn is_stdout(&self) -> bool {
-        self.path == Path::new("-")
-    }
-
-    /// The name of the run's first piece, if the destination is a directory.
-    pub fn name_in_directory(&self, header: &Header) -> Option<PathBuf> {
-        let path = &self.path;
-        let ends_in_slash = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        (!self.is_stdout() && (ends_in_slash || path.is_dir())).then(|| {
-            let host = (header.host).replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-            let start = header
-                .wall_time(header.started)
-                .strftime("%Y%m%dT%H%M%S%3fZ");
-            path.join(format!("qptrace-{host}-{start}.jsonl.zst"))
-        })
-    }
-
-    /// Its name promises one of `report`'s formats.
-    pub fn names_report(&self) -> bool {
-        let suffix = self.path.extension().unwrap_or_default();
-        (REPORT_SUFFIXES.iter()).any(|known| suffix.eq_ignore_ascii_case(known))
+impl Sink {
+    /// A stream is neither synced nor rotated.
+    fn is_stream(self) -> bool {
+        matches!(self, Self::Special | Self::Stdout)
     }
 }
 
-/// Gives the caller standard output for itself. All else that is printed, by the commands that we
-/// run too, then goes to standard error.
-pub fn take_stdout() -> io::Result<File> {
-    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
-    nix::unistd::dup2_stdout(io::stderr())?;
-    Ok(stdout.into())
-}
-
-struct Open {
+struct OpenPiece {
     path: PathBuf,
     file: File,
     out: Box<dyn Write>,
     lines: Lines,
     sealer: Sealer,
-    /// Its name no longer leads to it.
+    /// True if `path` no longer leads to `file`.
     is_displaced: bool,
 }
 
-struct Closed {
-    number: u32,
+struct ClosedPiece {
     path: PathBuf,
     file: Metadata,
-    /// That of the gravest finding that was made or changed in it.
-    gravity: Option<u8>,
+    contents: Contents,
 }
 
-impl Closed {
-    /// A file system may give a deleted file's inode to the next.
+impl ClosedPiece {
+    /// Whether `other` is this piece's file. A file system may give a deleted file's inode to the
+    /// next file, so the size and the time must agree too.
     fn is(&self, other: &Metadata) -> bool {
         let identity = |file: &Metadata| (file.dev(), file.ino(), file.len(), file.modified().ok());
         identity(&self.file) == identity(other)
+    }
+
+    fn is_still_there(&self) -> bool {
+        self.path
+            .symlink_metadata()
+            .is_ok_and(|file| self.is(&file))
+    }
+
+    /// Returns whether the piece was deleted. Another file that has taken its name is left alone.
+    fn delete(&self) -> bool {
+        let Ok(place) = OutputPath::resolve(&self.path) else {
+            return false;
+        };
+        if !place.file().is_some_and(|file| self.is(file)) {
+            return false;
+        }
+        place.remove().is_ok()
     }
 }
 
 pub struct Pieces {
     max_size: u64,
+    /// The header of the open piece, or of the next piece if none is open.
     header: Header,
-    first: PathBuf,
-    makes_directory: bool,
-    /// A pipe or a terminal is neither synced nor rotated.
-    is_stream: bool,
-    is_stdout: bool,
-    open: Option<Open>,
+    names: PieceNames,
+    sink: Sink,
+    open: Option<OpenPiece>,
+    /// The gravity of the gravest finding in the piece that `header` is for.
     open_gravity: Option<u8>,
-    /// The number in the next piece's name. It runs ahead of the piece's own where names are taken.
+    /// The number in the next piece's name. It runs ahead of the piece's number where names are taken.
     next_name: u32,
-    closed: Vec<Closed>,
+    closed: Vec<ClosedPiece>,
     has_outgrown_limit: bool,
-    /// For the caller to take.
+    /// Warnings for the user. The caller takes them from here.
     pub warnings: Vec<String>,
 }
 
 impl Pieces {
     /// Clears the way for the first piece, which [`Self::start_next`] then makes.
     pub fn new(destination: Destination, header: Header) -> Result<Self> {
-        let path = &destination.path;
-        let in_directory = destination.name_in_directory(&header);
-        let makes_directory = in_directory.is_some();
-        let (first, is_stream) = if let Some(first) = in_directory {
-            (first, false)
-        } else if destination.is_stdout() {
-            (path.clone(), true)
-        } else {
-            ensure!(
-                !destination.names_report(),
-                "{0} names a report, and this saves a trace; save one as t.jsonl.zst, and then run \"qptrace report t.jsonl.zst -o {0}\"",
-                path.display()
-            );
-            let place = OutputPath::resolve(path).with_context(|| cannot_create(path))?;
-            match place.is_special() {
-                true => (path.clone(), true),
-                false => (place.path, false),
-            }
-        };
-        let pieces = Self {
+        let (sink, first) = choose_sink(&destination, &header)?;
+        let names = PieceNames { first };
+        if sink != Sink::Stdout {
+            remove_earlier_trace(&names, destination.overwrite)?;
+        }
+        Ok(Self {
             max_size: destination.max_size,
             header,
-            first,
-            makes_directory,
-            is_stream,
-            is_stdout: destination.is_stdout(),
+            names,
+            sink,
             open: None,
             open_gravity: None,
             next_name: 0,
             closed: Vec::new(),
             has_outgrown_limit: false,
             warnings: Vec::new(),
-        };
-        for path in pieces.earlier_trace() {
-            let name = path.display();
-            let place = OutputPath::resolve(&path).with_context(|| cannot_create(&path))?;
-            ensure!(
-                destination.overwrite,
-                "{name} exists; choose another name, or overwrite it with --force"
-            );
-            place
-                .remove()
-                .with_context(|| format!("cannot remove {name}"))?;
-        }
-        Ok(pieces)
-    }
-
-    /// What has this trace's name, and its later pieces: the first may have been rotated away.
-    fn earlier_trace(&self) -> Vec<PathBuf> {
-        if self.is_stdout {
-            return Vec::new();
-        }
-        let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| file.is_file());
-        let later_piece = |entry: fs::DirEntry| {
-            let name = entry.file_name();
-            let number = name.to_string_lossy().split('.').find_map(|part| {
-                let is_ours = |&number: &u32| self.path(number).file_name() == Some(&name);
-                part.parse().ok().filter(is_ours)
-            })?;
-            let path = Some(self.path(number)).filter(is_file)?;
-            ((1..=number).contains(&Reader::open(&path).ok()?.header.piece)).then_some(path)
-        };
-        let entries = self
-            .first
-            .with_file_name(".")
-            .read_dir()
-            .into_iter()
-            .flatten();
-        let mut paths: Vec<_> = entries.flatten().filter_map(later_piece).collect();
-        paths.sort();
-        (Some(self.path(0)).filter(is_file).into_iter().chain(paths)).collect()
-    }
-
-    /// `trace.jsonl.zst`, then `trace.0001.jsonl.zst`.
-    fn path(&self, number: u32) -> PathBuf {
-        let name = self.first.file_name().unwrap_or_default().to_string_lossy();
-        let dot = (name.find(".jsonl").or(name.rfind('.'))).unwrap_or(name.len());
-        match number {
-            0 => self.first.clone(),
-            _ => {
-                (self.first).with_file_name(format!("{}.{number:04}{}", &name[..dot], &name[dot..]))
-            }
-        }
+        })
     }
 
     /// Ends the open piece, if there is one, and begins the next.
     pub fn start_next(&mut self) -> Result<()> {
         ensure!(
-            !self.is_stream || self.next_name == 0,
+            !self.sink.is_stream() || self.next_name == 0,
             "{} cannot be opened again",
-            self.first.display()
+            self.names.first.display()
         );
-        if self.is_stdout {
+        if self.sink == Sink::Stdout {
             self.next_name += 1;
             let begun = take_stdout().and_then(|file| self.begin(Path::new("-"), file));
             return begun.context("cannot write the trace to standard output");
@@ -222,46 +152,54 @@ impl Pieces {
             self.close()?;
         }
         self.trim();
+        self.create_next()
+    }
+
+    fn create_next(&mut self) -> Result<()> {
         // Another instance may have taken over the trace's name, and its files are not ours to replace.
-        while !self.is_stream && self.path(self.next_name).symlink_metadata().is_ok() {
+        while !self.sink.is_stream() && self.names.path(self.next_name).symlink_metadata().is_ok() {
             self.next_name += 1;
         }
-        let path = self.path(self.next_name);
-        let place = match self.makes_directory {
-            true => OutputPath::resolve_making_directories(&path),
-            false => OutputPath::resolve(&path),
+        let path = self.names.path(self.next_name);
+        let place = if self.sink == Sink::Directory {
+            OutputPath::resolve_making_directories(&path)
+        } else {
+            OutputPath::resolve(&path)
         };
-        let created = place.and_then(|place| Ok((place.create(false)?, place)));
-        let (file, place) = created.with_context(|| cannot_create(&path))?;
+        let place = place.with_context(|| cannot_create(&path))?;
+        let file = place.create(false).with_context(|| cannot_create(&path))?;
         if let Err(error) = self.begin(&path, file) {
             self.open = None;
-            if !self.is_stream {
+            if !self.sink.is_stream() {
                 let _ = place.remove();
             }
             return Err(error).with_context(|| format!("cannot write {}", path.display()));
         }
         let _ = place.sync_name();
         self.next_name += 1;
-        let kind = place.file_system().ok().filter(|_| self.header.piece == 0);
-        (self.warnings).extend(kind.and_then(|kind| remote_warning(&path, kind)));
+        if self.header.piece == 0
+            && let Ok(file_system) = place.file_system()
+        {
+            self.warnings.extend(remote_warning(&path, file_system));
+        }
         Ok(())
     }
 
+    /// Makes `file` the open piece, and writes its header.
     fn begin(&mut self, path: &Path, file: File) -> io::Result<()> {
-        if !self.is_stream {
-            // It only tells a reader that the piece has not broken off.
+        if !self.sink.is_stream() {
+            // The lock only tells a reader that the piece is still growing, and has not broken off.
             let _ = file.try_lock();
         }
         let sealer = Sealer::default();
-        let out: Box<dyn Write> = match path.extension().is_some_and(|end| end == "zst") {
-            true => {
-                let mut encoder = zstd::Encoder::new(sealer.around(file.try_clone()?), ZSTD_LEVEL)?;
-                encoder.include_checksum(true)?;
-                Box::new(encoder.auto_finish())
-            }
-            false => Box::new(file.try_clone()?),
+        let out: Box<dyn Write> = if path.extension().is_some_and(|suffix| suffix == "zst") {
+            let mut encoder = zstd::Encoder::new(sealer.around(file.try_clone()?), ZSTD_LEVEL)?;
+            encoder.include_checksum(true)?;
+            Box::new(encoder.auto_finish())
+        } else {
+            Box::new(file.try_clone()?)
         };
-        self.open = Some(Open {
+        self.open = Some(OpenPiece {
             path: path.to_owned(),
             file,
             out: Box::new(BufWriter::with_capacity(1 << 16, out)),
@@ -269,30 +207,35 @@ impl Pieces {
             sealer,
             is_displaced: false,
         });
-        // Its offset stays that of the start, since that ties the pieces together.
+        // Every header keeps the wall clock's offset from the start of the run, since the start time
+        // ties the pieces together.
         self.write(&[Record::Header(Box::new(self.header.clone()))])?;
         self.sync()
     }
 
     pub fn write(&mut self, records: &[Record]) -> io::Result<()> {
         let open = self.open.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        let mut lines = Vec::new();
-        for run in records.chunks(LINES_PER_WRITE) {
-            lines.clear();
-            (run.iter()).try_for_each(|record| open.lines.append(&mut lines, record))?;
-            open.out.write_all(&lines)?;
-            run.iter()
-                .for_each(|record| open.sealer.note_written(record));
+        let mut text = Vec::new();
+        for batch in records.chunks(LINES_PER_WRITE) {
+            text.clear();
+            for record in batch {
+                open.lines.append(&mut text, record)?;
+            }
+            open.out.write_all(&text)?;
+            for record in batch {
+                open.sealer.note_written(record);
+            }
         }
         Ok(())
     }
 
+    /// Puts what was written on the disk, and notices if the open piece has lost its name.
     pub fn sync(&mut self) -> io::Result<()> {
         let Some(open) = &mut self.open else {
             return Ok(());
         };
         open.out.flush()?;
-        if self.is_stream {
+        if self.sink.is_stream() {
             return Ok(());
         }
         open.file.sync_data()?;
@@ -308,7 +251,7 @@ impl Pieces {
         Ok(())
     }
 
-    /// Of a finding that the open piece, or else the next one, holds.
+    /// Notes the gravity of a finding in the open piece, or in the next piece if none is open.
     pub fn note_finding(&mut self, gravity: Option<u8>) {
         self.open_gravity = self.open_gravity.max(gravity);
     }
@@ -325,116 +268,141 @@ impl Pieces {
         file.map_or(0, |file| file.len())
     }
 
-    /// The open piece is full, or has lost its name.
-    pub fn should_end(&self) -> bool {
-        let is_full = self.max_size != 0 && self.open_size() >= self.max_size / PIECES;
-        !self.is_stream && (self.open.as_ref()).is_some_and(|open| is_full || open.is_displaced)
+    fn closed_size(&self) -> u64 {
+        self.closed.iter().map(|piece| piece.file.len()).sum()
     }
 
-    /// Keeps whatever was written. The next piece gets the next number.
+    /// Whether the open piece is full, or has lost its name.
+    pub fn should_end(&self) -> bool {
+        let Some(open) = &self.open else {
+            return false;
+        };
+        let is_full = self.max_size != 0 && self.open_size() >= self.max_size / PIECES;
+        !self.sink.is_stream() && (is_full || open.is_displaced)
+    }
+
+    /// Closes the open piece. Even after an error, the piece keeps whatever was written, and the next
+    /// piece gets the next number.
     pub fn close(&mut self) -> io::Result<()> {
         let synced = self.sync();
-        let Some(Open {
-            path,
-            file,
-            out,
-            sealer,
-            ..
-        }) = self.open.take()
-        else {
+        let Some(open) = self.open.take() else {
             return Ok(());
         };
-        drop(out);
+        // Dropping the writer ends the compressed stream.
+        drop(open.out);
         // Only a directory has an index to check. A piece with no seal is merely slower to list.
-        if self.makes_directory && synced.is_ok() {
-            let _ = sealer.seal(&file);
+        if self.sink == Sink::Directory && synced.is_ok() {
+            let _ = open.sealer.seal(&open.file);
         }
-        self.header.piece += 1;
-        self.closed.push(Closed {
-            number: self.header.piece - 1,
+        let contents = Contents {
+            number: self.header.piece,
             gravity: self.open_gravity.take(),
-            file: file.metadata()?,
-            path,
+        };
+        self.header.piece += 1;
+        self.closed.push(ClosedPiece {
+            path: open.path,
+            file: open.file.metadata()?,
+            contents,
         });
-        synced.and_then(|()| {
-            if self.is_stream {
-                Ok(())
-            } else {
-                file.sync_data()
-            }
-        })
+        synced?;
+        if !self.sink.is_stream() {
+            open.file.sync_data()?;
+        }
+        Ok(())
     }
 
     /// The closed pieces that are still there.
     pub fn paths(&mut self) -> Vec<PathBuf> {
+        if self.sink == Sink::Stdout {
+            return Vec::new();
+        }
         self.forget_lost();
-        let named = self.closed.iter().filter(|_| !self.is_stdout);
-        named.map(|piece| piece.path.clone()).collect()
+        self.closed.iter().map(|piece| piece.path.clone()).collect()
     }
 
+    /// Forgets the pieces that someone else has deleted, moved or replaced.
     fn forget_lost(&mut self) {
-        self.closed.retain(|piece| {
-            self.is_stream || (piece.path.symlink_metadata()).is_ok_and(|file| piece.is(&file))
-        });
+        if !self.sink.is_stream() {
+            self.closed.retain(ClosedPiece::is_still_there);
+        }
     }
 
-    /// Deletes pieces until the open one has room to fill.
+    /// Deletes closed pieces until the open piece has room to fill.
     pub fn trim(&mut self) {
-        let (limit, open) = (self.max_size, self.open_size());
-        let total = |closed: &[Closed]| closed.iter().map(|piece| piece.file.len()).sum::<u64>();
+        let limit = self.max_size;
+        let open_size = self.open_size();
         // A piece ends only between two passes, so it outgrows its share.
-        let room = open.max(2 * (limit / PIECES));
-        if limit == 0 || self.is_stream || total(&self.closed) + room <= limit {
+        let room = open_size.max(2 * (limit / PIECES));
+        if limit == 0 || self.sink.is_stream() || self.closed_size() + room <= limit {
             return;
         }
         self.forget_lost();
-        while total(&self.closed) + room > limit
+        while self.closed_size() + room > limit
             && let Some(index) = self.most_expendable()
         {
             let piece = self.closed.remove(index);
-            if let Ok(place) = OutputPath::resolve(&piece.path)
-                && place.file().is_some_and(|file| piece.is(file))
-                && place.remove().is_ok()
-                && piece.gravity.is_some()
-            {
+            let is_deleted = piece.delete();
+            if is_deleted && piece.contents.gravity.is_some() {
                 self.warnings.push(format!(
                     "deleted {}, which held a finding, to keep graver or later ones within --max-size",
                     piece.path.display()
                 ));
             }
         }
-        if total(&self.closed) + open > limit
-            && !std::mem::replace(&mut self.has_outgrown_limit, true)
-        {
+        if self.closed_size() + open_size > limit && !self.has_outgrown_limit {
+            self.has_outgrown_limit = true;
             self.warnings.push(
                 "the pieces that must be kept are larger than --max-size; raise it, or end the trace's name in .zst".into(),
             );
         }
     }
 
-    /// A piece is worth the gravest finding in it or, a little less, beside it. The oldest of the
-    /// least worth goes, but never one around the first of the gravest findings.
     fn most_expendable(&self) -> Option<usize> {
-        let closed = self
-            .closed
-            .iter()
-            .map(|piece| (piece.number, piece.gravity));
-        let all = closed.chain([(self.header.piece, self.open_gravity)]);
-        let findings: Vec<_> = all.filter(|(_, gravity)| gravity.is_some()).collect();
-        let gravest = findings.iter().rev().max_by_key(|(_, gravity)| gravity);
-        let worth = |piece: &Closed| {
-            let near = findings
-                .iter()
-                .filter(|(number, _)| number.abs_diff(piece.number) <= 1);
-            (near.map(|(number, gravity)| (*gravity, *number == piece.number))).max()
+        let closed: Vec<_> = self.closed.iter().map(|piece| piece.contents).collect();
+        let open = Contents {
+            number: self.header.piece,
+            gravity: self.open_gravity,
         };
-        // The newest may turn out to be the one before a finding.
-        let (_, older) = self.closed.split_last()?;
-        let spare = (older.iter().enumerate()).filter(|(_, piece)| {
-            gravest.is_none_or(|(number, _)| number.abs_diff(piece.number) > 1)
-        });
-        Some(spare.min_by_key(|(_, piece)| worth(piece))?.0)
+        most_expendable(&closed, open)
     }
+}
+
+/// Returns the kind of place that the destination is, and the path of the first piece.
+fn choose_sink(destination: &Destination, header: &Header) -> Result<(Sink, PathBuf)> {
+    let path = &destination.path;
+    if let Some(first) = destination.name_in_directory(header) {
+        return Ok((Sink::Directory, first));
+    }
+    if destination.is_stdout() {
+        return Ok((Sink::Stdout, path.clone()));
+    }
+    ensure!(
+        !destination.names_report(),
+        "{0} names a report, and this saves a trace; save one as t.jsonl.zst, and then run \"qptrace report t.jsonl.zst -o {0}\"",
+        path.display()
+    );
+    let place = OutputPath::resolve(path).with_context(|| cannot_create(path))?;
+    if place.is_special() {
+        Ok((Sink::Special, path.clone()))
+    } else {
+        Ok((Sink::Files, place.path))
+    }
+}
+
+/// Fails if an earlier trace has these names, unless that trace may be overwritten.
+fn remove_earlier_trace(names: &PieceNames, may_overwrite: bool) -> Result<()> {
+    for path in names.earlier_trace() {
+        let name = path.display();
+        let place = OutputPath::resolve(&path).with_context(|| cannot_create(&path))?;
+        ensure!(
+            may_overwrite,
+            "{name} exists; choose another name, or overwrite it with --force"
+        );
+        place
+            .remove()
+            .with_context(|| format!("cannot remove {name}"))?;
+    }
+    Ok(())
 }
 
 fn cannot_create(path: &Path) -> String {
@@ -442,7 +410,9 @@ fn cannot_create(path: &Path) -> String {
 }
 
 pub(super) fn remote_warning(path: &Path, file_system: u32) -> Option<String> {
-    let (_, name) = (REMOTE_FILE_SYSTEMS.iter()).find(|(known, _)| *known == file_system)?;
+    let (_, name) = REMOTE_FILE_SYSTEMS
+        .iter()
+        .find(|(known, _)| *known == file_system)?;
     Some(format!(
         "{} is on {name}, which may stall together with the fabric; a local disk is safer",
         path.display()

@@ -10,51 +10,54 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use super::codes::IbEvent;
 use super::{BootTime, Latency, PackedCounts, QueueId, WcStatus};
 
-/// One look at a queue. It holds until the next sample of that queue replaces it, whole.
+/// One look at a queue. A sample holds until the next sample of that queue replaces all of it.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
     pub ring: Option<Ring>,
-    /// Changes whenever the queue gets on, where a short ring's tail may lap between samples.
+    /// A number that changes whenever the queue makes progress. It is given for short rings, whose
+    /// tail may come round to the same index between two samples.
     pub progress: Option<u32>,
-    /// A request leaves this ring once it is done, signaled or not, polled or not.
+    /// True if a request leaves this ring once it is done, signaled or not, and polled or not.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub frees_unsignaled: bool,
-    /// Outstanding requests that asked for a completion.
+    /// The number of outstanding requests that asked for a completion.
     pub signaled: Option<u32>,
-    /// A process's last requests, if no completion is owed for them and none shows them done.
+    /// The number of a process's last requests for which no completion is owed, and which no later
+    /// completion has shown to be done.
     #[serde(skip_serializing_if = "is_zero")]
     pub unconfirmed: u32,
-    /// Posted receives that have not completed; stated only for a QP in the error state.
+    /// The number of posted receives that have not completed. Only a QP in the error state has it.
     pub receives: Option<u32>,
     /// The state that the driver last set. The hardware may have left it since.
     pub qp_state: Option<QpState>,
     /// How often the ring was seen to start over.
     #[serde(skip_serializing_if = "is_zero")]
     pub resets: u32,
-    /// The CQs, when they bear on this queue: it has stopped, or a completion for it lies unread.
+    /// The CQs are stated only if the queue has stopped, or a completion for it lies unread.
     pub send_cq: Option<CqState>,
     pub recv_cq: Option<CqState>,
-    /// The process behind a user queue, stated with its CQs.
+    /// The state of a user queue's process. It is stated whenever the CQs are.
     pub process: Option<ProcessState>,
-    /// The first failed completion since the queue last worked; a flush only if no other was seen.
+    /// The first failed completion since the queue last worked. A flush is given only if no other
+    /// failure was seen.
     pub failure: Option<Failure>,
     /// The watchdog's timeouts on this queue's netdev queue, since the interface was made.
     #[serde(skip_serializing_if = "is_zero")]
     pub timeouts: u32,
     #[serde(skip_serializing_if = "PackedCounts::is_unknown")]
     pub counts: PackedCounts,
-    /// With `--latency`.
+    /// Only a run with `--latency` has this.
     pub latency: Option<Box<Latency>>,
-    /// Of a user queue, as of its last move.
+    /// The total of a user queue's send CQ, as it was when the queue last moved.
     pub send_cq_total: Option<Box<CqTotal>>,
     /// Why the queue's progress cannot be judged.
     pub unobserved: Option<String>,
 }
 
 impl Sample {
-    /// The ring holds something that the adapter may owe a completion for, or it has no room.
+    /// Whether the ring is full, or holds a request that the adapter may owe a completion for.
     pub fn awaits_progress(&self) -> bool {
         let all_are_owed = self.frees_unsignaled || self.qp_state == Some(QpState::Err);
         self.ring.is_some_and(|ring| {
@@ -66,25 +69,25 @@ impl Sample {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ProcessState {
-    /// Or asleep, or whatever else it may leave by itself.
+    /// The process runs, or is in any state that it may leave by itself, such as a sleep.
     Running,
-    /// By a signal, a debugger or the freezer.
+    /// The process was stopped by a signal, a debugger or the freezer.
     Stopped,
 }
 
-/// Where a date comes from that is older than our first look.
+/// The source of a date that is older than qptrace's first look.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Dating {
-    /// Its netdev queue's `trans_start`.
+    /// The `trans_start` of the queue's netdev queue.
     LastSend,
     /// A block request's deadline, less its timeout.
     BlockRequest,
-    /// A watch that runs beside this one saw the queue stop then.
+    /// Another watch on the same node saw the queue stop.
     Watch,
     /// An NVMe controller's last keep-alive.
     KeepAlive,
-    /// The attempts to connect again, times the pause between them.
+    /// The number of attempts to connect again, times the pause between them.
     Attempts,
     /// The start of the oldest RPC that waits.
     OldestCall,
@@ -106,6 +109,7 @@ fn is_zero(count: &u32) -> bool {
     *count == 0
 }
 
+/// A send ring's indexes. Its owner posts at the head, and completions move the tail.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ring {
     pub head: u32,
@@ -114,20 +118,22 @@ pub struct Ring {
     pub unit: RingUnit,
     /// Head less tail, allowing for the way that this driver's indexes wrap.
     pub outstanding: u32,
-    /// The next post would be refused.
+    /// True if the next post would be refused.
     pub full: bool,
-    /// Its indexes start over with each lap, so two samples do not show how far it has moved.
+    /// True if the indexes start over with each lap. Two samples then do not show how far the ring
+    /// has moved.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hides_laps: bool,
 }
 
 impl Ring {
-    /// From 0 to 1.
+    /// The share of the ring that is in use, from 0 to 1.
     pub fn fill(&self) -> f64 {
         (f64::from(self.outstanding) / f64::from(self.capacity.max(1))).min(1.0)
     }
 
-    /// A tail wraps at the ring's size, at 16 bits or at 32, and its last value shows which.
+    /// How far the tail has moved. A tail wraps at the ring's size, at 16 bits or at 32 bits, and
+    /// its earlier value shows which.
     pub fn tail_moved_since(&self, before: &Self) -> u32 {
         let moved = self.tail.wrapping_sub(before.tail);
         match before.tail {
@@ -150,7 +156,7 @@ impl Ring {
         }
     }
 
-    /// For 32-bit indexes that count requests and never wrap at the ring's size.
+    /// A ring with 32-bit indexes that count requests and never wrap at the ring's size.
     pub fn free_running(head: u32, tail: u32, capacity: u32) -> Self {
         let outstanding = head.wrapping_sub(tail);
         Self {
@@ -164,18 +170,22 @@ impl Ring {
         }
     }
 
-    /// For indexes that wrap at `slots`, of which one stays empty. `None` if they lie outside.
+    /// A ring whose indexes wrap at `slots`, and in which one slot always stays empty. `None` if an
+    /// index lies outside the ring.
     pub fn wrapping(head: u32, tail: u32, slots: u32) -> Option<Self> {
-        (head < slots && tail < slots).then(|| {
-            let outstanding = head
-                .checked_sub(tail)
-                .unwrap_or_else(|| slots - tail + head);
-            Self {
-                head,
-                tail,
-                hides_laps: true,
-                ..Self::free_running(outstanding, 0, slots - 1)
-            }
+        if head >= slots || tail >= slots {
+            return None;
+        }
+        let outstanding = if head >= tail {
+            head - tail
+        } else {
+            slots - tail + head
+        };
+        Some(Self {
+            head,
+            tail,
+            hides_laps: true,
+            ..Self::free_running(outstanding, 0, slots - 1)
         })
     }
 }
@@ -201,7 +211,7 @@ pub enum QpState {
 }
 
 impl QpState {
-    /// From an `ib_qp_state`.
+    /// The state that a value of `ib_qp_state` stands for.
     pub fn from_raw(state: u64) -> Option<Self> {
         use QpState::*;
         let states = [Reset, Init, Rtr, Rts, Sqd, Sqe, Err];
@@ -213,25 +223,26 @@ impl QpState {
 pub struct CqState {
     pub cqn: Option<u32>,
     pub consumer_index: u32,
-    /// Completions that the adapter wrote and nobody took.
+    /// The number of completions that the adapter has written, and nobody has taken.
     pub waiting: u32,
-    /// Those of them that are for this side of this queue.
+    /// The number of waiting completions that are for this side of this queue.
     pub waiting_for_queue: u32,
-    /// Its owner polls it when it likes, and expects no interrupt.
+    /// True if the CQ's owner polls at times of its choice, and expects no interrupt.
     pub polled_directly: bool,
-    /// Its consumer serves its events itself, and is not known to poll at each.
+    /// True if the consumer handles the CQ's events itself, and is not known to poll at each event.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_poll_late: bool,
-    /// An event was asked for, and the driver has not handled one since.
+    /// Whether an event was asked for, and the driver has handled no event since.
     pub armed: Option<bool>,
     pub eq: Option<EqState>,
 }
 
+/// The event queue through which a CQ raises its interrupts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EqState {
     pub eqn: u32,
     pub irq: u32,
-    /// An event for this CQ lies unread.
+    /// True if an event for this CQ lies unread.
     pub event_waiting: bool,
 }
 
@@ -269,7 +280,7 @@ pub struct Step {
     pub call: Call,
     pub head: u32,
     pub tail: u32,
-    /// Requests or completions in the call; 0 where the probe cannot tell.
+    /// The number of requests or completions in the call, or 0 where the probe cannot tell.
     pub count: u32,
 }
 
@@ -322,12 +333,12 @@ impl FromStr for AsyncEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Event {
-    /// `ring` is head and tail before the driver's handler ran.
+    /// The netdev watchdog fired. `ring` is the head and the tail before the driver's handler ran.
     TxTimeout {
         queue: QueueId,
         ring: Option<(u32, u32)>,
     },
-    /// The state that the consumer asked for.
+    /// The consumer asked for the QP to be put in this state.
     QpState {
         queue: QueueId,
         state: QpState,

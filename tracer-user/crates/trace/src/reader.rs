@@ -2,27 +2,29 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use memchr::memmem::Finder;
 use serde::Deserialize;
 
 use super::line::is_numbered;
 use super::{BootTime, FORMAT, Header, Link, QueueId, Record, Source, decompress};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-/// Parsing may take forty times a line's size. This has room for a header with the longest
-/// command line that Linux allows by default.
+/// Parsing may take forty times a line's size in memory. This limit has room for a header with the
+/// longest command line that Linux allows by default.
 const MAX_LINE: usize = 2 << 20;
 /// A frame has about ten bytes for each queue, and is cheap to parse.
 const MAX_FRAME: usize = 16 << 20;
 const LONGEST_TICK: usize = 128;
 /// An adapter that answers at all has told its ports' GUIDs and LIDs within this many passes.
 const PASSES_TO_NAME_PORTS: u32 = 20;
-/// Later stretches of damage share one reason.
+/// This many stretches of damage are named by their lines. Any later ones share one reason.
 const NAMED_STRETCHES: u64 = 8;
 
-/// What a file is, if it is no trace and not a damaged one either.
+/// What a file is, if it is neither a whole trace nor a damaged trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum NoTrace {
     #[error("it is not a qptrace trace; for a kernel log, use \"qptrace explain\"")]
@@ -37,9 +39,10 @@ pub enum NoTrace {
     Findings,
 }
 
+/// What the end of a file says about its times.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extent {
-    /// As the last `clock` record gives it.
+    /// The offset in the last `clock` record.
     pub wall_offset_ns: Option<i64>,
     pub last_pass: Option<BootTime>,
 }
@@ -47,16 +50,17 @@ pub struct Extent {
 /// Yields the records after the header, and a [`Record::Missing`] wherever there is damage.
 pub struct Reader {
     pub header: Header,
-    /// What the reasons call the file.
+    /// The name that reports of damage give the file.
     pub name: String,
     lines: Source<'static>,
     line: Vec<u8>,
     line_number: u64,
-    /// The number of the last record in its piece, the header's being 1.
+    /// The number that the last record has in its piece. The header is number 1.
     record_number: u64,
-    /// False after damage, which has been told, and which leaves that number in doubt.
+    /// False after a damaged line. That damage is reported, and leaves `record_number` in doubt.
     is_counting: bool,
     damaged_stretches: u64,
+    /// The record to yield after the report of the damage that came before it.
     after_damage: Option<Record>,
 }
 
@@ -68,7 +72,10 @@ impl Reader {
     pub fn new(input: impl Read + 'static) -> Result<Self> {
         let mut lines = decompress(input).context("its start is damaged")?;
         let mut line = Vec::new();
-        let read = (lines.by_ref().take(MAX_LINE as u64)).read_until(b'\n', &mut line);
+        let read = lines
+            .by_ref()
+            .take(MAX_LINE as u64)
+            .read_until(b'\n', &mut line);
         ensure!(read.context("its start is damaged")? > 0, NoTrace::Empty);
         Ok(Self {
             header: parse_header(&line)?,
@@ -83,10 +90,12 @@ impl Reader {
         })
     }
 
-    /// How the file ends. Next to no line is parsed for that.
+    /// Reads to the end of the file, and parses only the few lines that may tell its extent.
     pub fn extent(mut self) -> Extent {
-        let [clock, tick] = [&br#""clock""#[..], br#""tick""#].map(memchr::memmem::Finder::new);
-        let (mut wall_offset_ns, mut last_tick) = (None, Vec::new());
+        let clock = Finder::new(br#""clock""#);
+        let tick = Finder::new(br#""tick""#);
+        let mut wall_offset_ns = None;
+        let mut last_tick = Vec::new();
         while let Ok(1..) = self.read_line() {
             if self.line.len() <= LONGEST_TICK && tick.find(&self.line).is_some() {
                 if self.line.ends_with(b"\n") {
@@ -113,8 +122,10 @@ impl Reader {
 
     /// What the file says of the node's ports in its first passes, the latest last.
     pub fn first_links(mut self) -> Vec<Link> {
-        let [link, tick] = [&br#""link""#[..], br#""tick""#].map(memchr::memmem::Finder::new);
-        let (mut links, mut passes) = (Vec::new(), 0);
+        let link = Finder::new(br#""link""#);
+        let tick = Finder::new(br#""tick""#);
+        let mut links = Vec::new();
+        let mut passes = 0;
         while passes < PASSES_TO_NAME_PORTS
             && let Ok(1..) = self.read_line()
         {
@@ -151,28 +162,48 @@ impl Reader {
     fn read_line(&mut self) -> io::Result<usize> {
         self.line.clear();
         self.line_number += 1;
-        (self.lines.by_ref().take(MAX_FRAME as u64)).read_until(b'\n', &mut self.line)
+        self.lines
+            .by_ref()
+            .take(MAX_FRAME as u64)
+            .read_until(b'\n', &mut self.line)
     }
 
-    fn damage(&self, what: &str) -> Option<Record> {
+    fn damage(&self, what: &str) -> Record {
         let reason = format!("{} is damaged: {what}", self.name);
-        Some(Record::Missing { reason })
+        Record::Missing { reason }
     }
 
-    fn break_off(&mut self, why: &str) -> Option<Record> {
+    /// Says where records are missing. `bad_lines` is `None` if only a record's number shows the loss.
+    fn describe_hole(&self, bad_lines: Option<RangeInclusive<u64>>) -> String {
+        if self.damaged_stretches >= NAMED_STRETCHES {
+            return "more records are missing".to_owned();
+        }
+        match bad_lines.map(RangeInclusive::into_inner) {
+            None => format!(
+                "records are missing or out of order before line {}",
+                self.line_number
+            ),
+            Some((first, last)) if first == last => format!("line {first} holds no record"),
+            Some((first, last)) => format!("lines {first} to {last} hold no record"),
+        }
+    }
+
+    /// Gives up on the rest of the file, and returns the record that says so.
+    fn break_off(&mut self, why: &str) -> Record {
         self.lines = Box::new(io::empty());
         self.damage(&format!("reading ends at line {}: {why}", self.line_number))
     }
 }
 
-/// Whether these first bytes of a file, unpacked, are a trace's. A few dozen are enough.
+/// Whether these first bytes of a file, unpacked, are a trace's. A few dozen bytes are enough.
 pub fn starts_with_header(start: &[u8]) -> bool {
     let start = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start);
     let mut dense = start.iter().filter(|byte| !byte.is_ascii_whitespace());
-    (br#"{"type":"header""#.iter()).all(|byte| dense.next() == Some(byte))
+    let expected = br#"{"type":"header""#;
+    expected.iter().all(|byte| dense.next() == Some(byte))
 }
 
-/// Its errors quote nothing from the file, as they may reach a redacted report.
+/// The errors quote nothing from the file, as they may reach a redacted report.
 fn parse_header(line: &[u8]) -> Result<Header> {
     #[derive(Deserialize)]
     struct Outline {
@@ -191,15 +222,16 @@ fn parse_header(line: &[u8]) -> Result<Header> {
         (Some("header"), Some(format)) if format > FORMAT.into() => bail!(
             "it has trace format {format}, and this qptrace reads up to {FORMAT}; install a newer one"
         ),
-        (Some("header"), Some(_)) => {
-            (serde_json::from_slice(line).ok()).context("its first record is damaged")
-        }
+        (Some("header"), Some(_)) => serde_json::from_slice(line)
+            .ok()
+            .context("its first record is damaged"),
         (Some("index"), _) => bail!(NoTrace::Index),
         (Some("finding" | "summary"), _) => bail!(NoTrace::Findings),
         _ => bail!(NoTrace::OtherJson),
     }
 }
 
+/// A line that is longer than [`MAX_LINE`] can only be a frame.
 fn parse(line: &[u8]) -> Option<Record> {
     #[derive(Deserialize)]
     struct Frame {
@@ -224,7 +256,7 @@ fn stated_number(line: &[u8]) -> Option<u64> {
     str::from_utf8(&value[..digits.count()]).ok()?.parse().ok()
 }
 
-/// What the pieces of one run have in common.
+/// The host and the start time, which all pieces of one run have in common.
 pub fn run_of(header: &Header) -> (&str, jiff::Timestamp) {
     (&header.host, header.wall_time(header.started))
 }
@@ -236,7 +268,7 @@ impl Iterator for Reader {
         if let Some(record) = self.after_damage.take() {
             return Some(record);
         }
-        let mut damaged = None;
+        let mut bad_lines: Option<RangeInclusive<u64>> = None;
         let mut is_in_order = true;
         let record = loop {
             match self.read_line() {
@@ -244,12 +276,14 @@ impl Iterator for Reader {
                 Ok(_) => {}
                 // A compressed stream that was never closed ends like this.
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break None,
-                Err(error) => break self.break_off(&error.to_string()),
+                Err(error) => break Some(self.break_off(&error.to_string())),
             }
             match parse(&self.line) {
                 // Pieces may be joined with `cat`, but another run's queues would pass for ours.
                 Some(Record::Header(header)) if run_of(&header) != run_of(&self.header) => {
-                    break self.break_off("another trace begins; give each as a file of its own");
+                    break Some(
+                        self.break_off("another trace begins; give each as a file of its own"),
+                    );
                 }
                 Some(record) => {
                     is_in_order = self.count(&record);
@@ -259,23 +293,18 @@ impl Iterator for Reader {
                 None if self.line.len() < MAX_FRAME && !self.line.ends_with(b"\n") => {}
                 None if self.line.trim_ascii().is_empty() => {}
                 None => {
-                    damaged.get_or_insert((self.line_number, 0)).1 = self.line_number;
+                    let first = bad_lines.map_or(self.line_number, |lines| *lines.start());
+                    bad_lines = Some(first..=self.line_number);
                     self.is_counting = false;
                 }
             }
         };
-        let what = match damaged {
-            None if is_in_order => return record,
-            _ if self.damaged_stretches >= NAMED_STRETCHES => "more records are missing".to_owned(),
-            None => format!(
-                "records are missing or out of order before line {}",
-                self.line_number
-            ),
-            Some((first, last)) if first == last => format!("line {first} holds no record"),
-            Some((first, last)) => format!("lines {first} to {last} hold no record"),
-        };
+        if bad_lines.is_none() && is_in_order {
+            return record;
+        }
+        let damage = self.damage(&self.describe_hole(bad_lines));
         self.after_damage = record;
         self.damaged_stretches += 1;
-        self.damage(&what)
+        Some(damage)
     }
 }

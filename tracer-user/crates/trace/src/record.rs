@@ -40,20 +40,20 @@ pub enum Record {
         #[serde(flatten)]
         info: Arc<QueueInfo>,
     },
-    /// Written only when it differs from the queue's last, so an idle queue costs nothing.
+    /// A sample is written only when it differs from the queue's last sample, so an idle queue costs nothing.
     Sample {
         t: BootTime,
         id: QueueId,
         #[serde(flatten)]
         sample: Arc<Sample>,
     },
-    /// What the queue has outstanding has been so `since` then, at the latest.
+    /// The queue's requests have been outstanding since the time `since`, or for longer.
     Outstanding {
         t: BootTime,
         id: QueueId,
         since: BootTime,
         by: Dating,
-        /// Whoever dated it may have come late too.
+        /// True if the source of the date may itself have missed the start.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_lower_bound: bool,
     },
@@ -64,7 +64,7 @@ pub enum Record {
         #[serde(flatten)]
         request: Box<Request>,
     },
-    /// A connected QP has used up the buffers of this ring; or, with none named, has one again.
+    /// A connected QP has used up the buffers of the ring `empty`. With `None`, it has a buffer again.
     Receives {
         t: BootTime,
         id: QueueId,
@@ -81,13 +81,13 @@ pub enum Record {
         id: QueueId,
         steps: Vec<Step>,
     },
-    /// The adapter's answer to a question about a QP that was put at `t`, or that there is none.
+    /// The adapter's answer to a question about a QP that was put at `t`. `None` is no answer.
     Context {
         t: BootTime,
         id: QueueId,
         context: Option<QpContext>,
     },
-    /// Of one that has queues. It runs until this says otherwise.
+    /// The state of a process that has queues. A process counts as running until such a record comes.
     Process {
         t: BootTime,
         pid: u32,
@@ -128,15 +128,15 @@ pub enum Record {
         t: BootTime,
         took_us: u64,
     },
-    /// All that still holds is stated again after this, at the start of a piece or after
-    /// `dropped` records were lost. Queues that are not in `open` have closed.
+    /// All that still holds is stated again after a frame. A frame comes at the start of a piece,
+    /// or after `dropped` records were lost. Queues that are not in `open` have closed.
     Frame {
         t: BootTime,
         dropped: u64,
         open: Vec<QueueId>,
     },
-    /// Part of the run is missing here. Whoever reads a trace states this where it is cut short,
-    /// is damaged or lacks a piece; `reason` is a sentence for the user.
+    /// Part of the run is missing here. The reader puts this record where a trace is cut short,
+    /// is damaged or lacks a piece. `reason` is a sentence for the user.
     Missing {
         reason: String,
     },
@@ -158,7 +158,7 @@ pub enum Record {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Recalled {
-    /// When the watch last said so.
+    /// The time at which the watch last reported the finding.
     pub t: BootTime,
     pub verdict: String,
     pub reason: String,

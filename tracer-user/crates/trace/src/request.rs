@@ -5,15 +5,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub opcode: Opcode,
-    /// In bytes. `None` for a request that moves no data, or whose segments are not read.
+    /// The length in bytes. `None` for a request that moves no data, or whose segments are not read.
     pub length: Option<u64>,
     pub signaled: bool,
     pub fenced: bool,
-    /// What a kernel consumer has asked to be called when it completes.
+    /// The function that a kernel consumer wants called when the request completes.
     pub completion_function: Option<String>,
 }
 
-/// As `ib_wr_opcode` names them.
+/// The kind of a request, named as in `ib_wr_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
@@ -34,7 +34,7 @@ pub enum Opcode {
 }
 
 impl Opcode {
-    /// Whether the peer must have a buffer posted for it.
+    /// Whether the peer must have a buffer posted for a request of this kind.
     pub fn takes_a_receive(self) -> bool {
         use Opcode::*;
         matches!(self, RdmaWriteWithImm | Send | SendWithImm | SendWithInv)

@@ -1,7 +1,7 @@
 //! A map for things that are visited in the same order again and again, as queues are in each pass.
 //!
-//! Its entries lie side by side in the order of their arrival, and a lookup first tries the last
-//! one found and its neighbour. A pass then runs through memory from one end to the other, and
+//! The entries lie side by side in the order of their arrival, and a lookup first tries the entry
+//! that was found last, and its neighbour. A pass then runs through memory from one end to the other, and
 //! does not wait on a cache miss for each queue.
 
 use std::hash::Hash;
@@ -29,7 +29,7 @@ impl<K: Hash + Eq, V> SequentialMap<K, V> {
         let holds_key = |index: &usize| {
             self.entries
                 .get_index(*index)
-                .is_some_and(|(own, _)| own == key)
+                .is_some_and(|(stored, _)| stored == key)
         };
         let near = [self.last_found, self.last_found + 1]
             .into_iter()

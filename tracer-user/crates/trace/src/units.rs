@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct BootTime(pub u64);
 
 impl BootTime {
-    /// Zero if `earlier` is not.
+    /// The time that has passed since `earlier`, or zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
@@ -30,12 +30,13 @@ pub fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// Names one queue within one run. It is never reused, unlike numbers and addresses.
+/// Names one queue within one run. An id is never reused, unlike a queue's number or address.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
 )]
 pub struct QueueId(pub u64);
 
+/// The number of a QP on its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Qpn(pub u32);
 

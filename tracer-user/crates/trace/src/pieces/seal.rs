@@ -1,5 +1,6 @@
-//! The last bytes of a piece that was written whole. With them, `report` can check a piece against
-//! its run's index without unpacking it. They are a skippable frame, which zstd's readers pass over.
+//! The seal: the last bytes of a piece that was written whole. By the seal, `report` can check a
+//! piece against its run's index without unpacking the piece. A seal is a skippable frame, which
+//! zstd's readers pass over.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -64,7 +65,7 @@ impl Write for Summed {
     }
 }
 
-/// Follows what is written to one piece, to seal it in the end.
+/// Follows what is written to one piece, to seal the piece in the end.
 #[derive(Default)]
 pub struct Sealer {
     checksum: Rc<RefCell<Crc>>,
@@ -74,7 +75,7 @@ pub struct Sealer {
 }
 
 impl Sealer {
-    /// All of the piece's bytes must be written through this.
+    /// Wraps the piece's file. All of the piece's bytes must be written through the result.
     pub fn around(&self, file: File) -> Summed {
         let checksum = self.checksum.clone();
         Summed { file, checksum }

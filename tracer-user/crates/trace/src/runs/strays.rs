@@ -1,5 +1,5 @@
-//! What a file in a directory is, if it does not open as a trace. It is passed over only if its
-//! content shows that it cannot hold one.
+//! Judges a file in a directory that does not open as a trace. The file is passed over only if its
+//! content shows that it cannot hold a trace.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,7 +11,7 @@ use regex::bytes::Regex;
 use crate::decompress;
 
 const BYTES_LOOKED_AT: u64 = 64 << 10;
-/// Each with the place of its magic bytes, and those.
+/// Each archive's name, the offset of its magic bytes, and the bytes.
 const ARCHIVES: [(&str, usize, &[u8]); 5] = [
     ("bzip2", 0, b"BZh"),
     ("tar", 257, b"ustar"),
@@ -19,7 +19,7 @@ const ARCHIVES: [(&str, usize, &[u8]); 5] = [
     ("lz4", 0, b"\x04\x22\x4d\x18"),
     ("7z", 0, b"7z\xbc\xaf"),
 ];
-/// Programs, crash dumps, pictures and documents.
+/// The first bytes of programs, crash dumps, pictures and documents.
 const OTHER_FORMATS: [&[u8]; 6] = [
     b"\x7fELF",
     b"KDUMP   ",
