@@ -6,12 +6,21 @@ use std::path::Path;
 use regex::Regex;
 use walkdir::WalkDir;
 
+const EXPLAIN_LAYERS: [&str; 6] = [
+    "terms",
+    "framing",
+    "matching",
+    "events",
+    "diagnosis",
+    "families",
+];
 /// Within a crate, a folder uses none that comes after it here.
-const ORDERS: [(&str, &[&str]); 2] = [
+const ORDERS: [(&str, &[&str]); 3] = [
     (
         "crates/sample/src",
         &["rdma", "drivers", "consumers", "probes", "sampler"],
     ),
+    ("crates/explain/src", &EXPLAIN_LAYERS),
     ("src", &["redact", "render", "session", "cli"]),
 ];
 const FILES_AND_CLOCKS: &str = r#""/(sys|proc|dev)\b|\b(fs::|(Instant|SystemTime|Timestamp)::now)"#;
@@ -51,6 +60,15 @@ fn no_folder_uses_a_later_one() {
                 assert_none(&lines_matching(&format!("{root}/{folder}"), &pattern));
             }
         }
+    }
+}
+
+/// The files at the top of the crate use every layer, so a layer could reach a later one through them.
+#[test]
+fn no_layer_of_explain_uses_the_top_of_its_crate() {
+    let top = r"\bcrate::(\{|[A-Z]|scanner|mask|signs)|\bsuper::super\b";
+    for layer in EXPLAIN_LAYERS {
+        assert_none(&lines_matching(&format!("crates/explain/src/{layer}"), top));
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use qptrace_explain::{self as explain, Explainer};
+use qptrace_explain::{Explainer, Explanation};
 use qptrace_target::live::kmsg::Kmsg;
 
 use super::progress::Progress;
@@ -28,16 +28,9 @@ pub struct Args {
     /// Show no line, only the values read from it, with aliases for names and addresses
     #[arg(long)]
     redact: bool,
-    /// Print the words that make a line worth parsing, one to a line, and exit
-    #[arg(long, hide = true)]
-    print_anchors: bool,
 }
 
 pub fn run(mut args: Args) -> anyhow::Result<Status> {
-    if args.print_anchors {
-        return print(|out| writeln!(out, "{}", explain::anchors().join("\n")))
-            .map(|()| Status::Clean);
-    }
     if args.files.is_empty() {
         if io::stdin().is_terminal() {
             bail!(
@@ -46,26 +39,12 @@ pub fn run(mut args: Args) -> anyhow::Result<Status> {
         }
         args.files.push("-".into());
     }
-    let mut explainer = Explainer::new();
-    let progress = Progress::of_files(args.files.iter().map(PathBuf::as_path));
-    let outcomes = args
-        .files
-        .iter()
-        .map(|path| read(&mut explainer, path, &progress));
-    let failures: Vec<_> = outcomes
-        .filter_map(Result::err)
-        .map(|error| printable(&format!("{error:#}")).into_owned())
-        .collect();
-    if failures.len() == args.files.len() {
-        bail!("{}", failures.join("\nqptrace: "));
-    }
-    failures
-        .into_iter()
-        .for_each(|failure| explainer.note_unread(failure));
-    progress.erase();
+    let explainer = read_all(&args.files)?;
     let explanation = if args.redact {
         let mut redactor = Redactor::default();
-        args.files.iter().for_each(|path| redactor.learn_file(path));
+        for path in &args.files {
+            redactor.learn_file(path);
+        }
         redactor.explain(explainer)
     } else {
         explainer.finish()
@@ -73,11 +52,7 @@ pub fn run(mut args: Args) -> anyhow::Result<Status> {
     for warning in &explanation.warnings {
         warn(&printable(warning));
     }
-    print(|out| match (args.json, args.all) {
-        (true, _) => render::json(out, &explanation),
-        (false, true) => render::text(out, &explanation, Detail::All),
-        (false, false) => render::text(out, &explanation, Detail::Brief),
-    })?;
+    print(&args, &explanation).context("cannot write the explanation")?;
     Ok(match explanation.rdma_related {
         Some(true) => Status::Findings,
         // What could not be read may be where the incident is.
@@ -87,20 +62,41 @@ pub fn run(mut args: Args) -> anyhow::Result<Status> {
     })
 }
 
+/// Fails only if no input can be read. Otherwise a bad input becomes a warning.
+fn read_all(paths: &[PathBuf]) -> anyhow::Result<Explainer> {
+    let mut explainer = Explainer::new();
+    let progress = Progress::of_files(paths.iter().map(PathBuf::as_path));
+    let mut failures = Vec::new();
+    for path in paths {
+        if let Err(error) = read(&mut explainer, path, &progress) {
+            failures.push(printable(&format!("{error:#}")).into_owned());
+        }
+    }
+    progress.erase();
+    if failures.len() == paths.len() {
+        bail!("{}", failures.join("\nqptrace: "));
+    }
+    for failure in failures {
+        explainer.note_unread(failure);
+    }
+    Ok(explainer)
+}
+
 fn read(explainer: &mut Explainer, path: &Path, progress: &Progress) -> anyhow::Result<()> {
     if path == Path::new("-") {
         let input = io::stdin().lock();
-        return match input.is_terminal() {
-            true => explainer.read_log("standard input", input),
-            false => explainer.read_log("standard input", progress.around(input)),
-        };
+        // A progress bar would draw over what the user is pasting.
+        if input.is_terminal() {
+            return explainer.read_log("standard input", input);
+        }
+        return explainer.read_log("standard input", progress.around(input));
     }
     let name = path.display().to_string();
     if path.is_dir() {
         bail!("{name} is a directory; name the logs in it");
     }
-    if let Some(read) = super::vmcore::explain(explainer, path) {
-        return read;
+    if let Some(outcome) = super::vmcore::explain(explainer, path) {
+        return outcome;
     }
     let file = open(path).with_context(|| format!("cannot open {name}"))?;
     explainer.read_log(&name, progress.around(file))
@@ -108,19 +104,24 @@ fn read(explainer: &mut Explainer, path: &Path, progress: &Progress) -> anyhow::
 
 /// `/dev/kmsg` has no end: read what it holds, and do not wait for more.
 fn open(path: &Path) -> io::Result<Box<dyn io::Read>> {
-    if !path
+    let is_kmsg = path
         .canonicalize()
-        .is_ok_and(|path| path == Path::new("/dev/kmsg"))
-    {
-        return Ok(Box::new(File::open(path)?));
+        .is_ok_and(|path| path == Path::new("/dev/kmsg"));
+    if is_kmsg {
+        Ok(Box::new(io::BufReader::new(Kmsg::open()?)))
+    } else {
+        Ok(Box::new(File::open(path)?))
     }
-    Ok(Box::new(io::BufReader::new(Kmsg::open()?)))
 }
 
-fn print(
-    write: impl FnOnce(&mut BufWriter<Quiet<io::StdoutLock>>) -> io::Result<()>,
-) -> anyhow::Result<()> {
+fn print(args: &Args, explanation: &Explanation) -> io::Result<()> {
     let mut out = BufWriter::new(Quiet(io::stdout().lock()));
-    let written = write(&mut out).and_then(|()| out.flush());
-    written.context("cannot write the explanation")
+    if args.json {
+        render::json(&mut out, explanation)?;
+    } else if args.all {
+        render::text(&mut out, explanation, Detail::All)?;
+    } else {
+        render::text(&mut out, explanation, Detail::Brief)?;
+    }
+    out.flush()
 }

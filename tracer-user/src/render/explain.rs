@@ -2,7 +2,9 @@
 
 use std::io::{self, Write};
 
-use qptrace_explain::{AdapterRole, Diagnosis, Event, Explanation, Impact, Relation};
+use qptrace_explain::{
+    AdapterRole, Diagnosis, Event, Explanation, Impact, Quotation, Relation, Step,
+};
 use serde::Serialize;
 use textwrap::{Options, WordSplitter};
 use unicode_width::UnicodeWidthStr;
@@ -12,6 +14,8 @@ use super::terminal::printable;
 const WIDTH: usize = 100;
 /// How many events, and how many other episodes, the brief form lists.
 const BRIEF_ROWS: usize = 8;
+/// How many unknown lines of each sort the brief form quotes.
+const BRIEF_QUOTATIONS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Detail {
@@ -19,7 +23,7 @@ pub(crate) enum Detail {
     All,
 }
 
-/// One line of JSON, in which no character can act on a terminal.
+/// Writes one line of JSON, in which no character can act on a terminal.
 pub(crate) fn json(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
     explanation.serialize(&mut serde_json::Serializer::with_formatter(
         &mut *out, AsciiOnly,
@@ -27,7 +31,7 @@ pub(crate) fn json(out: &mut impl Write, explanation: &Explanation) -> io::Resul
     writeln!(out)
 }
 
-/// JSON escapes C0 controls by itself. This escapes all else that is not plain ASCII.
+/// JSON escapes C0 controls by itself. This formatter escapes all else that is not plain ASCII.
 struct AsciiOnly;
 
 impl serde_json::ser::Formatter for AsciiOnly {
@@ -36,12 +40,13 @@ impl serde_json::ser::Formatter for AsciiOnly {
         out: &mut W,
         fragment: &str,
     ) -> io::Result<()> {
-        fragment
-            .encode_utf16()
-            .try_for_each(|unit| match u8::try_from(unit) {
-                Ok(byte @ ..0x7f) => out.write_all(&[byte]),
-                _ => write!(out, "\\u{unit:04x}"),
-            })
+        for unit in fragment.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte @ ..0x7f) => out.write_all(&[byte])?,
+                _ => write!(out, "\\u{unit:04x}")?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -57,22 +62,7 @@ pub(crate) fn text(
             episode(out, explanation, diagnosis, detail)?;
         }
     } else if !explanation.other_diagnoses.is_empty() {
-        writeln!(out, "\nOn other hosts, in other boots or at other times")?;
-        for diagnosis in explanation.other_diagnoses.iter().take(BRIEF_ROWS) {
-            let first = diagnosis
-                .first_event
-                .and_then(|index| explanation.events.get(index));
-            let place = first.map(place).unwrap_or_default();
-            paragraph(
-                out,
-                "  - ",
-                &format!("{place}: {}: {}", verdict(diagnosis), diagnosis.summary),
-            )?;
-        }
-        more(
-            out,
-            explanation.other_diagnoses.len().saturating_sub(BRIEF_ROWS),
-        )?;
+        other_episodes(out, explanation)?;
     }
     unknown_lines(out, explanation, detail)?;
     let recognized = explanation.lines - explanation.unrecognized_lines;
@@ -88,44 +78,71 @@ pub(crate) fn text(
     )
 }
 
+/// Gives each episode but the gravest one line.
+fn other_episodes(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
+    writeln!(out, "\nOn other hosts, in other boots or at other times")?;
+    let others = &explanation.other_diagnoses;
+    for diagnosis in others.iter().take(BRIEF_ROWS) {
+        let place = first_event(explanation, diagnosis)
+            .map(place)
+            .unwrap_or_default();
+        let text = format!("{place}: {}: {}", verdict(diagnosis), diagnosis.summary);
+        paragraph(out, "  - ", &text)?;
+    }
+    left_out(out, others.len().saturating_sub(BRIEF_ROWS))
+}
+
 fn unknown_lines(
     out: &mut impl Write,
     explanation: &Explanation,
     detail: Detail,
 ) -> io::Result<()> {
-    let mut sections = vec![(
-        format!(
-            "Lines about RDMA that qptrace does not know ({})",
-            explanation.unrecognized_rdma_errors
-        ),
-        &explanation.unrecognized_examples,
-    )];
+    let about_rdma = &explanation.unrecognized_examples;
+    let count = explanation.unrecognized_rdma_errors;
+    let heading = format!("Lines about RDMA that qptrace does not know ({count})");
+    quotations(out, &heading, about_rdma, detail)?;
+    let fatal = &explanation.unrecognized_fatal_examples;
     // Beside an incident, other errors are most likely its effects.
     if explanation.rdma_related != Some(true) || detail == Detail::All {
-        sections.push((
-            format!(
-                "Fatal errors that qptrace does not know ({})",
-                explanation.unrecognized_fatal_errors
-            ),
-            &explanation.unrecognized_fatal_examples,
-        ));
+        let count = explanation.unrecognized_fatal_errors;
+        let heading = format!("Fatal errors that qptrace does not know ({count})");
+        quotations(out, &heading, fatal, detail)?;
     }
-    let has_errors = sections.iter().any(|(_, lines)| !lines.is_empty());
-    if explanation.rdma_related.is_none() && !has_errors {
-        sections.push((
-            "The last line that qptrace does not know".to_owned(),
+    if explanation.rdma_related.is_none() && about_rdma.is_empty() && fatal.is_empty() {
+        let heading = "The last line that qptrace does not know";
+        quotations(
+            out,
+            heading,
             &explanation.unrecognized_program_lines,
-        ));
-    }
-    let shown = if detail == Detail::All { usize::MAX } else { 3 };
-    for (heading, examples) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
-        writeln!(out, "\n{heading}")?;
-        for example in examples.iter().take(shown) {
-            let place = line(example.file.as_deref(), example.line);
-            paragraph(out, "  - ", &format!("{place}: {}", example.message))?;
-        }
+            detail,
+        )?;
     }
     Ok(())
+}
+
+fn quotations(
+    out: &mut impl Write,
+    heading: &str,
+    lines: &[Quotation],
+    detail: Detail,
+) -> io::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\n{heading}")?;
+    let shown = match detail {
+        Detail::Brief => BRIEF_QUOTATIONS,
+        Detail::All => lines.len(),
+    };
+    for line in lines.iter().take(shown) {
+        let place = line_name(line.file.as_deref(), line.line);
+        paragraph(out, "  - ", &format!("{place}: {}", line.message))?;
+    }
+    Ok(())
+}
+
+fn first_event<'a>(explanation: &'a Explanation, diagnosis: &Diagnosis) -> Option<&'a Event> {
+    explanation.events.get(diagnosis.first_event?)
 }
 
 fn verdict(diagnosis: &Diagnosis) -> &'static str {
@@ -137,13 +154,14 @@ fn verdict(diagnosis: &Diagnosis) -> &'static str {
     }
 }
 
-fn line(file: Option<&str>, number: u64) -> String {
-    file.map_or_else(
-        || format!("line {number}"),
-        |file| format!("{file}:{number}"),
-    )
+fn line_name(file: Option<&str>, number: u64) -> String {
+    match file {
+        Some(file) => format!("{file}:{number}"),
+        None => format!("line {number}"),
+    }
 }
 
+/// The host, the line and the time of an event.
 fn place(event: &Event) -> String {
     let time = event.time.clone().or_else(|| {
         event
@@ -152,7 +170,7 @@ fn place(event: &Event) -> String {
     });
     let parts = [
         event.host.clone(),
-        Some(line(event.file.as_deref(), event.line)),
+        Some(line_name(event.file.as_deref(), event.line)),
         time,
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
@@ -170,17 +188,12 @@ fn episode(
         &format!("{}: {}", verdict(diagnosis), diagnosis.summary),
     )?;
     writeln!(out)?;
-    if let Some(first) = diagnosis
-        .first_event
-        .and_then(|index| explanation.events.get(index))
-    {
-        let began = (first.lead_s >= 1.0)
-            .then(|| format!("; it began about {:.0} s earlier", first.lead_s));
-        paragraph(
-            out,
-            "  First:      ",
-            &(place(first) + &began.unwrap_or_default()),
-        )?;
+    if let Some(first) = first_event(explanation, diagnosis) {
+        let mut start = place(first);
+        if first.lead_s >= 1.0 {
+            start += &format!("; it began about {:.0} s earlier", first.lead_s);
+        }
+        paragraph(out, "  First:      ", &start)?;
         writeln!(out, "  Adapter:    {}", role(diagnosis.adapter_role))?;
         writeln!(out, "  Confidence: {}", diagnosis.confidence)?;
     }
@@ -199,31 +212,28 @@ fn episode(
         writeln!(out, "\nNext")?;
     }
     for step in &diagnosis.next_steps {
-        let label = if step.impact == Impact::ReadOnly {
-            "  read-only:  "
-        } else {
-            "  disruptive: "
-        };
-        // A command is never wrapped, so that it can be copied.
-        match step
-            .text
-            .rsplit_once(": ")
-            .filter(|_| label.len() + step.text.len() > WIDTH && !step.text.ends_with('.'))
-        {
-            Some((advice, command)) => {
-                paragraph(out, label, &format!("{advice}:"))?;
-                writeln!(
-                    out,
-                    "{:indent$}{}",
-                    "",
-                    printable(command),
-                    indent = label.len() + 2
-                )?;
-            }
-            None => paragraph(out, label, &step.text)?,
-        }
+        next_step(out, step)?;
     }
     Ok(())
+}
+
+fn next_step(out: &mut impl Write, step: &Step) -> io::Result<()> {
+    let label = match step.impact {
+        Impact::ReadOnly => "  read-only:  ",
+        Impact::Disruptive => "  disruptive: ",
+    };
+    let fits_one_line = label.len() + step.text.len() <= WIDTH;
+    // A command is never wrapped, so that it can be copied.
+    if !fits_one_line
+        && !step.text.ends_with('.')
+        && let Some((purpose, command)) = step.text.rsplit_once(": ")
+    {
+        paragraph(out, label, &format!("{purpose}:"))?;
+        let indent = " ".repeat(label.len() + 2);
+        writeln!(out, "{indent}{}", printable(command))
+    } else {
+        paragraph(out, label, &step.text)
+    }
 }
 
 fn role(role: AdapterRole) -> &'static str {
@@ -237,70 +247,80 @@ fn role(role: AdapterRole) -> &'static str {
 
 fn timeline(out: &mut impl Write, mut events: Vec<&Event>, detail: Detail) -> io::Result<()> {
     let total = events.len();
-    if detail == Detail::Brief {
-        // The first event always stays. Then bystanders go, then second events of a kind, then the latest.
-        while events.len() > BRIEF_ROWS {
-            let spare = |index: &usize| events[*index].relation != Relation::First;
-            let latest_first = || (0..events.len()).rev().filter(spare);
-            let again = |index: &usize| {
-                events[..*index]
-                    .iter()
-                    .any(|earlier| earlier.kind == events[*index].kind)
-            };
-            let least = latest_first()
-                .find(|index| events[*index].relation == Relation::Nearby)
-                .or_else(|| latest_first().find(again));
-            events.remove(least.or_else(|| latest_first().next()).unwrap_or_default());
-        }
+    while detail == Detail::Brief && events.len() > BRIEF_ROWS {
+        events.remove(least_telling(&events));
     }
-    let timed = events.iter().any(|event| event.onset_offset_s.is_some());
-    writeln!(
-        out,
-        "\n{}",
-        if timed {
-            "In order of onset"
-        } else {
-            "In order of printing (the log has no times)"
+    let has_times = events.iter().any(|event| event.onset_offset_s.is_some());
+    if has_times {
+        writeln!(out, "\nIn order of onset")?;
+    } else {
+        writeln!(out, "\nIn order of printing (the log has no times)")?;
+    }
+    let offset_width = if has_times { 10 } else { 0 };
+    let line_of =
+        |event: &Event| printable(&line_name(event.file.as_deref(), event.line)).into_owned();
+    let line_lengths = events.iter().map(|event| line_of(event).len());
+    let line_width = line_lengths.max().unwrap_or_default();
+    for event in &events {
+        let offset = event.onset_offset_s.map(offset).unwrap_or_default();
+        let relation = relation(event.relation);
+        let line = line_of(event);
+        let label = format!("  {offset:>offset_width$}{relation:<6} {line:<line_width$}  ");
+        let mut text = event.summary.clone();
+        if event.count > 1 {
+            text += &format!(" (x{})", event.count);
         }
-    )?;
-    let lines: Vec<_> = events
-        .iter()
-        .map(|event| printable(&line(event.file.as_deref(), event.line)).into_owned())
-        .collect();
-    let width = lines.iter().map(String::len).max().unwrap_or_default();
-    for (event, line) in events.iter().zip(lines) {
-        let relation = match event.relation {
-            Relation::First => "FIRST",
-            Relation::Followed => "then",
-            Relation::Victim => "victim",
-            Relation::Nearby => "nearby",
-        };
-        let offset = event
-            .onset_offset_s
-            .map(|seconds| format!("{:+.1}s  ", (seconds * 10.0).round() / 10.0 + 0.0))
-            .unwrap_or_default();
-        let offset_width = if timed { 10 } else { 0 };
-        let label = format!("  {offset:>offset_width$}{relation:<6} {line:<width$}  ");
-        let count = if event.count > 1 {
-            format!(" (x{})", event.count)
-        } else {
-            String::new()
-        };
-        paragraph(out, &label, &format!("{}{count}", event.summary))?;
+        paragraph(out, &label, &text)?;
         if detail == Detail::All {
-            for text in event
-                .notes
-                .iter()
-                .chain([&format!("{}: {}", event.kind, event.facts)])
-            {
-                paragraph(out, "      ", text)?;
+            for note in &event.notes {
+                paragraph(out, "      ", note)?;
             }
+            paragraph(
+                out,
+                "      ",
+                &format!("{}: {}", event.kind.name(), event.facts),
+            )?;
         }
     }
-    more(out, total - events.len())
+    left_out(out, total - events.len())
 }
 
-fn more(out: &mut impl Write, count: usize) -> io::Result<()> {
+/// The event that a brief timeline misses least: a bystander, or else a second event of its kind, or
+/// else the latest. The first event always stays.
+fn least_telling(events: &[&Event]) -> usize {
+    let latest_first = || {
+        (0..events.len())
+            .rev()
+            .filter(|index| events[*index].relation != Relation::First)
+    };
+    let repeats_a_kind = |index: &usize| {
+        events[..*index]
+            .iter()
+            .any(|earlier| earlier.kind == events[*index].kind)
+    };
+    latest_first()
+        .find(|index| events[*index].relation == Relation::Nearby)
+        .or_else(|| latest_first().find(repeats_a_kind))
+        .or_else(|| latest_first().next())
+        .unwrap_or_default()
+}
+
+fn offset(seconds: f64) -> String {
+    // Adding zero turns -0.0 into 0.0.
+    let rounded = (seconds * 10.0).round() / 10.0 + 0.0;
+    format!("{rounded:+.1}s  ")
+}
+
+fn relation(relation: Relation) -> &'static str {
+    match relation {
+        Relation::First => "FIRST",
+        Relation::Followed => "then",
+        Relation::Victim => "victim",
+        Relation::Nearby => "nearby",
+    }
+}
+
+fn left_out(out: &mut impl Write, count: usize) -> io::Result<()> {
     if count == 0 {
         Ok(())
     } else {

@@ -79,13 +79,13 @@ pub fn run(args: &Args) -> Result<()> {
     let qptrace = native::build_qptrace()?;
     let dir = host::target_dir().join("bench-explain");
     host::empty_dir(&dir)?;
-    let (log, anchors) = (dir.join("messages"), dir.join("anchors"));
-    fs::write(
-        &anchors,
-        Command::new(&qptrace)
-            .args(["explain", "--print-anchors"])
-            .read()?,
-    )?;
+    let log = dir.join("messages");
+    let anchors = dir.join("anchors");
+    let words = host::cargo()
+        .args(["run", "--quiet", "--package", "qptrace-explain"])
+        .args(["--example", "anchors"])
+        .read()?;
+    fs::write(&anchors, words)?;
 
     println!(
         "{} MB; CPU time, the best of {ROUNDS} alternating rounds",

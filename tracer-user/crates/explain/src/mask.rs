@@ -5,15 +5,10 @@
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
-use super::events::EventLog;
-use super::events::fold::Occurrence;
-use super::events::stack::Formats;
-use super::facts::Facts;
-use super::matcher::Matcher;
-use super::{codes, device, families, framing};
-
-/// Takes a fact's name and its text, and gives what to show instead.
-pub type Mask<'a> = &'a mut dyn FnMut(&str, &str) -> String;
+use crate::events::{EventLog, Occurrence, StackFormats};
+use crate::matching::Matcher;
+use crate::terms::{Facts, Kind, Mask, codes, device};
+use crate::{families, framing};
 
 /// Stands for a line from which nothing was parsed.
 pub const WITHHELD: &str = "(withheld)";
@@ -39,7 +34,7 @@ fn words(text: &str) -> impl Iterator<Item = String> {
         .map(str::to_lowercase)
 }
 
-/// Whether all its words are in qptrace's own tables, so that none can be a site's.
+/// Whether all the words of a text are in qptrace's tables, so that none can be a site's name.
 pub fn is_known_phrase(text: &str) -> bool {
     static KNOWN: LazyLock<HashSet<String>> = LazyLock::new(|| {
         let formats = families::rules().flat_map(|rule| {
@@ -65,19 +60,16 @@ pub fn is_known_phrase(text: &str) -> bool {
     words(text).all(|word| KNOWN.contains(&word))
 }
 
-fn masked(mut facts: Facts, mask: Mask) -> String {
-    facts.mask(mask);
-    facts.to_string()
-}
-
-/// A time is shown as it was written, which may have been beside anything.
+/// Keeps only the words of a time. A time is shown as it was written, which may have been beside anything.
 fn only_time(text: &str) -> String {
     let is_time = |word: &&str| {
-        word.len() == 3 && is_known_phrase(word)
-            || word.matches('.').count() <= 1
-                && word
-                    .bytes()
-                    .all(|b| b.is_ascii_digit() || b"-+:.,/TZ".contains(&b))
+        let is_day_or_month = word.len() == 3 && is_known_phrase(word);
+        // Several dots could be an IP address.
+        let is_figure = word.matches('.').count() <= 1
+            && word
+                .bytes()
+                .all(|byte| byte.is_ascii_digit() || b"-+:.,/TZ".contains(&byte));
+        is_day_or_month || is_figure
     };
     let kept: Vec<_> = text.split(' ').filter(is_time).collect();
     kept.join(" ")
@@ -86,40 +78,45 @@ fn only_time(text: &str) -> String {
 /// Turns single kernel messages into their fields.
 pub struct LineMasker {
     matcher: Matcher,
-    formats: Formats,
+    stack_formats: StackFormats,
 }
 
 impl Default for LineMasker {
     fn default() -> Self {
         Self {
-            matcher: Matcher::new(),
-            formats: Formats::new(),
+            matcher: families::matcher(),
+            stack_formats: StackFormats::new(),
         }
     }
 }
 
 impl LineMasker {
+    /// The kind of a message and its masked facts, to be shown in the message's place.
     pub fn fields(&mut self, line: &str, mask: Mask) -> String {
-        let text = framing::clean(line.as_bytes());
-        let found = self.matcher.find(&text);
-        let (label, facts) = match (found, self.formats.frame_facts(&text)) {
-            (Some(found), _) if found.is_specific() => {
-                let kind = found.rule.action.kind().map_or("message", |kind| kind.name);
-                (kind, found.facts.clone())
-            }
-            (_, Some(frame)) => ("frame", frame),
-            (found, None) => (
-                WITHHELD,
-                found.map(|found| found.facts.clone()).unwrap_or_default(),
-            ),
-        };
-        format!("{label} {}", masked(facts, mask))
-            .trim_end()
-            .to_owned()
+        let (label, mut facts) = self.parse(&framing::clean(line.as_bytes()));
+        facts.mask(mask);
+        format!("{label} {facts}").trim_end().to_owned()
     }
 
-    fn occurrence(&mut self, seen: &mut Occurrence, mask: Mask) {
-        // Every field is named, so that a new one cannot be forgotten here.
+    fn parse(&mut self, text: &str) -> (&'static str, Facts) {
+        let found = self.matcher.find(text);
+        if let Some(found) = &found
+            && found.is_specific()
+        {
+            let label = found.rule.action.kind().map_or("message", Kind::name);
+            return (label, found.facts.clone());
+        }
+        if let Some(location) = self.stack_formats.location_in(text) {
+            return ("frame", location);
+        }
+        (
+            WITHHELD,
+            found.map(|found| found.facts.clone()).unwrap_or_default(),
+        )
+    }
+
+    fn mask_occurrence(&mut self, seen: &mut Occurrence, mask: Mask) {
+        // Every field is named, so that a new field cannot be forgotten here.
         let Occurrence {
             text,
             wall_text,
@@ -129,22 +126,22 @@ impl LineMasker {
             moment: _,
             times: _,
             wait_s: _,
-            quoted: _,
+            is_quoted: _,
         } = seen;
         *text = self.fields(text, mask);
         *wall_text = wall_text.as_deref().map(only_time);
     }
 
-    pub(super) fn log(&mut self, log: &mut EventLog, mask: Mask) {
+    pub(crate) fn mask_log(&mut self, log: &mut EventLog, mask: Mask) {
         for boot in &mut log.hosts.boots {
             boot.mask(mask);
         }
         for event in &mut log.table.events {
             event.facts.mask(mask);
-            self.occurrence(&mut event.first, mask);
+            self.mask_occurrence(&mut event.first, mask);
         }
         for unknown in log.unknown.all_lines() {
-            self.occurrence(unknown, mask);
+            self.mask_occurrence(unknown, mask);
         }
     }
 }

@@ -152,7 +152,7 @@ fn a_crash_log_completes_a_trace_without_counting_anything_twice() {
         let events: Vec<_> = explanation
             .events
             .iter()
-            .map(|event| (event.kind, event.count))
+            .map(|event| (event.kind.name(), event.count))
             .collect();
         assert_eq!(
             events,

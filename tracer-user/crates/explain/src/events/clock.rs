@@ -17,23 +17,25 @@ pub struct Clock {
     uptime_offset: Option<f64>,
     wall_offset: Option<f64>,
     last_uptime: Option<f64>,
+    /// How many times `dmesg -H` has given a minute without its seconds.
     minutes: u32,
 }
 
 /// When a message was printed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
+    /// The place on the boot's axis, in seconds.
     pub at: f64,
     /// False if the line shows no time, and `at` is that of the line before.
-    pub measured: bool,
+    pub is_measured: bool,
     pub uptime: Option<f64>,
     pub wall: Option<f64>,
-    /// How many times `dmesg -H` has given a minute without its seconds.
+    /// The clock's count of minutes at that time.
     minutes: u32,
 }
 
 impl Moment {
-    /// By how much the time between the two may be wrong.
+    /// By how many seconds the time between two moments may be wrong.
     pub fn doubt(&self, other: &Self) -> f64 {
         if self.minutes == other.minutes {
             0.0
@@ -48,42 +50,58 @@ impl Clock {
         let (Some(last), Some(uptime)) = (self.last_uptime, stamp.uptime) else {
             return false;
         };
-        last - uptime > REBOOT_FALL_S || last - uptime > REORDERING_S && uptime < last / 2.0
+        let fall = last - uptime;
+        fall > REBOOT_FALL_S || fall > REORDERING_S && uptime < last / 2.0
     }
 
+    /// Moves the clock on to a line's time.
     pub fn read(&mut self, stamp: &Stamp) -> Moment {
-        let mut measured = true;
-        self.minutes = self.minutes.wrapping_add(stamp.minute.is_some().into());
+        if stamp.minute.is_some() {
+            self.minutes = self.minutes.wrapping_add(1);
+        }
+        let mut is_measured = true;
         if let Some(uptime) = stamp.uptime {
-            self.now = match (self.uptime_offset, self.wall_offset, stamp.wall) {
-                (None, Some(offset), Some(wall)) => wall + offset,
-                (offset, ..) => offset.map_or(self.now, |offset| uptime + offset),
-            };
-            self.uptime_offset.get_or_insert(self.now - uptime);
-            self.wall_offset = stamp.wall.map(|wall| self.now - wall).or(self.wall_offset);
-            self.last_uptime = Some(uptime);
-        } else if let Some(wall) = stamp.wall.or(stamp.minute) {
-            let offset = self.wall_offset.get_or_insert(self.now - wall);
-            if self.now - (wall + *offset) > NEW_YEAR_FALL_S {
-                *offset += 366.0 * DAY;
-            }
+            self.follow_uptime(uptime, stamp.wall);
+        } else if let Some(wall) = stamp.wall {
+            self.now = self.place_of_wall_time(wall);
+        } else if let Some(minute) = stamp.minute {
             // A minute has lost its seconds, and must not take the time back.
-            self.now = if stamp.wall.is_some() {
-                wall + *offset
-            } else {
-                self.now.max(wall + *offset)
-            };
+            self.now = self.now.max(self.place_of_wall_time(minute));
         } else if let Some(delta) = stamp.delta {
             self.now += delta;
         } else {
-            measured = false;
+            is_measured = false;
         }
         Moment {
             at: self.now,
-            measured,
+            is_measured,
             uptime: stamp.uptime,
             wall: stamp.wall,
             minutes: self.minutes,
         }
+    }
+
+    fn follow_uptime(&mut self, uptime: f64, wall: Option<f64>) {
+        if let Some(offset) = self.uptime_offset {
+            self.now = uptime + offset;
+        } else {
+            // The first uptime is put on the axis by its wall time, if earlier lines had one too.
+            if let (Some(wall), Some(offset)) = (wall, self.wall_offset) {
+                self.now = wall + offset;
+            }
+            self.uptime_offset = Some(self.now - uptime);
+        }
+        if let Some(wall) = wall {
+            self.wall_offset = Some(self.now - wall);
+        }
+        self.last_uptime = Some(uptime);
+    }
+
+    fn place_of_wall_time(&mut self, wall: f64) -> f64 {
+        let offset = self.wall_offset.get_or_insert(self.now - wall);
+        if self.now - (wall + *offset) > NEW_YEAR_FALL_S {
+            *offset += 366.0 * DAY;
+        }
+        wall + *offset
     }
 }

@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use super::clock::Moment;
-use crate::device;
-use crate::facts::Facts;
 use crate::framing::Message;
-use crate::rule::{Action, Kind};
+use crate::matching::rule::Action;
+use crate::terms::{Fact, Facts, Kind, device};
 
 /// After this much quiet, the same message is a new event. Lustre's rate limit reaches 600 s.
 pub const QUIET_S: f64 = 900.0;
@@ -16,37 +15,56 @@ const SPARE_EVENTS_PER_KIND: usize = 25;
 const MAX_RECENT: usize = 64;
 const MAX_TEXT_BYTES: usize = 240;
 
-/// Events that differ in one of these are different events.
-#[rustfmt::skip]
-const IDENTITY: [&str; 18] = [
-    "netdev", "pci", "ibdev", "controller", "scsi_host", "ulp", "net", "wc_status", "class", "faulting_function", "warn_function",
-    "blocked_in", "stalled_function", "syndrome", "wc_status_text", "wc_status_name", "provider_error", "local_gid",
+/// Events that differ in one of these facts are different events.
+const IDENTITY: [Fact; 18] = [
+    Fact::Netdev,
+    Fact::Pci,
+    Fact::Ibdev,
+    Fact::Controller,
+    Fact::ScsiHost,
+    Fact::Ulp,
+    Fact::Net,
+    Fact::WcStatus,
+    Fact::Class,
+    Fact::FaultingFunction,
+    Fact::WarnFunction,
+    Fact::BlockedIn,
+    Fact::StalledFunction,
+    Fact::Syndrome,
+    Fact::WcStatusText,
+    Fact::WcStatusName,
+    Fact::ProviderError,
+    Fact::LocalGid,
 ];
 /// Facts that say how long the trouble had lasted, and their units in seconds.
-const DURATIONS: [(&str, f64); 9] = [
-    ("latency_ms", 1e-3),
-    ("timed_out_ms", 1e-3),
-    ("waited_ms", 1e-3),
-    ("ran_ms", 1e-3),
-    ("usecs_since_last_trans", 1e-6),
-    ("blocked_s", 1.0),
-    ("stuck_s", 1.0),
-    ("timeout_s", 1.0),
-    // At the highest tick rate, which makes this a lower bound.
-    ("stall_jiffies", 1e-3),
+const DURATIONS: [(Fact, f64); 9] = [
+    (Fact::LatencyMs, 1e-3),
+    (Fact::TimedOutMs, 1e-3),
+    (Fact::WaitedMs, 1e-3),
+    (Fact::RanMs, 1e-3),
+    (Fact::UsecsSinceLastTrans, 1e-6),
+    (Fact::BlockedS, 1.0),
+    (Fact::StuckS, 1.0),
+    (Fact::TimeoutS, 1.0),
+    // This is the highest tick rate, which makes the time a lower bound.
+    (Fact::StallJiffies, 1e-3),
 ];
 
 /// Where and when a message was seen.
 #[derive(Clone, Default)]
 pub struct Occurrence {
+    /// Indexes the log's boots.
     pub boot: usize,
+    /// Indexes the inputs.
     pub input: usize,
     pub line: u64,
     pub moment: Moment,
     /// How many messages the line stands for.
     pub times: u64,
+    /// How long the kernel waits before it prints the message.
     pub wait_s: f64,
-    pub quoted: bool,
+    pub is_quoted: bool,
+    /// The start of the message, if [`Self::keep_text`] was called.
     pub text: String,
     pub wall_text: Option<String>,
 }
@@ -60,7 +78,7 @@ impl Occurrence {
 
 /// One event, with all its repeats.
 pub struct FoldedEvent {
-    pub kind: &'static Kind,
+    pub kind: Kind,
     pub first: Occurrence,
     pub last_line: u64,
     pub last_at: f64,
@@ -81,12 +99,46 @@ impl FoldedEvent {
             .max(1)
     }
 
-    fn count_as(&mut self, action: Action, times: u64) {
+    fn add(&mut self, action: Action, facts: &Facts, seen: &Occurrence) {
         match action {
-            Action::Event(_) => self.occurrences = self.occurrences.saturating_add(times),
-            Action::Echo(_) => self.echoes = self.echoes.saturating_add(times),
+            Action::Event(_) => self.occurrences = self.occurrences.saturating_add(seen.times),
+            Action::Echo(_) => self.echoes = self.echoes.saturating_add(seen.times),
+            Action::Suppressed(_) => self.add_suppressed(facts),
             _ => {}
         }
+        if !is_aside(action) {
+            self.move_onset_back(facts, seen);
+        }
+        self.facts.merge(facts);
+        self.extend_to(seen);
+    }
+
+    fn add_suppressed(&mut self, facts: &Facts) {
+        let repeats = facts
+            .number(Fact::Repeats)
+            .or_else(|| facts.number(Fact::SuppressedCallbacks));
+        let repeats = repeats.map_or(0, i64::unsigned_abs);
+        self.suppressed = self.suppressed.saturating_add(repeats);
+    }
+
+    /// Moves the onset back by as long as a message says that the trouble had lasted.
+    fn move_onset_back(&mut self, facts: &Facts, seen: &Occurrence) {
+        // With no times there is no telling how far back a wait reaches, so the order stays as printed.
+        let has_exact_time =
+            seen.moment.is_measured && seen.moment.doubt(&self.first.moment) == 0.0;
+        if !has_exact_time || DURATIONS.iter().any(|(fact, _)| self.facts.is_full(*fact)) {
+            return;
+        }
+        let stated_s = DURATIONS
+            .iter()
+            .find_map(|(fact, unit)| Some(facts.number(*fact)? as f64 * unit));
+        let uptime = seen.moment.uptime.unwrap_or(f64::MAX);
+        let waited_s = stated_s.unwrap_or(seen.wait_s).clamp(0.0, uptime);
+        self.onset = self.onset.min(seen.moment.at - waited_s);
+    }
+
+    fn is_ongoing_at(&self, at: f64) -> bool {
+        (at - self.last_at).abs() <= QUIET_S
     }
 
     fn extend_to(&mut self, seen: &Occurrence) {
@@ -97,11 +149,11 @@ impl FoldedEvent {
     }
 }
 
-fn is_ongoing(event: &FoldedEvent, at: f64) -> bool {
-    (at - event.last_at).abs() <= QUIET_S
+fn is_aside(action: Action) -> bool {
+    matches!(action, Action::Aside(_) | Action::AsideToLatest)
 }
 
-/// One host's events that may still grow, the latest last.
+/// The indexes of one host's events that may still grow, the latest last.
 pub type Recent = Vec<usize>;
 
 #[derive(Default)]
@@ -109,11 +161,12 @@ pub struct EventTable {
     pub events: Vec<FoldedEvent>,
     /// Messages that found no room.
     pub dropped: u64,
-    spare_used: HashMap<(&'static str, bool), usize>,
+    /// How much spare room each kind has used, on RDMA devices and on others.
+    spare_used: HashMap<(Kind, bool), usize>,
 }
 
 impl EventTable {
-    /// Adds a message to its event. Returns false if it only adds to an event, and that is not there.
+    /// Adds a message to its event. Returns false for an aside whose event is not there.
     pub fn fold(
         &mut self,
         recent: &mut Recent,
@@ -128,79 +181,66 @@ impl EventTable {
         else {
             return false;
         };
-        let is_aside = matches!(action, Action::Aside(_) | Action::AsideToLatest);
         let fits = |event: &FoldedEvent| {
             event.kind == kind
-                && event.first.quoted == seen.quoted
+                && event.first.is_quoted == seen.is_quoted
                 && !event.facts.contradicts(facts, &IDENTITY)
         };
         let latest = recent.iter().rposition(|index| fits(&self.events[*index]));
         let ongoing =
-            latest.filter(|position| is_ongoing(&self.events[recent[*position]], seen.moment.at));
+            latest.filter(|place| self.events[recent[*place]].is_ongoing_at(seen.moment.at));
         let index = match ongoing {
-            Some(position) => recent.remove(position),
-            None if is_aside => return false,
-            None if self.has_room(kind, facts) => self.open(kind, seen, message),
+            Some(place) => recent.remove(place),
+            None if is_aside(action) => return false,
             None => {
-                self.dropped += 1;
-                return true;
+                let Some(index) = self.open(kind, facts, seen, message) else {
+                    self.dropped += 1;
+                    return true;
+                };
+                index
             }
         };
         if recent.len() == MAX_RECENT {
             recent.remove(0);
         }
         recent.push(index);
-        let event = &mut self.events[index];
-        match action {
-            Action::Suppressed(_) => {
-                event.suppressed = event.suppressed.saturating_add(repeats(facts))
-            }
-            _ => event.count_as(action, seen.times),
-        }
-        let is_settled = DURATIONS.iter().any(|(name, _)| event.facts.is_full(name));
-        event.facts.merge(facts);
-        event.extend_to(seen);
-        // With no times there is no telling how far back a wait reaches, so the order stays as printed.
-        if seen.moment.measured
-            && !is_aside
-            && !is_settled
-            && seen.moment.doubt(&event.first.moment) == 0.0
-        {
-            let wait = DURATIONS
-                .iter()
-                .find_map(|(name, unit)| Some(facts.number(name)? as f64 * unit))
-                .unwrap_or(seen.wait_s);
-            event.onset = event
-                .onset
-                .min(seen.moment.at - wait.clamp(0.0, seen.moment.uptime.unwrap_or(f64::MAX)));
-        }
+        self.events[index].add(action, facts, seen);
         true
     }
 
-    fn latest_kind_on_device(&self, recent: &Recent, facts: &Facts) -> Option<&'static Kind> {
+    fn latest_kind_on_device(&self, recent: &Recent, facts: &Facts) -> Option<Kind> {
         let mut latest_first = recent.iter().rev().map(|index| &self.events[*index]);
         latest_first
             .find(|event| {
-                event.facts.get("pci") == facts.get("pci")
+                event.facts.get(Fact::Pci) == facts.get(Fact::Pci)
                     && !event.facts.contradicts(facts, &IDENTITY)
             })
             .map(|event| event.kind)
     }
 
-    fn has_room(&mut self, kind: &'static Kind, facts: &Facts) -> bool {
-        self.events.len() < MAX_EVENTS || {
+    /// Starts an event and returns its index, if there is room.
+    fn open(
+        &mut self,
+        kind: Kind,
+        facts: &Facts,
+        seen: &Occurrence,
+        message: Option<&Message>,
+    ) -> Option<usize> {
+        if self.events.len() >= MAX_EVENTS {
+            let is_on_rdma_device = device::names_rdma_device(facts);
             let used = self
                 .spare_used
-                .entry((kind.name, device::names_rdma_device(facts)))
+                .entry((kind, is_on_rdma_device))
                 .or_default();
+            if *used == SPARE_EVENTS_PER_KIND {
+                return None;
+            }
             *used += 1;
-            *used <= SPARE_EVENTS_PER_KIND
         }
-    }
-
-    fn open(&mut self, kind: &'static Kind, seen: &Occurrence, message: Option<&Message>) -> usize {
         let mut first = seen.clone();
-        message.inspect(|message| first.keep_text(message));
+        if let Some(message) = message {
+            first.keep_text(message);
+        }
         let at = seen.moment.at;
         self.events.push(FoldedEvent {
             kind,
@@ -213,10 +253,11 @@ impl EventTable {
             echoes: 0,
             suppressed: 0,
         });
-        self.events.len() - 1
+        Some(self.events.len() - 1)
     }
 
-    /// Counts "Skipped N" towards the message of the function that it names, or else the one before it.
+    /// Counts "Skipped N" towards the message of the function that it names, or else towards
+    /// the message just before. Returns false if there is no such message.
     pub fn repeat(
         &mut self,
         recent: &Recent,
@@ -225,24 +266,18 @@ impl EventTable {
         follows_event: bool,
     ) -> bool {
         let mut latest_first = recent.iter().rev().copied();
-        let index = match facts.text("function") {
+        let index = match facts.text(Fact::Function) {
             Some(function) => {
-                latest_first.find(|index| self.events[*index].facts.is("function", function))
+                latest_first.find(|index| self.events[*index].facts.is(Fact::Function, function))
             }
-            None => latest_first.next().filter(|_| follows_event),
+            None if follows_event => latest_first.next(),
+            None => None,
         };
-        index.is_some_and(|index| {
-            let event = &mut self.events[index];
-            event.suppressed = event.suppressed.saturating_add(repeats(facts));
-            event.extend_to(seen);
-            true
-        })
+        let Some(index) = index else {
+            return false;
+        };
+        self.events[index].add_suppressed(facts);
+        self.events[index].extend_to(seen);
+        true
     }
-}
-
-fn repeats(facts: &Facts) -> u64 {
-    facts
-        .number("repeats")
-        .or_else(|| facts.number("suppressed_callbacks"))
-        .map_or(0, i64::unsigned_abs)
 }

@@ -1,30 +1,38 @@
-//! Hands each message to its event, or to the stack trace or dump that is going on.
+//! The third layer: hands each message to its event, or to the stack or the dump that is going on.
+//!
+//! Memory grows with the number of hosts and of distinct events, and not with the log.
 
-pub mod boot;
-pub mod clock;
-pub mod fold;
-pub mod hosts;
-pub mod stack;
+mod boot;
+mod clock;
+mod fold;
+mod frame;
+mod hosts;
+mod stack_report;
 mod unknown;
 
-use self::fold::{EventTable, Occurrence};
-use self::hosts::{Hosts, OpenTrace};
-use self::stack::{Formats, Step, Trace};
+pub use self::boot::Boot;
+pub use self::fold::{FoldedEvent, MAX_EVENTS, Occurrence, QUIET_S};
+pub use self::frame::StackFormats;
+
+use self::fold::EventTable;
+use self::hosts::Hosts;
+use self::stack_report::{LineRole, StackReport};
 use self::unknown::UnknownLines;
-use crate::cqe::{self, Row};
-use crate::facts::Facts;
-use crate::families::{completions::MLX5_ERROR_CQE, kernel::PANIC, link};
 use crate::framing::{Message, Source};
-use crate::matcher::{Found, Matcher};
-use crate::rule::{Action, Report};
+use crate::matching::rule::{Action, Heading};
+use crate::matching::{Found, Matcher};
+use crate::terms::cqe::{self, Row};
+use crate::terms::{Fact, Facts, Kind};
 
-/// How many lines of each host are read in full while a trace or a dump is going on.
-const TRACE_LOOKAHEAD: u64 = 64;
+/// How many lines of each host are read in full while a stack or a dump is going on.
+const STACK_LOOKAHEAD: u64 = 64;
 const DUMP_LOOKAHEAD: u8 = 12;
+/// The messages of a saved trace all belong to the first host.
+const TRACED_HOST: usize = 0;
 
-/// The span of boot time whose messages came from a trace.
+/// The span of uptime, in seconds, whose kernel messages came from a saved trace.
 #[derive(Clone, Copy)]
-pub struct Overlap {
+pub struct TracedSpan {
     pub first: f64,
     pub last: f64,
 }
@@ -37,21 +45,23 @@ pub struct EventLog {
     pub hosts: Hosts,
     pub recognized_lines: u64,
     pub unknown: UnknownLines,
-    /// Which input is being read.
+    /// The index of the input that is being read.
     pub input: usize,
-    /// Whether a crash log has reached past the trace that it overlaps.
-    pub passed_overlap: bool,
-    formats: Option<Formats>,
+    /// A crash log has reached past the saved trace that it overlaps.
+    pub has_passed_trace: bool,
+    stack_formats: Option<StackFormats>,
+    /// Up to this line, a stack or a dump may still be going on.
     read_all_until: u64,
-    overlap: Option<Overlap>,
-    /// The report that a trace ended in, set aside until its crash log has caught up.
-    parked: Option<OpenTrace>,
+    /// Set while a crash log is read that repeats the messages of a saved trace.
+    traced: Option<TracedSpan>,
+    /// The report in which the saved trace ended, set aside until the crash log has caught up.
+    parked: Option<Box<StackReport>>,
 }
 
 impl EventLog {
-    /// Whether a stack trace or a dump may still be going on at this line.
-    pub fn expects_more(&self, line: u64) -> bool {
-        line <= self.read_all_until
+    /// Whether this line has to be recorded even if no rule can fit it.
+    pub fn needs_line(&self, number: u64) -> bool {
+        number <= self.read_all_until || self.unknown.awaits_a_programs_line()
     }
 
     pub fn note_system_line(&mut self) {
@@ -62,152 +72,151 @@ impl EventLog {
     pub fn start_input(&mut self) {
         self.end_input();
         self.hosts.start_input();
-        (self.read_all_until, self.overlap) = (0, None);
+        self.read_all_until = 0;
+        self.traced = None;
     }
 
-    /// Makes the next input a second copy of the boot so far, which may start earlier and end later.
-    pub fn start_overlapping_input(&mut self, overlap: Overlap) {
-        self.overlap = Some(overlap);
-        self.parked = self
-            .hosts
-            .all
-            .first_mut()
-            .and_then(|host| host.trace.take());
+    /// Makes the next input a second copy of the traced boot, which may start earlier and end later.
+    pub fn start_crash_log(&mut self, traced: TracedSpan) {
+        self.traced = Some(traced);
+        let host = self.hosts.all.get_mut(TRACED_HOST);
+        self.parked = host.and_then(|host| host.report.take());
         self.read_all_until = u64::MAX;
     }
 
     pub fn end_input(&mut self) {
         self.unknown.end_input();
         self.unpark();
-        (0..self.hosts.all.len()).for_each(|host| self.close_trace(host));
+        for host_index in 0..self.hosts.all.len() {
+            self.close_report(host_index);
+        }
     }
 
     fn unpark(&mut self) {
         if let Some(parked) = self.parked.take() {
-            self.close_trace(0);
-            self.hosts.all[0].trace = Some(parked);
+            self.close_report(TRACED_HOST);
+            self.hosts.all[TRACED_HOST].report = Some(parked);
         }
-    }
-
-    /// Whether a crash log's message was already in the trace.
-    fn is_second_copy(&mut self, message: &Message) -> bool {
-        let Some((overlap, uptime)) = self.overlap.zip(message.stamp.uptime) else {
-            return false;
-        };
-        if uptime > overlap.last {
-            self.passed_overlap = true;
-            self.unpark();
-        }
-        (overlap.first..=overlap.last).contains(&uptime)
     }
 
     pub fn record(&mut self, message: &Message, matcher: &mut Matcher) {
-        if self.is_second_copy(message) {
-            self.recognized_lines += message.lines;
-            return;
+        if let (Some(traced), Some(uptime)) = (self.traced, message.stamp.uptime) {
+            if uptime > traced.last {
+                self.has_passed_trace = true;
+                self.unpark();
+            } else if uptime >= traced.first {
+                // The trace had this message already.
+                self.recognized_lines += message.lines;
+                return;
+            }
         }
         let (text, times) = rsyslog_repeat(&message.text).unwrap_or((&message.text, 1));
         let found = matcher.find_from(message.source, text);
         self.unknown.learn(message, found.as_deref());
-        let is_following = |index: usize| {
-            self.hosts.all[index].trace.is_some() || self.hosts.all[index].dump_lines > 0
-        };
-        // Times that count from the line before need every line. Other lines leave no mark.
-        let is_relative = message.stamp.is_relative();
-        if found.is_none() && !is_relative && !self.hosts.find(message).is_some_and(is_following) {
-            self.unknown.add(message, self.input);
-            return;
+        let mut is_understood = false;
+        if found.is_some() || self.needs_unknown_message(message) {
+            is_understood = self.give_to_host(message, found.as_deref(), times);
         }
-        let index = self.host_of(message, found.as_deref());
-        let host = &mut self.hosts.all[index];
-        let moment = host.clock.read(&message.stamp);
-        let seen = Occurrence {
-            boot: host.boot,
-            input: self.input,
-            line: message.line,
-            moment,
-            times,
-            ..Occurrence::default()
-        };
-        let is_understood = match &found {
-            Some(found) if found.is_specific() => self.apply(index, found, message, seen),
-            _ if message.source != Source::Program && self.follow(index, message, &seen) => true,
-            Some(found) => self.apply(index, found, message, seen),
-            None => false,
-        };
         if is_understood {
             self.recognized_lines += message.lines;
         } else {
             self.unknown.add(message, self.input);
         }
-        let host = &self.hosts.all[index];
-        let lookahead = host
-            .trace
-            .as_ref()
-            .map_or(host.dump_lines.into(), |_| TRACE_LOOKAHEAD);
-        self.read_all_until = self
-            .read_all_until
-            .max(message.line + lookahead * self.hosts.interleaved());
     }
 
-    /// Finds the message's host, and starts its next boot if the message shows one.
-    fn host_of(&mut self, message: &Message, found: Option<&Found>) -> usize {
-        if self.overlap.is_some() && !self.hosts.all.is_empty() && !self.passed_overlap {
-            return 0;
+    /// A message that fits no rule matters only to a stack, a dump or times that count from it.
+    fn needs_unknown_message(&self, message: &Message) -> bool {
+        let host = self.hosts.find(message).map(|index| &self.hosts.all[index]);
+        message.stamp.is_relative()
+            || host.is_some_and(|host| host.report.is_some() || host.dump_lines > 0)
+    }
+
+    /// Returns whether the message was understood.
+    fn give_to_host(&mut self, message: &Message, found: Option<&Found>, times: u64) -> bool {
+        let host_index = self.host_of(message, found);
+        let host = &mut self.hosts.all[host_index];
+        let seen = Occurrence {
+            boot: host.boot,
+            input: self.input,
+            line: message.line,
+            moment: host.clock.read(&message.stamp),
+            times,
+            ..Occurrence::default()
+        };
+        let mut is_understood = false;
+        if !found.is_some_and(Found::is_specific) && message.source != Source::Program {
+            is_understood = self.continue_dump_or_stack(host_index, message, &seen);
         }
-        let index = self.hosts.find_or_add(message);
-        let host = &self.hosts.all[index];
-        let new_id = host
+        if !is_understood && let Some(found) = found {
+            is_understood = self.apply(host_index, found, message, seen);
+        }
+        let host = &self.hosts.all[host_index];
+        let lookahead = if host.report.is_some() {
+            STACK_LOOKAHEAD
+        } else {
+            host.dump_lines.into()
+        };
+        let last_needed = message.line + lookahead * self.hosts.interleaved();
+        self.read_all_until = self.read_all_until.max(last_needed);
+        is_understood
+    }
+
+    /// Finds the message's host, and starts that host's next boot if the message shows one.
+    fn host_of(&mut self, message: &Message, found: Option<&Found>) -> usize {
+        if self.traced.is_some() && !self.hosts.all.is_empty() && !self.has_passed_trace {
+            return TRACED_HOST;
+        }
+        let host_index = self.hosts.find_or_add(message);
+        let host = &self.hosts.all[host_index];
+        let has_new_id = host
             .boot_id
             .zip(message.boot_id)
             .is_some_and(|(old, new)| old != new);
-        let banner = found.is_some_and(|found| found.rule.action == Action::Boot);
-        if new_id || banner || host.clock.shows_reboot(&message.stamp) {
-            self.close_trace(index);
-            self.hosts.reboot(index, message.line);
-            self.overlap = None;
+        let is_banner = found.is_some_and(|found| found.rule.action == Action::Boot);
+        if has_new_id || is_banner || host.clock.shows_reboot(&message.stamp) {
+            self.close_report(host_index);
+            self.hosts.reboot(host_index, message.line);
+            self.traced = None;
         }
-        self.hosts.all[index].boot_id = message.boot_id;
-        index
+        self.hosts.all[host_index].boot_id = message.boot_id;
+        host_index
     }
 
     /// Carries out a rule, and returns whether the message was understood.
     fn apply(
         &mut self,
-        index: usize,
+        host_index: usize,
         found: &Found,
         message: &Message,
         mut seen: Occurrence,
     ) -> bool {
-        let (action, facts) = (found.rule.action, &found.facts);
-        if action == Action::Event(&PANIC)
-            && self.hosts.all[index]
-                .trace
-                .as_mut()
-                .is_some_and(|open| open.0.ends_at_panic())
-        {
-            self.close_trace(index);
+        let action = found.rule.action;
+        if action == Action::Event(Kind::KernelPanic) {
+            self.note_panic(host_index);
         }
         let interleaved = self.hosts.interleaved();
-        let host = &mut self.hosts.all[index];
+        let host = &mut self.hosts.all[host_index];
         let boot = &mut self.hosts.boots[host.boot];
         boot.input.get_or_insert(self.input);
-        boot.learn(facts, action == Action::Context);
-        let is_port = action.kind() == Some(&link::PORT_DOWN);
-        let history = is_port.then(|| link::with_history(boot, facts, &seen));
-        let Some(facts) = history.as_ref().map_or(Some(facts), Option::as_ref) else {
-            return true;
-        };
-        let follows_event = host
-            .last_event_line
-            .take()
-            .is_some_and(|last| message.line <= last + interleaved);
-        (seen.wait_s, seen.quoted) = (found.rule.wait_s, found.quoted && !message.framed);
-        let is_understood = match action {
-            Action::Repeat => self.table.repeat(&host.recent, facts, &seen, follows_event),
-            Action::Trace(report) => return self.open_trace(index, report, facts, message, seen),
+        boot.learn(&found.facts, action == Action::Context);
+        let with_history;
+        let mut facts = &found.facts;
+        if action.kind() == Some(Kind::PortDown) {
+            let Some(port_facts) = boot.follow_port(facts, seen.moment.uptime) else {
+                return true;
+            };
+            with_history = port_facts;
+            facts = &with_history;
+        }
+        let last_event_line = host.last_event_line.take();
+        seen.wait_s = found.rule.wait_s;
+        seen.is_quoted = found.is_quoted && !message.framed;
+        let is_in_event = match action {
+            Action::StackReport(heading) => {
+                return self.open_report(host_index, heading, facts, message, seen);
+            }
             Action::KdumpBoot => {
-                self.hosts.mark_kdump(index, message.line);
+                self.hosts.mark_kdump(host_index, message.line);
                 return true;
             }
             Action::Boot => return true,
@@ -220,93 +229,111 @@ impl EventLog {
                 self.unknown.add_fatal_error(message, seen);
                 return false;
             }
+            Action::Repeat => {
+                let follows_event =
+                    last_event_line.is_some_and(|last| message.line <= last + interleaved);
+                self.table.repeat(&host.recent, facts, &seen, follows_event)
+            }
             _ => {
-                if action.kind() == Some(&MLX5_ERROR_CQE) {
+                if action.kind() == Some(Kind::Mlx5ErrorCqe) {
                     host.dump_lines = DUMP_LOOKAHEAD;
                 }
                 self.table
                     .fold(&mut host.recent, action, facts, &seen, Some(message))
             }
         };
-        host.last_event_line = is_understood.then_some(message.line + message.lines - 1);
-        is_understood
+        if is_in_event {
+            host.last_event_line = Some(message.line + message.lines - 1);
+        }
+        is_in_event
     }
 
-    fn open_trace(
+    fn note_panic(&mut self, host_index: usize) {
+        if let Some(report) = &mut self.hosts.all[host_index].report {
+            report.note_panic();
+            if report.ends_at_panic() {
+                self.close_report(host_index);
+            }
+        }
+    }
+
+    /// Returns whether the message was understood.
+    fn open_report(
         &mut self,
-        index: usize,
-        report: Report,
+        host_index: usize,
+        heading: Heading,
         facts: &Facts,
         message: &Message,
         mut seen: Occurrence,
     ) -> bool {
-        let host = &mut self.hosts.all[index];
-        let headless = report == Report::Headless;
-        if let Some(open) = host
-            .trace
-            .as_mut()
-            .filter(|open| open.0.continues_with(report))
+        let host = &mut self.hosts.all[host_index];
+        if let Some(report) = &mut host.report
+            && report.continues_with(heading)
         {
-            facts
-                .iter()
-                .for_each(|(name, _)| open.0.facts.adopt(name, facts));
+            report.facts.adopt_all(facts);
             return true;
         }
-        if headless && host.had_report {
+        if heading == Heading::Missing && host.has_had_report {
             return false;
         }
-        host.had_report = true;
-        self.close_trace(index);
+        host.has_had_report = true;
+        self.close_report(host_index);
         seen.keep_text(message);
-        self.hosts.all[index].trace =
-            Some(Box::new((Trace::new(report, facts.clone()), seen.clone())));
-        !headless || self.follow(index, message, &seen)
+        let report = StackReport::new(heading, facts.clone(), seen.clone());
+        self.hosts.all[host_index].report = Some(Box::new(report));
+        if heading == Heading::Missing {
+            // The line is itself a part of the stack.
+            return self.continue_dump_or_stack(host_index, message, &seen);
+        }
+        true
     }
 
-    /// Offers a line that no rule knows to the dump or the trace that is going on.
-    fn follow(&mut self, index: usize, message: &Message, seen: &Occurrence) -> bool {
-        let host = &mut self.hosts.all[index];
+    /// Offers a line that no rule knows to the dump or the stack that is going on. Returns whether
+    /// the line belongs to either.
+    fn continue_dump_or_stack(
+        &mut self,
+        host_index: usize,
+        message: &Message,
+        seen: &Occurrence,
+    ) -> bool {
+        let host = &mut self.hosts.all[host_index];
         if host.dump_lines > 0 {
             host.dump_lines -= 1;
             if let Some(row) = cqe::row(&message.text) {
                 if let Row::Last(cqe) = row {
                     let mut facts = Facts::default();
-                    facts.add("cqe_tail", cqe.to_hex().as_str());
-                    self.table.fold(
-                        &mut host.recent,
-                        Action::Aside(&MLX5_ERROR_CQE),
-                        &facts,
-                        seen,
-                        None,
-                    );
+                    facts.add(Fact::CqeTail, cqe.to_hex().as_str());
+                    let action = Action::Aside(Kind::Mlx5ErrorCqe);
+                    self.table
+                        .fold(&mut host.recent, action, &facts, seen, None);
                 }
                 return true;
             }
         }
-        let Some(open) = &mut host.trace else {
+        let Some(report) = &mut host.report else {
             return false;
         };
-        let step = open
-            .0
-            .take(&message.text, self.formats.get_or_insert_with(Formats::new));
-        if step == Step::Ended {
-            self.close_trace(index);
+        let formats = self.stack_formats.get_or_insert_with(StackFormats::new);
+        let role = report.take(&message.text, formats);
+        if role == LineRole::End {
+            self.close_report(host_index);
         }
-        step == Step::Taken
+        role == LineRole::Part
     }
 
-    fn close_trace(&mut self, index: usize) {
-        let host = &mut self.hosts.all[index];
-        if let Some((trace, seen)) = host.trace.take().map(|open| *open)
-            && let Some((kind, facts)) = trace.conclude()
+    fn close_report(&mut self, host_index: usize) {
+        let host = &mut self.hosts.all[host_index];
+        if let Some(report) = host.report.take()
+            && let Some((kind, facts)) = report.conclude()
         {
+            let action = Action::Event(kind);
             self.table
-                .fold(&mut host.recent, Action::Event(kind), &facts, &seen, None);
+                .fold(&mut host.recent, action, &facts, &report.start, None);
         }
     }
 }
 
-/// rsyslog's `message repeated 3 times: [ text]`.
+/// Reads rsyslog's `message repeated 3 times: [ text]`, and returns the text and the count.
 fn rsyslog_repeat(text: &str) -> Option<(&str, u64)> {
     let (times, text) = text
         .strip_prefix("message repeated ")?

@@ -5,9 +5,9 @@
 //! the program's own words for a failure of the network.
 
 use super::fold::Occurrence;
-use crate::families::{self, nccl};
 use crate::framing::{Message, Source};
-use crate::matcher::Found;
+use crate::matching::{Found, is_chatter};
+use crate::terms::{Fact, Kind};
 
 const MAX_EXAMPLES: usize = 8;
 
@@ -47,9 +47,9 @@ impl Input {
 
 #[derive(Default)]
 pub struct UnknownLines {
-    /// They speak of RDMA and of trouble.
+    /// Lines that speak of RDMA and of trouble.
     pub rdma_errors: Examples,
-    /// They report a fatal error that no known failure accounts for.
+    /// Lines that report a fatal error that no known failure accounts for.
     pub fatal_errors: Examples,
     /// The last unknown line of each input that is a program's output.
     pub program_lines: Vec<Occurrence>,
@@ -68,22 +68,22 @@ impl UnknownLines {
         self.input.has_job_lines |= message.source == Source::Job;
         let Some(found) = found else { return };
         // With no prefix, as from `dmesg -t`, only its words show that a line is the kernel's.
-        self.input.has_system_lines |= found.is_kernels || found.facts.has("pci");
-        let kind = found.rule.action.kind();
-        if kind == Some(&nccl::FAILURE) || kind == Some(&nccl::COMM_ERROR) {
-            (self.has_job_failure, self.input.has_job_failure) = (true, true);
+        self.input.has_system_lines |= found.is_kernels || found.facts.has(Fact::Pci);
+        if found.rule.action.kind().is_some_and(Kind::is_job_level) {
+            self.has_job_failure = true;
+            self.input.has_job_failure = true;
         }
     }
 
-    /// True while no line may be passed over: the first unknown one would change the answer.
+    /// True while no line may be passed over: the first unknown line would change the answer.
     pub fn awaits_a_programs_line(&self) -> bool {
         self.input.may_be_a_programs() && self.input.last_unknown_line.is_none()
     }
 
     /// Takes a message that was not understood.
     pub fn add(&mut self, message: &Message, input: usize) {
-        let is_programs = message.source < Source::Program && self.input.may_be_a_programs();
-        if is_programs && !message.text.is_empty() && !families::is_chatter(&message.text) {
+        let is_programs = !message.source.is_system_log() && self.input.may_be_a_programs();
+        if is_programs && !message.text.is_empty() && !is_chatter(&message.text) {
             let mut seen = Occurrence {
                 input,
                 line: message.line,
@@ -96,7 +96,7 @@ impl UnknownLines {
 
     pub fn add_fatal_error(&mut self, message: &Message, seen: Occurrence) {
         // Once one rank has failed, the others die too. A system's log goes on to other matters.
-        let is_effect = self.input.has_job_failure && message.source < Source::Program;
+        let is_effect = self.input.has_job_failure && !message.source.is_system_log();
         if !is_effect {
             self.fatal_errors.add(message, seen);
         }

@@ -14,19 +14,23 @@ static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Whether no colour code or invisible character (U+00AD, U+20xx) can stand inside a word.
 pub fn is_plain(line: &[u8]) -> bool {
-    // No early exit, so that this vectorizes.
-    !line.iter().fold(false, |odd, byte| {
-        odd | matches!(byte, 0 | 0x1b | 0x80 | 0xad)
-    })
+    !has_byte(line, |byte| matches!(byte, 0 | 0x1b | 0x80 | 0xad))
+}
+
+/// Unlike `any`, this has no early exit, so that the compiler can vectorize it.
+fn has_byte(line: &[u8], is_wanted: impl Fn(u8) -> bool) -> bool {
+    line.iter()
+        .fold(false, |found, byte| found | is_wanted(*byte))
 }
 
 /// Returns the line's words with one space between them.
 pub fn clean(line: &[u8]) -> String {
     let line = line.trim_ascii();
-    if !line.iter().fold(false, |odd, byte| {
-        odd | matches!(byte, ..0x20 | 0x7f.. | b'#' | b'^' | b'\\')
-    }) && let Ok(text) = str::from_utf8(line)
-    {
+    let may_need_cleaning = has_byte(
+        line,
+        |byte| matches!(byte, ..0x20 | 0x7f.. | b'#' | b'^' | b'\\'),
+    );
+    if !may_need_cleaning && let Ok(text) = str::from_utf8(line) {
         return squeeze(text);
     }
     let mut text = ESCAPE
@@ -37,17 +41,26 @@ pub fn clean(line: &[u8]) -> String {
             text = text.replace(escaped_space, " ");
         }
     }
-    let visible = text.chars().filter_map(|c| match c {
-        _ if c.is_whitespace() || c == char::REPLACEMENT_CHARACTER => Some(' '),
+    let visible: String = text.chars().filter_map(plain_form).collect();
+    squeeze(visible.trim())
+}
+
+/// The character that an editor or a web page replaced by this one. `None` for an invisible one.
+fn plain_form(character: char) -> Option<char> {
+    if character.is_whitespace() || character == char::REPLACEMENT_CHARACTER {
+        return Some(' ');
+    }
+    match character {
         '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{ad}' => None,
         '\u{2018}' | '\u{2019}' => Some('\''),
         '\u{201c}' | '\u{201d}' => Some('"'),
         '\u{2010}'..='\u{2013}' | '\u{2212}' => Some('-'),
-        _ => (!c.is_control()).then_some(c),
-    });
-    squeeze(visible.collect::<String>().trim())
+        _ if character.is_control() => None,
+        _ => Some(character),
+    }
 }
 
+/// Turns each run of spaces into one.
 fn squeeze(mut text: &str) -> String {
     let mut squeezed = String::with_capacity(text.len());
     while let Some(at) = text

@@ -6,16 +6,18 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::stamp::{decimal, integer};
-use super::{Message, Source, pattern};
+use super::{MAX_LINE_BYTES, Message, Source, host_name, pattern};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Field {
     Text,
     Host,
     Time,
-    /// When the kernel printed it, which outranks when the journal received it.
+    /// The uptime at which the kernel printed the message. It outranks `ReceivedMicros`.
     PrintedMicros,
-    Micros(u8),
+    /// The uptime at which the journal received the message.
+    ReceivedMicros,
+    WallMicros,
     Transport,
     BootId,
 }
@@ -26,18 +28,19 @@ fn field(name: &str) -> Option<Field> {
         "_hostname" | "hostname" | "host" | "node" | "pod" => Field::Host,
         "time" | "timestamp" | "@timestamp" | "_time" | "date" | "ts" => Field::Time,
         "_source_monotonic_timestamp" => Field::PrintedMicros,
-        "__monotonic_timestamp" => Field::Micros(0),
-        "__realtime_timestamp" => Field::Micros(1),
+        "__monotonic_timestamp" => Field::ReceivedMicros,
+        "__realtime_timestamp" => Field::WallMicros,
         "_transport" => Field::Transport,
         "_boot_id" => Field::BootId,
         _ => return None,
     })
 }
 
-/// Lines of a log, and what their entry says about them.
+/// Some lines of a log, and what the other fields of their entry say about them.
 #[derive(Default)]
 pub struct Entry {
     pub text: String,
+    /// The host, the time and the source that all the lines share.
     pub frame: Message,
     fields: Vec<Field>,
 }
@@ -45,45 +48,72 @@ pub struct Entry {
 impl Entry {
     fn set(&mut self, field: Field, value: &str) {
         let frame = &mut self.frame;
-        let seconds = integer(value).map(|whole| whole as f64).or(decimal(value));
-        match (field, seconds) {
-            (Field::Text, _) => self.text = format!("{}{value}\n", self.text),
-            (Field::Host, _) => frame.host = Some(value.chars().take(253).collect()),
-            (Field::Time, Some(seconds)) => frame.stamp.set_seconds(seconds, value),
-            (Field::Time, None) => frame.stamp.find_date(value),
-            (Field::Micros(0), _) if self.fields.contains(&Field::PrintedMicros) => {}
-            (Field::PrintedMicros | Field::Micros(_), Some(micros)) => {
-                frame.stamp.set_seconds(micros / 1e6, "")
+        let number = integer(value).map(|whole| whole as f64).or(decimal(value));
+        match field {
+            Field::Text => {
+                self.text.push_str(value);
+                self.text.push('\n');
             }
-            (Field::Transport, _) if value == "kernel" => frame.source = Source::Kernel,
-            (Field::Transport, _) => frame.source = Source::Program,
-            (Field::BootId, _) => frame.boot_id = u128::from_str_radix(value, 16).ok(),
-            _ => {}
+            Field::Host => frame.host = Some(host_name(value)),
+            Field::Time => match number {
+                Some(seconds) => frame.stamp.set_seconds(seconds, value),
+                None => frame.stamp.find_date(value),
+            },
+            Field::ReceivedMicros if self.fields.contains(&Field::PrintedMicros) => {}
+            Field::PrintedMicros | Field::ReceivedMicros | Field::WallMicros => {
+                if let Some(micros) = number {
+                    frame.stamp.set_seconds(micros / 1e6, "");
+                }
+            }
+            Field::Transport if value == "kernel" => frame.source = Source::Kernel,
+            Field::Transport => frame.source = Source::Program,
+            Field::BootId => frame.boot_id = u128::from_str_radix(value, 16).ok(),
         }
         self.fields.push(field);
     }
 }
 
-/// What a line turned out to be.
-pub enum Taken {
-    Plain,
-    Fields(Vec<Entry>),
+/// What a CSV file's heading has shown.
+struct Table {
+    separator: u8,
+    columns: Vec<Option<Field>>,
 }
 
+impl Table {
+    fn from_heading(line: &str) -> Option<Self> {
+        [b',', b';', b'\t'].into_iter().find_map(|separator| {
+            let names = cells(line, separator);
+            let columns: Vec<_> = names.iter().map(|name| field(name)).collect();
+            let is_heading = columns.len() > 1 && columns.contains(&Some(Field::Text));
+            is_heading.then_some(Self { separator, columns })
+        })
+    }
+
+    fn row(&self, line: &str) -> Option<Entry> {
+        let mut entry = Entry::default();
+        for (column, cell) in self.columns.iter().zip(cells(line, self.separator)) {
+            if let Some(field) = column {
+                entry.set(*field, &cell);
+            }
+        }
+        (!entry.text.is_empty()).then_some(entry)
+    }
+}
+
+/// Reads entries, of which one may take many lines.
 #[derive(Default)]
 pub struct Entries {
-    /// Its fields stand on lines of their own, and more may come.
+    /// The entry whose fields stand on lines of their own, and of which more may come.
     open: Entry,
     /// The bytes of a message that the journal has written as an indented array.
     bytes: Option<Vec<u8>>,
     /// Ansible says everything twice: as `stdout`, and then as `stdout_lines`.
     is_in_second_copy: bool,
-    /// A CSV file's separator, and what each of its columns holds.
-    columns: Option<(char, Vec<Option<Field>>)>,
+    table: Option<Table>,
 }
 
 impl Entries {
-    /// Whether the line has to be read even if it holds no anchor.
+    /// Whether the line may be part of an entry, and so has to be read even if it holds no anchor.
     pub fn wants(&self, line: &[u8]) -> bool {
         self.bytes.is_some()
             || matches!(
@@ -92,99 +122,98 @@ impl Entries {
             )
     }
 
+    /// Ends the open entry, which may be empty.
     pub fn close(&mut self) -> Entry {
         self.is_in_second_copy = false;
         std::mem::take(&mut self.open)
     }
 
-    pub fn take(&mut self, line: &str, may_be_heading: bool) -> Taken {
-        let mut entries = Vec::new();
+    /// Returns the entries that this line completes, or `None` if the line is plain text.
+    pub fn take(&mut self, line: &str, may_be_heading: bool) -> Option<Vec<Entry>> {
         let line = line.trim_start_matches('\u{feff}').trim();
-        let is_taken = self.take_row(line, may_be_heading, &mut entries)
-            || self.take_member(line, &mut entries)
-            || take_object(line, &mut entries);
-        if is_taken {
-            Taken::Fields(entries)
-        } else {
-            Taken::Plain
-        }
+        self.take_row(line, may_be_heading)
+            .or_else(|| self.take_member(line))
+            .or_else(|| take_object(line))
     }
 
-    fn take_row(&mut self, line: &str, may_be_heading: bool, entries: &mut Vec<Entry>) -> bool {
-        if let Some((separator, columns)) = &self.columns {
-            let mut entry = Entry::default();
-            for (column, cell) in columns.iter().zip(cells(line, *separator)) {
-                column.inspect(|field| entry.set(*field, &cell));
-            }
-            let has_text = !entry.text.is_empty();
-            entries.extend(has_text.then_some(entry));
-            return has_text;
+    fn take_row(&mut self, line: &str, may_be_heading: bool) -> Option<Vec<Entry>> {
+        if let Some(table) = &self.table {
+            return Some(vec![table.row(line)?]);
         }
-        let heading = |separator| {
-            let columns: Vec<_> = cells(line, separator)
-                .iter()
-                .map(|name| field(name))
-                .collect();
-            (columns.len() > 1 && columns.contains(&Some(Field::Text)))
-                .then_some((separator, columns))
-        };
-        self.columns = [',', ';', '\t']
-            .into_iter()
-            .filter(|_| may_be_heading)
-            .find_map(heading);
-        self.columns.is_some()
+        if !may_be_heading {
+            return None;
+        }
+        self.table = Some(Table::from_heading(line)?);
+        Some(Vec::new())
     }
 
-    /// A line of indented JSON, or `NAME=value`.
-    fn take_member(&mut self, line: &str, entries: &mut Vec<Entry>) -> bool {
+    /// Takes a line of indented JSON, or the journal's `NAME=value`.
+    fn take_member(&mut self, line: &str) -> Option<Vec<Entry>> {
         static MEMBER: LazyLock<Regex> =
             LazyLock::new(|| pattern(r#"^(?:"([^"\s]+)" ?: *(.*?),?|(_[A-Z_]+|MESSAGE)=(.*))$"#));
-        if let Some(bytes) = &mut self.bytes {
-            match line.trim_end_matches(',').parse() {
-                Ok(byte) if bytes.len() < super::MAX_LINE_BYTES => bytes.push(byte),
-                _ => self.open.set(
-                    Field::Text,
-                    &String::from_utf8_lossy(&self.bytes.take().unwrap_or_default()),
-                ),
-            }
-        } else if line.starts_with('}') {
-            entries.push(self.close());
-        } else if let Some((_, [name, value])) = MEMBER.captures(line).map(|found| found.extract())
-        {
-            self.is_in_second_copy = name.ends_with("_lines")
-                && self.open.fields.contains(&Field::Text)
-                || name == "stdout_lines" && self.is_in_second_copy;
-            let Some(field) = field(name) else {
-                return true;
-            };
-            if self.open.fields.contains(&field) {
-                entries.push(self.close());
-            }
-            match value {
-                "[" if name == "MESSAGE" => self.bytes = Some(Vec::new()),
-                "[" | "\"\"" => {}
-                _ => self.open.set(
-                    field,
-                    &serde_json::from_str(value).unwrap_or(value.to_owned()),
-                ),
-            }
-        } else if let Ok(text) = serde_json::from_str::<String>(line.trim_end_matches(',')) {
-            entries.extend((!self.is_in_second_copy).then(|| Entry {
-                text,
-                ..Entry::default()
-            }));
-        } else {
-            return false;
+        let item = line.trim_end_matches(',');
+        if self.bytes.is_some() {
+            self.take_byte(item);
+            return Some(Vec::new());
         }
-        true
+        if line.starts_with('}') {
+            return Some(vec![self.close()]);
+        }
+        if let Some(found) = MEMBER.captures(line) {
+            let (_, [name, value]) = found.extract();
+            return Some(Vec::from_iter(self.take_named_value(name, value)));
+        }
+        // A string alone is an item of an array of lines.
+        if !item.starts_with('"') {
+            return None;
+        }
+        let text = serde_json::from_str(item).ok()?;
+        if self.is_in_second_copy {
+            return Some(Vec::new());
+        }
+        Some(vec![Entry {
+            text,
+            ..Entry::default()
+        }])
+    }
+
+    /// Takes one item of an array of bytes. Anything else ends the array.
+    fn take_byte(&mut self, item: &str) {
+        let mut bytes = self.bytes.take().unwrap_or_default();
+        match item.parse() {
+            Ok(byte) if bytes.len() < MAX_LINE_BYTES => {
+                bytes.push(byte);
+                self.bytes = Some(bytes);
+            }
+            _ => self.open.set(Field::Text, &String::from_utf8_lossy(&bytes)),
+        }
+    }
+
+    /// A field that comes a second time begins the next entry. Returns the entry that this ends.
+    fn take_named_value(&mut self, name: &str, value: &str) -> Option<Entry> {
+        let repeats_text = name.ends_with("_lines") && self.open.fields.contains(&Field::Text);
+        self.is_in_second_copy = repeats_text || name == "stdout_lines" && self.is_in_second_copy;
+        let field = field(name)?;
+        let mut ended = None;
+        if self.open.fields.contains(&field) {
+            ended = Some(self.close());
+        }
+        match value {
+            "[" if name == "MESSAGE" => self.bytes = Some(Vec::new()),
+            "[" | "\"\"" => {}
+            _ => {
+                let unquoted = serde_json::from_str(value).unwrap_or(value.to_owned());
+                self.open.set(field, &unquoted);
+            }
+        }
+        ended
     }
 }
 
-fn cells(line: &str, separator: char) -> Vec<String> {
-    let mut reader = csv::ReaderBuilder::new();
-    let mut reader = reader
+fn cells(line: &str, separator: u8) -> Vec<String> {
+    let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
-        .delimiter(separator as u8)
+        .delimiter(separator)
         .from_reader(line.as_bytes());
     reader
         .deserialize()
@@ -193,23 +222,28 @@ fn cells(line: &str, separator: char) -> Vec<String> {
         .unwrap_or_default()
 }
 
-/// JSON on one line, after an event stream's `data:` or Ansible's `=>`.
-fn take_object(line: &str, entries: &mut Vec<Entry>) -> bool {
-    let start = line
-        .find("{\"")
-        .filter(|at| *at < 8 || line[..*at].ends_with("=> "));
-    let mut values =
-        serde_json::Deserializer::from_str(&line[start.unwrap_or(line.len())..]).into_iter();
-    if let Some(Ok(value)) = values.next() {
-        collect(&value, entries);
+/// Takes JSON on one line, which may follow an event stream's `data:` or Ansible's `=>`.
+fn take_object(line: &str) -> Option<Vec<Entry>> {
+    let (before, object) = line.split_at(line.find("{\"")?);
+    if before.len() >= 8 && !before.ends_with("=> ") {
+        return None;
     }
-    !entries.is_empty()
+    let mut values = serde_json::Deserializer::from_str(object).into_iter();
+    let mut entries = Vec::new();
+    collect(&values.next()?.ok()?, &mut entries);
+    (!entries.is_empty()).then_some(entries)
 }
 
+/// Adds an entry for each object, at any depth, that holds text.
 fn collect(value: &Value, entries: &mut Vec<Entry>) {
+    let Some(members) = value.as_object() else {
+        return;
+    };
     let mut entry = Entry::default();
-    let members = value.as_object().into_iter().flatten();
     for (name, member) in members {
+        let is_second_copy = name
+            .strip_suffix("_lines")
+            .is_some_and(|whole| members.contains_key(whole));
         match (field(name), member) {
             (Some(field), Value::String(text)) => entry.set(field, text),
             (Some(field), Value::Number(number)) => entry.set(field, &number.to_string()),
@@ -222,18 +256,19 @@ fn collect(value: &Value, entries: &mut Vec<Entry>) {
                     .collect();
                 entry.set(Field::Text, &String::from_utf8_lossy(&bytes));
             }
-            _ if name
-                .strip_suffix("_lines")
-                .is_some_and(|whole| value.get(whole).is_some()) => {}
+            _ if is_second_copy => {}
             (_, Value::Array(items)) => {
-                items
-                    .iter()
-                    .filter_map(Value::as_str)
-                    .for_each(|text| entry.set(Field::Text, text));
-                items.iter().for_each(|item| collect(item, entries));
+                for item in items {
+                    match item {
+                        Value::String(text) => entry.set(Field::Text, text),
+                        _ => collect(item, entries),
+                    }
+                }
             }
             _ => collect(member, entries),
         }
     }
-    entries.extend((!entry.text.is_empty()).then_some(entry));
+    if !entry.text.is_empty() {
+        entries.push(entry);
+    }
 }

@@ -1,4 +1,4 @@
-//! Bytes in, lines out.
+//! Unpacks and decodes an input, and cuts it into lines.
 
 use std::io::{self, BufReader, Read};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use encoding_rs_io::DecodeReaderBytes;
 use qptrace_trace::{self as trace, Source};
 
-/// A longer line is skipped and counted. Ansible puts a whole log on one.
+/// A longer line is skipped and counted. Ansible puts a whole log on one line.
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 128 << 10;
 const HEAD_BYTES: usize = 8192;
@@ -14,9 +14,9 @@ const DAMAGED: &str = "it cannot be read, or its compressed data is damaged";
 
 /// One physical line.
 pub enum Raw<'a> {
-    /// A carriage return may have begun it, as it does after a progress bar.
     Line {
         text: &'a [u8],
+        /// False for text after a carriage return, as after a progress bar, which keeps the line's number.
         is_new: bool,
     },
     TooLong,
@@ -31,7 +31,8 @@ impl<'a> Input<'a> {
         let (head, text) = trace::peek(text, HEAD_BYTES).context(DAMAGED)?;
         if trace::reader::starts_with_header(&head) {
             bail!("it is a qptrace trace, not a log; give it to \"qptrace report\"");
-        } else if let Some(way_out) = binary(&head) {
+        }
+        if let Some(way_out) = advice_if_binary(&head) {
             bail!("it is not text; {way_out}");
         }
         Ok(Self(text))
@@ -40,24 +41,16 @@ impl<'a> Input<'a> {
     /// Hands over every line. On an error, all that could be read has been handed over.
     pub fn for_each_line(mut self, mut take: impl FnMut(Raw)) -> io::Result<()> {
         let mut buffer = vec![0; MAX_LINE_BYTES + READ_BYTES];
-        let (mut filled, mut overflowed) = (0, false);
-        let (mut previous_end, mut has_line_feeds) = (b'\n', false);
-        let mut emit = |text: &[u8], end: u8, overflowed: bool| {
-            let is_new = previous_end == b'\n' || !has_line_feeds && !text.is_empty();
-            (previous_end, has_line_feeds) = (end, has_line_feeds || end == b'\n');
-            match overflowed || text.len() > MAX_LINE_BYTES {
-                true => take(Raw::TooLong),
-                false => take(Raw::Line { text, is_new }),
-            }
-        };
+        let mut filled = 0;
+        let mut splitter = Splitter::default();
         loop {
             let searched = filled;
             match self.0.read(&mut buffer[filled..filled + READ_BYTES]) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Ok(read) if read > 0 => filled += read,
                 end => {
-                    if filled > 0 || overflowed {
-                        emit(&buffer[..filled], b'\n', overflowed);
+                    if filled > 0 || splitter.has_overflowed {
+                        take(splitter.line(&buffer[..filled], b'\n'));
                     }
                     return end.map(drop);
                 }
@@ -65,11 +58,7 @@ impl<'a> Input<'a> {
             let mut start = 0;
             for offset in memchr::memchr2_iter(b'\n', b'\r', &buffer[searched..filled]) {
                 let end = searched + offset;
-                emit(
-                    &buffer[start..end],
-                    buffer[end],
-                    std::mem::take(&mut overflowed),
-                );
+                take(splitter.line(&buffer[start..end], buffer[end]));
                 start = end + 1;
             }
             // A crash leaves a hole of zeros in a log file, and the next boot's first line follows it.
@@ -78,7 +67,8 @@ impl<'a> Input<'a> {
                 .take_while(|byte| **byte == 0)
                 .count();
             if filled - start > MAX_LINE_BYTES {
-                (overflowed, start) = (true, filled);
+                splitter.has_overflowed = true;
+                start = filled;
             }
             buffer.copy_within(start..filled, 0);
             filled -= start;
@@ -86,18 +76,46 @@ impl<'a> Input<'a> {
     }
 }
 
-/// What to do instead, if this is not text.
-fn binary(head: &[u8]) -> Option<&'static str> {
+/// Remembers how the lines so far have ended.
+#[derive(Default)]
+struct Splitter {
+    follows_carriage_return: bool,
+    /// In a file with no line feed, a carriage return ends a line.
+    has_line_feeds: bool,
+    /// The start of the current line was thrown away, as the line is too long.
+    has_overflowed: bool,
+}
+
+impl Splitter {
+    /// `end` is the byte that ended the text.
+    fn line<'a>(&mut self, text: &'a [u8], end: u8) -> Raw<'a> {
+        let is_new = !self.follows_carriage_return || !self.has_line_feeds && !text.is_empty();
+        self.follows_carriage_return = end == b'\r';
+        self.has_line_feeds |= end == b'\n';
+        let is_too_long = self.has_overflowed || text.len() > MAX_LINE_BYTES;
+        self.has_overflowed = false;
+        if is_too_long {
+            Raw::TooLong
+        } else {
+            Raw::Line { text, is_new }
+        }
+    }
+}
+
+/// What the user can do instead, if an input that starts with `head` is not text.
+fn advice_if_binary(head: &[u8]) -> Option<&'static str> {
     let starts = |magic: &[u8]| head.starts_with(magic);
     if starts(b"LPKSHHRH") {
         return Some(
             "this is a systemd journal: run \"journalctl --file FILE _TRANSPORT=kernel | qptrace explain\"",
         );
-    } else if starts(b"\x7fELF") || starts(b"KDUMP   ") || starts(b"makedumpfile\0") {
+    }
+    if starts(b"\x7fELF") || starts(b"KDUMP   ") || starts(b"makedumpfile\0") {
         return Some(
             "if it is a vmcore, give the vmcore-dmesg.txt beside it, or make one with \"makedumpfile --dump-dmesg\"",
         );
-    } else if starts(b"PK\x03\x04") || starts(b"BZh9") || head.get(257..262) == Some(b"ustar") {
+    }
+    if starts(b"PK\x03\x04") || starts(b"BZh9") || head.get(257..262) == Some(b"ustar") {
         return Some("unpack the archive, and give the kernel log inside it");
     }
     // Zeros do not count, and a little noise is allowed: serial consoles produce both.

@@ -2,11 +2,14 @@
 
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 
-use super::{Message, Source, pattern};
+use super::{Message, Source, host_name, pattern};
 
-/// Each stands at the start of a line, or after another.
+/// A date that belongs to a library's line stands this near its start.
+const DATE_WITHIN_BYTES: usize = 80;
+
+/// A launcher's prefix stands at the start of a line, or after another launcher's.
 const LAUNCHERS: [&str; 7] = [
     // srun --label. RCU's stall reports have "12: (".
     r"(?<rank>\d{1,6}): (?:[^(]|$)",
@@ -23,7 +26,8 @@ const LAUNCHERS: [&str; 7] = [
     r"\[(?<host>[A-Za-z][\w.-]*):\d+\] ",
 ];
 
-/// Each may stand anywhere. Those that end in a space are no part of the message.
+/// A library's prefix may stand anywhere in a line. A prefix that ends in a space is no part of
+/// the message.
 const LIBRARIES: [&str; 4] = [
     // NCCL and RCCL.
     r"(?<host>[\w.-]+):\d+:\d+ \[-?\d+\] ",
@@ -41,42 +45,45 @@ fn compile(start: &str, formats: &[&str]) -> Vec<Regex> {
         .collect()
 }
 
+fn first_match<'a>(formats: &[Regex], text: &'a str) -> Option<Captures<'a>> {
+    // Most formats do not fit, which is quicker to learn without the groups.
+    let format = formats.iter().find(|format| format.is_match(text))?;
+    format.captures(text)
+}
+
+/// Takes a launcher's prefix from the start of `text`, and returns the rest.
 pub fn take_launcher<'a>(text: &'a str, message: &mut Message) -> Option<&'a str> {
     static FORMATS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile("^", &LAUNCHERS));
-    let found = FORMATS
-        .iter()
-        .find(|format| format.is_match(text))?
-        .captures(text)?;
+    let found = first_match(&FORMATS, text)?;
     if let Some(host) = found.name("host") {
         message.host = Some(host.as_str().to_owned());
     }
     let rank = found.name("rank");
     message.rank = message.rank.or_else(|| rank?.as_str().parse().ok());
     message.source = message.source.max(Source::Job);
-    let end = rank
-        .filter(|rank| rank.start() == 0)
-        .map_or(found.get_match().end(), |rank| rank.end() + 1);
+    let end = match rank {
+        // srun's format reads one character past its colon.
+        Some(rank) if rank.start() == 0 => rank.end() + 1,
+        _ => found.get_match().end(),
+    };
     Some(&text[end..])
 }
 
-/// A library's own word for its host outranks a launcher's.
+/// Finds a library's prefix, and returns the message. The host that it names outranks a launcher's.
 pub fn take_library<'a>(text: &'a str, message: &mut Message) -> Option<&'a str> {
     static FORMATS: LazyLock<Vec<Regex>> = LazyLock::new(|| compile("", &LIBRARIES));
-    let found = FORMATS
-        .iter()
-        .find(|format| format.is_match(text))?
-        .captures(text)?;
+    let found = first_match(&FORMATS, text)?;
     let whole = found.get_match();
-    message.host = Some(found["host"].chars().take(253).collect());
-    (message.source, message.framed) = (message.source.max(Source::Job), true);
+    message.host = Some(host_name(&found["host"]));
+    message.source = message.source.max(Source::Job);
+    message.framed = true;
     if message.stamp.wall.is_none() {
-        message
-            .stamp
-            .find_date(&text[..text.floor_char_boundary(whole.start().min(80))]);
+        let before = text.floor_char_boundary(whole.start().min(DATE_WITHIN_BYTES));
+        message.stamp.find_date(&text[..before]);
     }
-    Some(if whole.as_str().ends_with(' ') {
-        &text[whole.end()..]
+    if whole.as_str().ends_with(' ') {
+        Some(&text[whole.end()..])
     } else {
-        text
-    })
+        Some(text)
+    }
 }

@@ -6,22 +6,24 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::stamp::{Stamp, integer, word};
-use super::{Message, Source, jobs, pattern};
+use super::{MAX_HOST_NAME, Message, Source, jobs, pattern};
 
 const KERNEL_TAGS: [&str; 6] = ["kernel", "vmunix", "klogd", "dmesg", "kdump", "unknown"];
-/// Programs that log without a pid. Another such tag may be the start of a kernel message.
+/// Programs that log without a pid. Any other tag without a pid may be the start of a kernel message.
 const PROGRAM_TAGS: [&str; 4] = ["sudo", "systemd", "root", "logger"];
 const FACILITIES: [&str; 6] = ["kern", "user", "daemon", "syslog", "auth", "authpriv"];
+/// A prefix has at most this many pieces: quote marks, hosts, times and the like.
 const MAX_PIECES: usize = 12;
 const MAX_HOSTS: usize = 16_384;
 const MAX_RANKS: usize = 1 << 16;
 
-/// With no time in between, only the words around it tell `node7:` from `ib0:`.
+/// Labels that name a device. Where no time follows a label, only its form tells `ib0:` from `node7:`.
 static DEVICE_NAME: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"^(?:(?:ib|eth|bond|mthca|qib|host|rxe|nvme|irdma|bnxt_re)\d|ib[ops]\d|en[opsx]\d|mlx[45]|hfi1|cxgb4|ko2ib|[A-Z0-9]{2,3}$)",
     )
 });
+/// How the kernel's messages begin. A label before such words may be a host.
 static MESSAGE_START: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"^(?:NETDEV |Lustre|LNet|mlx[45]_|ib[a-z0-9_.]*: |nvme[ t]|infiniband |scsi host|[a-z0-9_]+ [0-9a-f]{4}:[0-9a-f]{2}:|BUG: |INFO: |WARNING: |Uhhuh|nfs: |rpcrdma: |Kernel panic|rcu: |watchdog: |-+\[ cut|general protection|DMAR: |EEH: |Linux version)",
@@ -36,11 +38,12 @@ static LANDMARK: LazyLock<Regex> = LazyLock::new(|| {
 });
 const LONGEST_PREFIX: usize = 200;
 
-/// Remembers the hosts met so far, whose other lines would not show that they have a prefix.
+/// Splits prefixes off lines. It remembers the hosts so far, as a host's name alone does not look
+/// like a prefix.
 #[derive(Default)]
 pub struct Prefixes {
     hosts: HashSet<String>,
-    /// Few of a job's lines name their host, and a launcher gives each its rank.
+    /// Few of a job's lines name their host, but a launcher puts the rank on every line.
     host_of_rank: HashMap<u32, String>,
 }
 
@@ -57,7 +60,9 @@ impl Prefixes {
                 rest = self.take_pieces(after, &mut message);
             }
         }
-        if let Some(rank) = message.rank.filter(|_| message.host.is_none()) {
+        if message.host.is_none()
+            && let Some(rank) = message.rank
+        {
             message.host = self.host_of_rank.get(&rank).cloned();
         }
         message.text = rest.to_owned();
@@ -69,7 +74,9 @@ impl Prefixes {
         if self.hosts.len() < MAX_HOSTS && !self.hosts.contains(host) {
             self.hosts.insert(host.clone());
         }
-        if let Some(rank) = message.rank.filter(|_| self.host_of_rank.len() < MAX_RANKS) {
+        if self.host_of_rank.len() < MAX_RANKS
+            && let Some(rank) = message.rank
+        {
             self.host_of_rank.insert(rank, host.clone());
         }
     }
@@ -103,75 +110,100 @@ impl Prefixes {
         if message.framed || message.host.is_some() {
             return None;
         }
-        // pdsh and clush write "host: ". grep writes "file:" and "12:", with no space.
-        let (label, rest) = text
-            .split_once(':')
-            .filter(|(label, _)| !label.contains(' '))?;
-        let framed = |text: &str| take_frame(text.trim_start(), &mut Message::default()).is_some();
-        if !rest.is_empty() && !rest.starts_with(' ') || integer(label).is_some() {
-            let numbered = rest
-                .split_once(':')
-                .is_some_and(|(line, rest)| integer(line).is_some() && framed(rest));
-            return (numbered || framed(rest)).then_some(rest);
+        self.take_label(text, message)
+    }
+
+    /// Takes the "host: " of pdsh and clush, or the "file:" and "12:" of grep, which have no space.
+    fn take_label<'a>(&self, text: &'a str, message: &mut Message) -> Option<&'a str> {
+        let (label, rest) = text.split_once(':')?;
+        if label.contains(' ') {
+            return None;
         }
-        if !self.hosts.contains(label) {
-            let host_like =
-                || label.contains(|c: char| c.is_ascii_digit()) && !DEVICE_NAME.is_match(label);
-            if !is_host_name(label)
-                || !(framed(rest) || host_like() && MESSAGE_START.is_match(rest.trim_start()))
-            {
-                return None;
-            }
+        let is_greps = !rest.is_empty() && !rest.starts_with(' ') || integer(label).is_some();
+        if is_greps {
+            let has_line_number = rest
+                .split_once(':')
+                .is_some_and(|(number, rest)| integer(number).is_some() && starts_with_frame(rest));
+            return (has_line_number || starts_with_frame(rest)).then_some(rest);
+        }
+        if !self.hosts.contains(label) && !is_new_host(label, rest) {
+            return None;
         }
         message.host = Some(label.to_owned());
         Some(rest)
     }
 }
 
+fn starts_with_frame(text: &str) -> bool {
+    take_frame(text.trim_start(), &mut Message::default()).is_some()
+}
+
+/// Whether a label that has not been met before names a host, judging by the `rest` of its line.
+fn is_new_host(label: &str, rest: &str) -> bool {
+    if !is_host_name(label) {
+        return false;
+    }
+    starts_with_frame(rest)
+        || label.contains(|c: char| c.is_ascii_digit())
+            && !DEVICE_NAME.is_match(label)
+            && MESSAGE_START.is_match(rest.trim_start())
+}
+
 /// Passes over a prefix of no known form, and keeps the time and the host that it shows.
 fn skip_to_landmark<'a>(text: &'a str, message: &mut Message) -> Option<&'a str> {
-    let found = LANDMARK.is_match(text).then(|| LANDMARK.captures(text))??;
-    let whole = Some(found.get_match()).filter(|whole| whole.start() <= LONGEST_PREFIX)?;
-    let mut stamp = Stamp::default();
-    stamp.find_date(&text[..whole.start()]);
-    let is_dated = stamp.wall.is_some() || message.stamp.wall.is_some();
+    // Most lines have no landmark, which is quicker to learn without the groups.
+    if !LANDMARK.is_match(text) {
+        return None;
+    }
+    let found = LANDMARK.captures(text)?;
+    let whole = found.get_match();
+    if whole.start() > LONGEST_PREFIX {
+        return None;
+    }
     if message.stamp.wall.is_none() {
-        (message.stamp.wall, message.stamp.wall_text) = (stamp.wall, stamp.wall_text);
+        let mut stamp = Stamp::default();
+        stamp.find_date(&text[..whole.start()]);
+        message.stamp.wall = stamp.wall;
+        message.stamp.wall_text = stamp.wall_text;
     }
     message.framed = true;
     if let Some(start) = found.name("time").or(found.name("quote")) {
-        let cell = text[start.start()..]
+        let rest = &text[start.start()..];
+        let cell = rest
             .strip_prefix('"')
             .and_then(|cell| cell.rsplit_once('"'));
-        return Some(cell.map_or(&text[start.start()..], |(cell, _)| cell));
+        return Some(cell.map_or(rest, |(cell, _)| cell));
     }
-    // With no date before it, the word before "kernel:" may be any.
-    let host = found
-        .name("host")
-        .filter(|host| is_dated && integer(host.as_str()).is_none());
-    if let Some(host) = host.filter(|_| message.host.is_none()) {
+    // With no date before it, the word before "kernel:" need not be a host.
+    if message.host.is_none()
+        && message.stamp.wall.is_some()
+        && let Some(host) = found.name("host")
+        && integer(host.as_str()).is_none()
+    {
         message.host = Some(host.as_str().to_owned());
     }
     message.source = Source::Kernel;
     Some(text[whole.end()..].trim_matches(['"', ' ']))
 }
 
-/// A list's or a diff's mark, before a line that has a time.
+/// Takes a list's or a diff's mark, before a line that has a time.
 fn bullet(text: &str) -> Option<&str> {
     let rest = text.strip_prefix(['+', '-', '*', '#', '`'])?.trim_start();
-    Stamp::default().take_bracket(rest).map(|_| rest)
+    Stamp::default().take_bracket(rest)?;
+    Some(rest)
 }
 
 fn has_uptime(text: &str) -> bool {
     let mut stamp = Stamp::default();
-    stamp.take_bracket(text).is_some() && stamp.uptime.is_some()
+    stamp.take_bracket(text);
+    stamp.uptime.is_some()
 }
 
 fn is_host_name(text: &str) -> bool {
-    (1..=253).contains(&text.len())
+    (1..=MAX_HOST_NAME).contains(&text.len())
         && text
             .bytes()
-            .all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
 /// Takes one piece that only a logger would have written.
@@ -183,96 +215,117 @@ fn take_frame<'a>(text: &'a str, message: &mut Message) -> Option<&'a str> {
             if message.stamp.uptime.is_some()
                 || !text[1..].starts_with(|c: char| c.is_ascii_digit())
             {
-                is_kernels(message);
+                mark_as_kernels(message);
             }
             // journalctl's short-monotonic form has a host and a tag here.
-            Some(take_origin(rest, message, false).unwrap_or(rest))
+            Some(take_origin(rest, message, After::Bracket).unwrap_or(rest))
         }
         b'<' => {
             let (priority, rest) = text[1..].split_once('>')?;
             // RFC 5424 puts its version after the priority.
-            integer(priority).map(|_| rest.strip_prefix("1 ").unwrap_or(rest))
+            integer(priority)?;
+            Some(rest.strip_prefix("1 ").unwrap_or(rest))
         }
-        _ => take_kmsg_header(text, message)
-            .or_else(|| take_level(text))
-            .or_else(|| text.strip_prefix("kernel:"))
-            .inspect(|_| is_kernels(message))
-            .or_else(|| {
-                let rest = message.stamp.take_date(text)?;
-                Some(take_origin(rest, message, true).unwrap_or(rest))
-            }),
+        _ => {
+            let after_kernels_mark = take_kmsg_header(text, message)
+                .or_else(|| take_level(text))
+                .or_else(|| text.strip_prefix("kernel:"));
+            if after_kernels_mark.is_some() {
+                mark_as_kernels(message);
+                return after_kernels_mark;
+            }
+            let rest = message.stamp.take_date(text)?;
+            Some(take_origin(rest, message, After::Date).unwrap_or(rest))
+        }
     }
 }
 
-fn is_kernels(message: &mut Message) {
+/// A program that quotes a line of the kernel's stays the source of that line.
+fn mark_as_kernels(message: &mut Message) {
     if message.source != Source::Program {
         message.source = Source::Kernel;
     }
 }
 
-/// `/dev/kmsg`: `priority,sequence,microseconds,flags;`.
+/// Takes the header of `/dev/kmsg`: `priority,sequence,microseconds,flags;`.
 fn take_kmsg_header<'a>(text: &'a str, message: &mut Message) -> Option<&'a str> {
-    text.starts_with(|c: char| c.is_ascii_digit())
-        .then_some(())?;
-    let (header, _) = word(text).0.split_once(';')?;
+    if !text.starts_with(|c: char| c.is_ascii_digit()) {
+        return None;
+    }
+    let (first_word, _) = word(text);
+    let (header, _) = first_word.split_once(';')?;
     let mut fields = header.split(',').map(integer);
-    let (_priority, _sequence, microseconds) = (fields.next()??, fields.next()??, fields.next()??);
+    let _priority = fields.next()??;
+    let _sequence = fields.next()??;
+    let microseconds = fields.next()??;
     message.stamp.uptime = Some(microseconds as f64 / 1e6);
     Some(&text[header.len() + 1..])
 }
 
-/// `dmesg -x`: `kern :warn : `.
+/// Takes the facility and level of `dmesg -x`: `kern :warn : `.
 fn take_level(text: &str) -> Option<&str> {
     let rest = FACILITIES
         .iter()
         .find_map(|name| text.strip_prefix(name)?.trim_start().strip_prefix(':'))?;
     let (level, rest) = rest.split_once(':')?;
-    level
-        .trim()
-        .bytes()
-        .all(|byte| byte.is_ascii_lowercase())
-        .then_some(())?;
-    Some(rest)
+    let is_level = level.trim().bytes().all(|byte| byte.is_ascii_lowercase());
+    is_level.then_some(rest)
 }
 
-/// Syslog's `host kern.warn kernel:`, in which the host and the level are optional.
-fn take_origin<'a>(text: &'a str, message: &mut Message, dated: bool) -> Option<&'a str> {
+/// The sort of time that stands before a line's origin.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum After {
+    Bracket,
+    Date,
+}
+
+/// Takes syslog's `host kern.warn kernel:`, in which the host and the level are optional.
+fn take_origin<'a>(text: &'a str, message: &mut Message, after: After) -> Option<&'a str> {
     let mut host = None;
     let mut rest = text;
     let rest = loop {
-        let (first, after) = word(rest);
+        let is_syslog = after == After::Date && host.is_some();
+        let (first, after_first) = word(rest);
         if let Some(tag) = first.strip_suffix(':') {
-            let (name, has_pid) = tag
-                .split_once('[')
-                .map_or((tag, false), |(name, _)| (name, true));
-            if !KERNEL_TAGS.contains(&name) {
-                (dated && host.is_some() && (has_pid || PROGRAM_TAGS.contains(&name)))
-                    .then_some(())?;
+            let name = tag.split('[').next().unwrap_or(tag);
+            let has_pid = name.len() < tag.len();
+            if KERNEL_TAGS.contains(&name) {
+                mark_as_kernels(message);
+            } else if is_syslog && (has_pid || PROGRAM_TAGS.contains(&name)) {
                 message.source = Source::Program;
+            } else {
+                return None;
             }
-            is_kernels(message);
-            break after;
+            break after_first;
         }
-        // RFC 5424 has no colon after the tag, and netconsole's receivers write no tag.
-        if let Some(after) = rest.strip_prefix("kernel - - - ") {
-            is_kernels(message);
-            break after;
-        } else if dated && host.is_some() && has_uptime(rest) {
+        // RFC 5424 has no colon after the tag.
+        if let Some(after_tag) = rest.strip_prefix("kernel - - - ") {
+            mark_as_kernels(message);
+            break after_tag;
+        }
+        // netconsole's receivers write no tag.
+        if is_syslog && has_uptime(rest) {
             break rest;
         }
-        let is_level = first
-            .split_once('.')
-            .is_some_and(|(facility, _)| FACILITIES.contains(&facility))
-            || first.starts_with('<') && first.ends_with('>');
-        if !is_level {
-            (host.is_none() && is_host_name(first)).then_some(())?;
+        if !is_syslog_level(first) {
+            if host.is_some() || !is_host_name(first) {
+                return None;
+            }
             host = Some(first);
         }
-        rest = after;
+        rest = after_first;
     };
     // A host prefix from pdsh outranks syslog's "localhost".
     if message.host.is_none() {
         message.host = host.map(str::to_owned);
     }
     Some(rest)
+}
+
+/// Whether a word is like `kern.warn` or `<warning>`.
+fn is_syslog_level(word: &str) -> bool {
+    let names_facility = word
+        .split_once('.')
+        .is_some_and(|(facility, _)| FACILITIES.contains(&facility));
+    names_facility || word.starts_with('<') && word.ends_with('>')
 }

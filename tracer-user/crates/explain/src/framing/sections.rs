@@ -9,6 +9,7 @@ use super::{Message, pattern};
 
 /// What `clush -b` and `dshbak` put above and below a host's name.
 const RULE: &str = "---------------";
+/// Every heading holds one of these.
 pub const ANCHORS: [&str; 6] = [
     RULE,
     " | CHANGED",
@@ -18,11 +19,20 @@ pub const ANCHORS: [&str; 6] = [
     "]: FAILED!",
 ];
 
+/// Whether a line ends a heading, so that a new section begins.
+#[derive(PartialEq, Eq)]
+pub enum Heading {
+    Complete,
+    None,
+}
+
 #[derive(Default)]
 pub struct Sections {
+    /// The host of the section that is being read.
     pub host: Option<String>,
-    /// The line of the last rule of dashes, and the name below it.
+    /// The number of the line that holds the last rule of dashes.
     rule_line: Option<u64>,
+    /// The name below that rule. It becomes the host if a second rule follows.
     heading: Option<String>,
 }
 
@@ -38,18 +48,20 @@ impl Sections {
             )
         });
         if let Some(found) = HEADING.captures(line) {
-            self.host = Some(found.extract::<1>().1[0].to_owned());
+            let (_, [host]) = found.extract();
+            self.host = Some(host.to_owned());
         }
     }
 
-    /// Returns whether a new section begins.
-    pub fn read_clush(&mut self, message: &Message) -> bool {
+    /// Reads a line that may be part of a heading of `clush -b` or `dshbak`.
+    pub fn read_clush(&mut self, message: &Message) -> Heading {
         let below_rule = self.rule_line.map(|rule| message.line - rule);
         if message.text.starts_with(RULE) && message.text.len() <= RULE.len() + 1 {
             match self.heading.take() {
                 Some(host) if below_rule == Some(2) => {
-                    (self.host, self.rule_line) = (Some(host), None);
-                    return true;
+                    self.host = Some(host);
+                    self.rule_line = None;
+                    return Heading::Complete;
                 }
                 _ => self.rule_line = Some(message.line),
             }
@@ -59,6 +71,6 @@ impl Sections {
             self.heading = (name.len() < 256 && (rest.is_empty() || rest.starts_with('(')))
                 .then(|| name.to_owned());
         }
-        false
+        Heading::None
     }
 }

@@ -5,12 +5,12 @@ use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::TimeZone;
 
 pub const DAY: f64 = 86_400.0;
-/// Syslog gives no year, so every date is put in this one. It is a leap year, so every date exists.
+/// Syslog gives no year, so every date is put in this one. The year is a leap year, so every date exists.
 const NEW_YEAR: Date = date(2000, 1, 1);
 /// No node has been up for 30 years, so a larger number is a Unix time.
 const UNIX_TIMES_FROM: f64 = 1e9;
 
-/// How each month's name begins in the languages of Europe. Others write a number.
+/// How each month's name begins in the languages of Europe. Other languages write a number.
 #[rustfmt::skip]
 const MONTHS: [&str; 12] = [
     "jan ene gen sty led янв oca tammi", "feb fév fev lut úno фев şub helmi", "mar mär mrt bře мар maalis",
@@ -22,13 +22,15 @@ const MONTHS: [&str; 12] = [
 /// When a line was printed, in seconds, by whichever clocks it shows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stamp {
+    /// Since the boot.
     pub uptime: Option<f64>,
     /// Since New Year, in the line's own zone.
     pub wall: Option<f64>,
     /// The wall time as it was written.
     pub wall_text: Option<String>,
-    /// `dmesg -H` gives the minute once, and then the time since the line before.
+    /// The minute since New Year, which `dmesg -H` gives on the first line of each minute.
     pub minute: Option<f64>,
+    /// The time since the line before, which `dmesg -H` gives on the other lines.
     pub delta: Option<f64>,
 }
 
@@ -40,6 +42,7 @@ impl Stamp {
         }
     }
 
+    /// Whether the time can be known only from the lines before.
     pub fn is_relative(&self) -> bool {
         self.delta.or(self.minute).is_some()
     }
@@ -54,13 +57,19 @@ impl Stamp {
             self.set_seconds(seconds, inside);
         } else if let Some(delta) = inside.strip_prefix('+').and_then(decimal) {
             self.delta = Some(delta);
-        } else if inside.strip_prefix(['T', 'C']).and_then(integer).is_none()
-            && self.take_date(inside).is_none()
-        {
-            self.minute = Some(minute(inside)?);
-            self.wall_text = Some(inside.to_owned());
+        } else if !is_caller_id(inside) {
+            self.set_date_or_minute(inside)?;
         }
         Some(&text[end + 1..])
+    }
+
+    fn set_date_or_minute(&mut self, text: &str) -> Option<()> {
+        let after_date = self.take_date(text);
+        if after_date.is_none() {
+            self.minute = Some(minute(text)?);
+            self.wall_text = Some(text.to_owned());
+        }
+        Some(())
     }
 
     /// Takes a date and time from the start of `text`: ISO 8601, Unix, or in words of any language.
@@ -84,11 +93,15 @@ impl Stamp {
         let starts = text
             .match_indices([' ', ',', ';', '"', '[', '=', '|'])
             .map(|(at, _)| at + 1);
-        [0].into_iter()
-            .chain(starts)
-            .find_map(|at| self.take_date(&text[at..]));
+        for start in [0].into_iter().chain(starts) {
+            let after_date = self.take_date(&text[start..]);
+            if after_date.is_some() {
+                return;
+            }
+        }
     }
 
+    /// Takes a number of seconds as the uptime or as a Unix time, by its size.
     pub fn set_seconds(&mut self, seconds: f64, text: &str) {
         if seconds < UNIX_TIMES_FROM {
             self.uptime = Some(seconds);
@@ -100,14 +113,22 @@ impl Stamp {
     }
 }
 
+/// printk can name the task or the CPU that called it: `T123` or `C4`.
+fn is_caller_id(text: &str) -> bool {
+    text.strip_prefix(['T', 'C']).and_then(integer).is_some()
+}
+
 /// Splits off the first word.
 pub fn word(text: &str) -> (&str, &str) {
     text.split_once(' ').unwrap_or((text, ""))
 }
 
 pub fn integer(text: &str) -> Option<u64> {
-    text.starts_with(|c: char| c.is_ascii_digit())
-        .then(|| text.parse().ok())?
+    // `parse` alone would take a plus sign.
+    if !text.starts_with(|c: char| c.is_ascii_digit()) {
+        return None;
+    }
+    text.parse().ok()
 }
 
 pub fn decimal(text: &str) -> Option<f64> {
@@ -139,9 +160,10 @@ fn time_of_day(text: &str) -> Option<(f64, &str)> {
     let fraction = rest
         .get(..=digits)
         .and_then(|fraction| decimal(&format!("0{fraction}")));
-    Some(fraction.map_or((seconds, rest), |fraction| {
-        (seconds + fraction, &rest[digits + 1..])
-    }))
+    match fraction {
+        Some(fraction) => Some((seconds + fraction, &rest[digits + 1..])),
+        None => Some((seconds, rest)),
+    }
 }
 
 fn month(name: &str) -> Option<i8> {
@@ -150,25 +172,30 @@ fn month(name: &str) -> Option<i8> {
     let number = name
         .strip_suffix(['月', '월'])
         .and_then(|number| number.parse().ok());
-    number.or_else(|| Some((1..).zip(MONTHS).find(|(_, stems)| is_named(stems))?.0))
+    let mut months = (1..).zip(MONTHS);
+    number.or_else(|| months.find_map(|(number, stems)| is_named(stems).then_some(number)))
 }
 
-/// `2024-05-31T`, `31.05.2024 `, `Fri May 31 `, `31. Mai ` and the like.
+/// The start of the day in `2024-05-31T`, `31.05.2024 `, `Fri May 31 `, `31. Mai ` and the like.
 fn midnight(text: &str) -> Option<f64> {
     let words: Vec<_> = text.strip_suffix([' ', 'T', '_'])?.split(' ').collect();
-    let numeric = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y"];
-    if let [.., last] = words[..]
-        && words.len() <= 2
-        && last.len() >= 8
-    {
-        let is_weekday = words.len() == 1 || words[0].len() == 3;
-        let day = numeric
-            .iter()
-            .find_map(|format| Date::strptime(format, last.trim_end_matches(',')).ok());
-        return day
-            .filter(|_| is_weekday)
-            .and_then(|day| day_start(day.month(), day.day()));
+    match words[..] {
+        [date] if date.len() >= 8 => midnight_in_numbers(date),
+        [weekday, date] if date.len() >= 8 && weekday.len() == 3 => midnight_in_numbers(date),
+        [_, date] if date.len() >= 8 => None,
+        _ => midnight_in_words(&words),
     }
+}
+
+fn midnight_in_numbers(text: &str) -> Option<f64> {
+    const FORMATS: [&str; 5] = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y"];
+    let day = FORMATS
+        .iter()
+        .find_map(|format| Date::strptime(format, text.trim_end_matches(',')).ok())?;
+    day_start(day.month(), day.day())
+}
+
+fn midnight_in_words(words: &[&str]) -> Option<f64> {
     let is_short = |word: &&str| word.chars().count() <= 7 && !word.contains(['[', '>', '|', '"']);
     let day = |word: &&str| {
         word.trim_end_matches(['.', ',', '日', '일'])
@@ -177,13 +204,17 @@ fn midnight(text: &str) -> Option<f64> {
     };
     // A number before the weekday or the month is a line's, not the day's.
     let days: Vec<_> = words.iter().filter_map(day).collect();
-    ((2..=4).contains(&words.len()) && words.iter().all(is_short) && days.len() == 1)
-        .then_some(())?;
+    if !(2..=4).contains(&words.len()) || !words.iter().all(is_short) || days.len() != 1 {
+        return None;
+    }
     // Spanish Tuesday and March are both "mar", and the weekday comes first.
     let named = words.iter().rev().find_map(|word| month(word));
-    day_start(named.or((words.len() <= 3).then_some(1))?, days[0])
+    // A short date in an unknown language is put in January, which keeps the times in order.
+    let assumed = (words.len() <= 3).then_some(1);
+    day_start(named.or(assumed)?, days[0])
 }
 
+/// Passes over the time zone and the year that may follow a time of day.
 fn after_zone_and_year(text: &str) -> &str {
     let zone = text
         .bytes()
@@ -195,7 +226,7 @@ fn after_zone_and_year(text: &str) -> &str {
         let (first, after) = rest.split_at(length);
         let is_year = length == 4 && first.starts_with(['1', '2']) && integer(first).is_some();
         let is_zone = (3..=4).contains(&length)
-            && first.bytes().all(|b| b.is_ascii_uppercase())
+            && first.bytes().all(|byte| byte.is_ascii_uppercase())
             && (first.ends_with('T') || first == "UTC");
         if (is_year || is_zone) && (after.is_empty() || after.starts_with([' ', '['])) {
             rest = after.trim_start();
@@ -204,7 +235,7 @@ fn after_zone_and_year(text: &str) -> &str {
     rest
 }
 
-/// `Dec14 19:24` and `Dec 4 19:24`.
+/// Reads the minute of `dmesg -H`: `Dec14 19:24` or `Dec 4 19:24`.
 fn minute(text: &str) -> Option<f64> {
     let (day, time) = text.rsplit_once(' ')?;
     let name = day.trim_end_matches(|c: char| c.is_ascii_digit());

@@ -4,11 +4,11 @@
 //! A finding can drain a node, and the kernel quotes the names of users' processes and files in
 //! its log. So a rule counts here only where its message begins, right after the device's prefix.
 
-use super::device::pci_address;
-use super::facts::Facts;
-use super::families;
-use super::matcher::Matcher;
-use super::rule::Sign;
+use crate::families;
+use crate::matching::Matcher;
+use crate::matching::rule::Sign;
+use crate::terms::device::pci_address;
+use crate::terms::{Fact, Facts};
 
 /// Every marked message is shorter than this.
 const MAX_MESSAGE_BYTES: usize = 256;
@@ -18,7 +18,7 @@ pub enum KernelNews {
     TxTimeout {
         netdev: String,
     },
-    /// Any driver said something about a PCI function of its own.
+    /// A driver said something about the PCI function that it is bound to.
     Card {
         address: String,
         driver: String,
@@ -51,12 +51,12 @@ struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    /// For a rule whose format begins with its subject.
+    /// Takes the subject from the facts of a rule whose format begins with it.
     fn in_facts(facts: &'a Facts) -> Self {
         Self {
-            driver: facts.text("driver"),
-            address: facts.text("pci"),
-            name: facts.text("netdev").or(facts.text("ibdev")),
+            driver: facts.text(Fact::Driver),
+            address: facts.text(Fact::Pci),
+            name: facts.text(Fact::Netdev).or(facts.text(Fact::Ibdev)),
         }
     }
 
@@ -67,7 +67,9 @@ impl<'a> Subject<'a> {
         let label = rest.strip_suffix(": ").unwrap_or(rest);
         let label = label.replacen(":(pid ", "", 1);
         let mut words = subject.split(' ');
-        let (driver, device, name) = (words.next()?, words.next()?, words.next());
+        let driver = words.next()?;
+        let device = words.next()?;
+        let name = words.next();
         let address = pci_address(device);
         // A subfunction is on the auxiliary bus, where a device is named after its driver.
         let is_device = address.is_some() || device.starts_with(&format!("{driver}."));
@@ -90,13 +92,13 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// It compiles a rule's format only once a message holds one of that rule's anchor words.
+/// The reader compiles a rule's format only once a message holds one of that rule's anchor words.
 pub struct KernelNewsReader(Matcher);
 
 impl Default for KernelNewsReader {
     fn default() -> Self {
         let marked = families::kernel_rules().filter(|rule| rule.sign.is_some());
-        Self(Matcher::of(marked.collect()))
+        Self(Matcher::new(marked, []))
     }
 }
 
@@ -113,7 +115,7 @@ impl KernelNewsReader {
     }
 
     fn marked_news(&mut self, text: &str) -> Option<KernelNews> {
-        let found = self.0.search(text, 0)?;
+        let found = self.0.find_once(text)?;
         let subject = match found.span.start {
             0 => Subject::in_facts(&found.facts),
             start => Subject::in_prefix(text.get(..start)?)?,
@@ -124,10 +126,10 @@ impl KernelNewsReader {
             }),
             Sign::CqOverrun => Some(KernelNews::CqOverrun {
                 device: subject.address.or(subject.name)?.to_owned(),
-                cqn: found.facts.number("cqn")?.try_into().ok()?,
+                cqn: found.facts.number(Fact::Cqn)?.try_into().ok()?,
             }),
             Sign::ProbeFailed => {
-                let errno = found.facts.number("errno")?.try_into().ok()?;
+                let errno = found.facts.number(Fact::Errno)?.try_into().ok()?;
                 subject.card(CardNews::ProbeFailed(errno))
             }
             Sign::Fatal => subject.card(CardNews::Fatal),

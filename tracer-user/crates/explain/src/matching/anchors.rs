@@ -1,14 +1,24 @@
 //! Finds any of a few hundred words in a line. Nearly all the time on a large log is spent here.
+//!
+//! The automaton is stepped by hand: on a syslog, aho-corasick's own `is_match` took 2.2 times as long.
 
 use aho_corasick::Anchored;
 use aho_corasick::automaton::{Automaton, StateID};
 use aho_corasick::dfa::DFA;
 
-/// More of a word than this tells little more, and the parts of a line overlap by as much.
+/// A word has at most this many bytes: more would tell little more. The parts of a line overlap by as much.
 pub const LONGEST: usize = 12;
+/// How many parts of a line are searched side by side.
 const PARTS: usize = 4;
 
-/// A line is taken to follow a space, so that a word that begins with one is found at its start.
+/// One place where a word stands.
+pub struct Hit {
+    /// The word's index.
+    pub word: usize,
+    pub start: usize,
+}
+
+/// A line is taken to follow a space, so that a word that begins with a space is found at its start.
 pub struct Anchors {
     words: DFA,
     start: StateID,
@@ -20,7 +30,7 @@ impl Anchors {
         let words = DFA::builder().prefilter(false).build(words);
         let words = words.expect("a few hundred words fit an automaton");
         let start = words.start_state(Anchored::No);
-        let start = start.expect("it is built to search anywhere");
+        let start = start.expect("the automaton is built to search anywhere");
         Self {
             line_start: words.next_state(Anchored::No, start, b' '),
             start,
@@ -28,27 +38,29 @@ impl Anchors {
         }
     }
 
-    /// Each step of an automaton waits for the one before, so it walks several parts side by side.
+    /// Each step of an automaton waits for the step before, so several parts are walked side by side.
     pub fn any_in(&self, line: &[u8]) -> bool {
-        let length = line
-            .len()
-            .min(line.len().saturating_sub(LONGEST).div_ceil(PARTS) + LONGEST);
+        let stride = line.len().saturating_sub(LONGEST).div_ceil(PARTS);
+        let length = line.len().min(stride + LONGEST);
         let parts: [_; PARTS] = std::array::from_fn(|part| {
-            let at = (part * length.saturating_sub(LONGEST)).min(line.len() - length);
-            &line[at..at + length]
+            let start = (part * stride).min(line.len() - length);
+            &line[start..start + length]
         });
         let mut states = [self.start; PARTS];
         states[0] = self.line_start;
-        (0..length).any(|at| {
+        for at in 0..length {
             for (state, part) in states.iter_mut().zip(parts) {
                 *state = self.words.next_state(Anchored::No, *state, part[at]);
             }
-            states.iter().any(|state| self.ends_word(*state))
-        })
+            if states.iter().any(|state| self.ends_word(*state)) {
+                return true;
+            }
+        }
+        false
     }
 
-    /// Each word found, as its index and its place.
-    pub fn all_in<'a>(&'a self, line: &'a [u8]) -> impl Iterator<Item = (usize, usize)> + 'a {
+    /// Every word in the line, in the order in which they end.
+    pub fn all_in<'a>(&'a self, line: &'a [u8]) -> impl Iterator<Item = Hit> + 'a {
         let states = line.iter().scan(self.line_start, |state, byte| {
             *state = self.words.next_state(Anchored::No, *state, *byte);
             Some(*state)
@@ -59,10 +71,10 @@ impl Anchors {
         ends.flat_map(move |(end, state)| {
             (0..self.words.match_len(state)).map(move |index| {
                 let word = self.words.match_pattern(state, index);
-                (
-                    word.as_usize(),
-                    end.saturating_sub(self.words.pattern_len(word)),
-                )
+                Hit {
+                    word: word.as_usize(),
+                    start: end.saturating_sub(self.words.pattern_len(word)),
+                }
             })
         })
     }
@@ -80,7 +92,10 @@ mod tests {
     fn a_line_s_start_stands_for_a_space() {
         let anchors = Anchors::new(&[" ibs".into(), "s1f0".into()]);
         assert!(anchors.any_in(b"ibs2") && !anchors.any_in(b"libs"));
-        let found: Vec<_> = anchors.all_in(b"ibs1f0 libs ibs").collect();
+        let found: Vec<_> = anchors
+            .all_in(b"ibs1f0 libs ibs")
+            .map(|hit| (hit.word, hit.start))
+            .collect();
         assert_eq!(found, [(0, 0), (1, 2), (0, 11)]);
     }
 

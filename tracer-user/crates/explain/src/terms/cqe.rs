@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 use serde::Serialize;
 
-use crate::codes;
+use super::codes;
 
 const REQUESTER_ERROR: u8 = 0xd;
 const RESPONDER_ERROR: u8 = 0xe;
+const LAST_ROW_OFFSET: u128 = 0x30;
 
 /// Bytes 48 to 63 of `struct mlx5_err_cqe`.
 #[derive(Clone, Copy)]
@@ -17,7 +18,7 @@ pub struct ErrorCqe([u8; 16]);
 #[derive(Serialize)]
 pub struct Decoded {
     pub side: &'static str,
-    /// Only the vendor knows what these two mean.
+    /// Only the vendor knows what the hardware and vendor syndromes mean.
     pub hw_syndrome: String,
     pub vendor_syndrome: String,
     pub syndrome: String,
@@ -49,21 +50,29 @@ pub fn row(text: &str) -> Option<Row> {
         let digits = str::from_utf8(found.get(group)?.as_bytes()).ok()?;
         u128::from_str_radix(&digits.replace(' ', ""), 16).ok()
     };
-    let (offset, value) = (number(1), number(2)?);
-    let cqe = ErrorCqe(value.to_be_bytes());
-    // Without an offset, counting rows would fail where people trim the zeros or CPUs interleave.
-    let is_last = offset.map_or(codes::mlx5_wc_status(cqe.0[7].into()).is_some(), |offset| {
-        offset == 0x30
-    });
-    let is_error = matches!(cqe.0[15] >> 4, REQUESTER_ERROR | RESPONDER_ERROR);
-    Some(if is_last && is_error {
-        Row::Last(cqe)
+    let cqe = ErrorCqe(number(2)?.to_be_bytes());
+    let is_last = match number(1) {
+        Some(offset) => offset == LAST_ROW_OFFSET,
+        // Counting rows would fail where people trim the zeros or CPUs interleave.
+        None => codes::mlx5_wc_status(cqe.syndrome().into()).is_some(),
+    };
+    let is_error = matches!(cqe.cqe_opcode(), REQUESTER_ERROR | RESPONDER_ERROR);
+    if is_last && is_error {
+        Some(Row::Last(cqe))
     } else {
-        Row::Other
-    })
+        Some(Row::Other)
+    }
 }
 
 impl ErrorCqe {
+    fn syndrome(self) -> u8 {
+        self.0[7]
+    }
+
+    fn cqe_opcode(self) -> u8 {
+        self.0[15] >> 4
+    }
+
     pub fn to_hex(self) -> String {
         format!("{:032x}", u128::from_be_bytes(self.0))
     }
@@ -75,22 +84,13 @@ impl ErrorCqe {
     }
 
     pub fn decode(self) -> Decoded {
-        let [
-            ..,
-            hw,
-            _,
-            vendor,
-            syndrome,
-            opcode,
-            qpn0,
-            qpn1,
-            qpn2,
-            counter0,
-            counter1,
-            _,
-            op_own,
-        ] = self.0;
-        let opcode = (op_own >> 4 == REQUESTER_ERROR).then_some(opcode);
+        let bytes = self.0;
+        let hw_syndrome = bytes[4];
+        let vendor_syndrome = bytes[6];
+        let syndrome = self.syndrome();
+        let opcode = (self.cqe_opcode() == REQUESTER_ERROR).then_some(bytes[8]);
+        let qpn = u32::from_be_bytes([0, bytes[9], bytes[10], bytes[11]]);
+        let wqe_counter = u16::from_be_bytes([bytes[12], bytes[13]]);
         let wc_status = codes::mlx5_wc_status(syndrome.into());
         Decoded {
             side: if opcode.is_some() {
@@ -98,13 +98,13 @@ impl ErrorCqe {
             } else {
                 "responder"
             },
-            hw_syndrome: format!("{hw:#x}"),
-            vendor_syndrome: format!("{vendor:#x}"),
+            hw_syndrome: format!("{hw_syndrome:#x}"),
+            vendor_syndrome: format!("{vendor_syndrome:#x}"),
             syndrome: format!("{syndrome:#x}"),
             wc_status,
             wc_status_text: wc_status.and_then(codes::wc_status),
-            qpn: format!("{:#x}", u32::from_be_bytes([0, qpn0, qpn1, qpn2])),
-            wqe_counter: format!("{:#x}", u16::from_be_bytes([counter0, counter1])),
+            qpn: format!("{qpn:#x}"),
+            wqe_counter: format!("{wqe_counter:#x}"),
             wqe_opcode: opcode.map(|opcode| format!("{opcode:#x}")),
             wqe_opcode_name: opcode.and_then(|opcode| codes::mlx5_wqe_opcode(opcode.into())),
         }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::facts::Facts;
+use crate::terms::{Facts, Kind};
 
 #[derive(Debug, Serialize)]
 pub struct Explanation {
@@ -18,13 +18,14 @@ pub struct Explanation {
     pub events: Vec<Event>,
     /// The RDMA adapters that the log shows, healthy or not.
     pub adapters: Vec<Adapter>,
-    /// Lines that are not blank, and those of them that no rule knows.
+    /// How many lines are not blank.
     pub lines: u64,
+    /// How many of those lines no rule knows.
     pub unrecognized_lines: u64,
-    /// Those among them that speak of RDMA and complain.
+    /// How many unrecognized lines speak of RDMA and complain.
     pub unrecognized_rdma_errors: u64,
     pub unrecognized_examples: Vec<Quotation>,
-    /// Those among them that report a fatal error, and do not speak of RDMA.
+    /// How many unrecognized lines report a fatal error, and do not speak of RDMA.
     pub unrecognized_fatal_errors: u64,
     pub unrecognized_fatal_examples: Vec<Quotation>,
     /// The last unknown line of each program's output, unless a known failure accounts for it.
@@ -42,9 +43,10 @@ pub struct Explanation {
 #[derive(Debug, Serialize)]
 pub struct InCommon {
     pub shared: Shared,
-    /// The host, by each name that may be its own, or the two ends of the link.
+    /// The host, by each name that may stand for it, or the two ends of the link.
     pub ends: Vec<String>,
-    /// The one adapter that the first of them reports errors on, or with none, that all do.
+    /// The one adapter on which the first of `ends` reports errors. With no ends, the one name of all the
+    /// adapters with errors.
     pub device: Option<String>,
     /// How many hosts report errors.
     pub hosts: usize,
@@ -102,7 +104,22 @@ pub enum AdapterRole {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Step {
     pub impact: Impact,
+    /// A sentence, or a purpose and then a colon and a command.
     pub text: String,
+}
+
+impl Step {
+    pub(crate) fn read_only(text: impl Into<String>) -> Self {
+        Self {
+            impact: Impact::ReadOnly,
+            text: text.into(),
+        }
+    }
+
+    /// The text without its command.
+    pub(crate) fn purpose(&self) -> &str {
+        self.text.split(':').next().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -118,45 +135,48 @@ pub enum Impact {
 pub enum Relation {
     First,
     Followed,
-    /// A consumer that failed because what carries it did.
+    /// The event is a consumer's, which failed because what carries it did.
     Victim,
-    /// Close in time, with nothing to tie it to the rest.
+    /// The event is close in time, with nothing to tie it to the rest.
     Nearby,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Event {
-    pub kind: &'static str,
+    pub kind: Kind,
     pub line: u64,
     pub last_line: u64,
-    /// Occurrences, those that a rate limit `suppressed` among them.
+    /// How often the event occurred.
     pub count: u64,
+    /// How many of those occurrences a rate limit kept out of the log.
     pub suppressed: u64,
     /// Set when there are several inputs.
     pub file: Option<String>,
     pub host: Option<String>,
     pub boot: u32,
-    /// The wall time of its first line, as the log has it.
+    /// The wall time of the event's first line, as the log has it.
     pub time: Option<String>,
-    /// When its first line was printed, and when the trouble began, in seconds since boot.
+    /// When the first line was printed, in seconds since boot.
     pub uptime_s: Option<f64>,
+    /// When the trouble began, in seconds since boot.
     pub onset_uptime_s: Option<f64>,
-    /// How long before its first line the trouble began, as far as the messages show.
+    /// How long before the first line the trouble began, as far as the messages show.
     pub lead_s: f64,
-    /// Its onset, counted from that of the episode's first event.
+    /// The event's onset, counted from the onset of the episode's first event.
     pub onset_offset_s: Option<f64>,
     pub relation: Relation,
     pub rdma_related: Option<bool>,
     pub summary: String,
     pub notes: Vec<String>,
-    /// The start of its first line.
+    /// The start of the first line.
     pub message: String,
-    /// Values in the log, and values decoded from them.
+    /// The values in the log.
     pub facts: Facts,
+    /// The values that were decoded from the facts.
     pub derived: serde_json::Map<String, serde_json::Value>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, PartialEq, Serialize)]
 pub struct Adapter {
     pub host: Option<String>,
     #[serde(flatten)]

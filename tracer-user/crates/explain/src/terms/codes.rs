@@ -5,15 +5,18 @@ use qptrace_trace::codes::{IbEvent, WcStatus, known_errno};
 pub const WC_FLUSHED: i64 = WcStatus::FLUSHED.0 as i64;
 pub const ETIMEDOUT: i64 = -110;
 pub const ENOMEM: i64 = -12;
+pub const EIO: i64 = -5;
+pub const EBUSY: i64 = -16;
+pub const EINVAL: i64 = -22;
 
 fn look_up(table: &[(i64, &'static str)], code: i64) -> Option<&'static str> {
     table
         .iter()
-        .find(|entry| entry.0 == code)
-        .map(|entry| entry.1)
+        .find(|(known, _)| *known == code)
+        .map(|(_, name)| *name)
 }
 
-/// `EAGAIN` for -11.
+/// The name of an errno of either sign: `EAGAIN` for -11.
 pub fn errno(code: i64) -> Option<String> {
     const KERNEL_ONLY: &[(i64, &str)] = &[
         (-512, "ERESTARTSYS"),
@@ -24,6 +27,12 @@ pub fn errno(code: i64) -> Option<String> {
         .or_else(|| look_up(KERNEL_ONLY, code).map(str::to_owned))
 }
 
+/// Whether a firmware command that ends in this errno was never carried out.
+pub fn is_unanswered_command(errno: i64) -> bool {
+    [ETIMEDOUT, EBUSY, EIO].contains(&errno)
+}
+
+/// The kernel's words for a completion's status.
 pub fn wc_status(code: i64) -> Option<&'static str> {
     WcStatus(code.try_into().ok()?).message()
 }
@@ -35,8 +44,9 @@ pub fn wc_status_of_text(text: &str) -> Option<i64> {
         (6, "memory management operation error"),
         (16, "aborted error"),
     ];
-    let own = (1..32).filter_map(|status| Some((status, wc_status(status)?)));
-    own.chain(LIBIBVERBS.iter().copied())
+    let kernels = (1..32).filter_map(|status| Some((status, wc_status(status)?)));
+    kernels
+        .chain(LIBIBVERBS.iter().copied())
         .find(|(_, words)| *words == text)
         .map(|(status, _)| status)
 }
@@ -72,7 +82,7 @@ pub fn efa_wc_status(text: &str) -> Option<i64> {
         .map(|(status, _)| *status)
 }
 
-/// The status for a bnxt_re request's own.
+/// The completion status for the status that bnxt_re's firmware gives a request.
 pub fn bnxt_re_wc_status(code: i64) -> Option<i64> {
     [0, 7, 1, 2, 4, 6, 9, 10, 11, 13, 12, 5]
         .get(usize::try_from(code).ok()?)
@@ -84,10 +94,12 @@ pub fn mlx5_wc_status(syndrome: i64) -> Option<i64> {
     WcStatus::from_mellanox_syndrome(syndrome.try_into().ok()?).map(|status| status.0.into())
 }
 
+/// The words for an asynchronous event, by Mellanox's number.
 pub fn mlx_event(code: i64) -> Option<&'static str> {
     IbEvent::mellanox_message(code.try_into().ok()?)
 }
 
+/// The words for an asynchronous error, by the RDMA core's number.
 pub fn ib_event(code: i64) -> Option<&'static str> {
     IbEvent::from_code(code.try_into().ok()?)?.error_message()
 }
