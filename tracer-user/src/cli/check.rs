@@ -1,4 +1,4 @@
-//! `qptrace check`: what can be traced on this node, and how to mend what cannot.
+//! `qptrace check`: what can be traced on this node, and how to fix what cannot.
 
 use std::io::{self, Write};
 
@@ -8,7 +8,7 @@ use qptrace_sample::drivers::report;
 
 use super::Status;
 use super::arguments::{Probing, Sampling};
-use crate::render::{check, json};
+use crate::render::check::{self, Checked};
 use crate::session::{Run, helper};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
     probing: Probing,
 }
 
-/// It really attaches and samples: nothing less shows that it can.
+/// The check really attaches the probes and samples the queues: nothing less shows that qptrace can.
 pub fn run(args: Args) -> Result<Status> {
     super::check_node()?;
     let options = args.sampling.options(&args.probing, false);
@@ -32,23 +32,32 @@ pub fn run(args: Args) -> Result<Status> {
     if let Some(helpers) = &run.helpers {
         helpers.await_answers(helper::GRACE.min(interval));
     }
-    for warning in first.warnings.into_iter().chain(run.pass(true).warnings) {
-        super::warn(&warning);
+    let last = run.pass(true);
+    for warning in first.warnings.iter().chain(&last.warnings) {
+        super::warn(warning);
     }
-    let (summary, mut out) = (run.detector.summary(), super::Quiet(io::stdout().lock()));
+    let summary = run.detector.summary();
     let layouts = report::of(&run.readers);
     let storage = run.consumers.layouts();
-    let written = match args.json {
-        true => check::layouts_json(&mut out, &layouts, &storage)
-            .and_then(|()| json::summary(&mut out, &summary, None)),
-        false => check::text(&mut out, &summary, &layouts, &storage),
+    let checked = Checked {
+        summary: &summary,
+        layouts: &layouts,
+        storage: &storage,
     };
-    written
-        .and_then(|()| out.flush())
-        .context("cannot write the result")?;
-    Ok(if summary.covers(Scope::Node) {
-        Status::Clean
+    print(&checked, args.json).context("cannot write the result")?;
+    if summary.covers(Scope::Node) {
+        Ok(Status::Clean)
     } else {
-        Status::Unobserved
-    })
+        Ok(Status::Unobserved)
+    }
+}
+
+fn print(checked: &Checked, as_json: bool) -> io::Result<()> {
+    let mut out = super::Quiet(io::stdout().lock());
+    if as_json {
+        check::json(&mut out, checked)?;
+    } else {
+        check::text(&mut out, checked)?;
+    }
+    out.flush()
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use qptrace_detect::Scope;
-use qptrace_detect::{QueueStatus, Summary, Verdict};
+use qptrace_detect::{QueueStatus, Scope, Summary, Verdict};
 use qptrace_sample::consumers::StorageLayout;
 use qptrace_sample::drivers::report::{LayoutReport, Queues};
 use qptrace_target::live::preflight::NO_DEVICE;
@@ -16,140 +15,195 @@ use super::table::table;
 use super::terminal::printable;
 use super::{json, text};
 
-fn row<const N: usize>(cells: [Option<&str>; N]) -> Vec<String> {
-    cells.map(|cell| cell.unwrap_or("-").to_owned()).into()
+const VERDICTS_PER_LINE: usize = 5;
+
+/// What `check` found on the node.
+pub struct Checked<'a> {
+    pub summary: &'a Summary<'a>,
+    pub layouts: &'a [LayoutReport],
+    pub storage: &'a [StorageLayout],
 }
 
-fn section(
-    out: &mut impl Write,
-    heading: &[&str],
-    rows: impl Iterator<Item = Vec<String>>,
-) -> io::Result<()> {
-    let heading = heading.iter().map(|cell| (*cell).to_owned()).collect();
-    let rows: Vec<_> = [heading].into_iter().chain(rows).collect();
-    if rows.len() > 1 {
-        table(out, &rows, usize::MAX)?;
-        writeln!(out)?;
+pub fn text(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
+    let summary = checked.summary;
+    let title = format!("{}, kernel {}", summary.header.host, summary.header.kernel);
+    writeln!(out, "{}\n", printable(&title))?;
+    devices(out, summary)?;
+    modules(out, checked)?;
+    storage_clients(out, checked)?;
+    let layout_lines = layout_lines(checked);
+    if !layout_lines.is_empty() {
+        writeln!(out, "{}\n", layout_lines.join("\n"))?;
+    }
+    hooks(out, summary)?;
+    for line in closing_lines(summary) {
+        writeln!(out, "{}", printable(&line))?;
     }
     Ok(())
 }
 
-pub fn text(
+fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(str::to_owned).into()
+}
+
+/// Writes a table and a blank line, or nothing if there are no rows.
+fn section(
     out: &mut impl Write,
-    summary: &Summary,
-    layouts: &[LayoutReport],
-    storage: &[StorageLayout],
+    heading: Vec<String>,
+    mut rows: Vec<Vec<String>>,
 ) -> io::Result<()> {
-    let header = summary.header;
-    let title = format!("{}, kernel {}", header.host, header.kernel);
-    writeln!(out, "{}\n", printable(&title))?;
-    let devices = summary.adapters.iter().map(|adapter| {
-        let own = summary.queues.iter();
-        let own = own.filter(|(queue, _)| queue.info.device == adapter.device);
-        let readable = own.clone().filter(|own| own.1 != QueueStatus::Unobserved);
-        let readable = format!("{} of {}", readable.count(), own.count());
-        let mode = |(netdev, mode)| format!("{netdev} ({mode})");
-        let ipoib: Vec<_> = adapter.ipoib.iter().map(mode).collect();
-        let ipoib = Some(ipoib.join(", ")).filter(|text| !text.is_empty());
-        row([
-            Some(&adapter.device),
-            adapter.driver.as_deref(),
-            adapter.pci_address.as_deref(),
-            Some(&readable),
-            ipoib.as_deref(),
-        ])
-    });
-    let heading = [
+    if rows.is_empty() {
+        return Ok(());
+    }
+    rows.insert(0, heading);
+    table(out, &rows, usize::MAX)?;
+    writeln!(out)
+}
+
+fn devices(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for adapter in &summary.adapters {
+        let queues = summary
+            .queues
+            .iter()
+            .filter(|(queue, _)| queue.info.device == adapter.device);
+        let readable = queues
+            .clone()
+            .filter(|(_, status)| *status != QueueStatus::Unobserved);
+        let interfaces: Vec<_> = adapter
+            .ipoib
+            .iter()
+            .map(|(netdev, mode)| format!("{netdev} ({mode})"))
+            .collect();
+        let ipoib = if interfaces.is_empty() {
+            "-".to_owned()
+        } else {
+            interfaces.join(", ")
+        };
+        rows.push(row([
+            &adapter.device,
+            adapter.driver.as_deref().unwrap_or("-"),
+            adapter.pci_address.as_deref().unwrap_or("-"),
+            &format!("{} of {}", readable.count(), queues.count()),
+            &ipoib,
+        ]));
+    }
+    let heading = row([
         "DEVICE",
         "DRIVER",
         "BUS ADDRESS",
         "QUEUES READABLE",
         "IPOIB",
-    ];
-    section(out, &heading, devices)?;
-    let modules = header.modules.iter().map(|module| {
-        let is_checked = |own: &LayoutReport| own.module == module.name && own.checked;
-        let checked = ["no objects yet", "yes"][usize::from(layouts.iter().any(is_checked))];
-        let origin = ["in tree", "out of tree"][usize::from(module.out_of_tree)];
-        row([
-            Some(&module.name),
-            module.version.as_deref(),
-            Some(origin),
-            module.layout.as_deref().or(Some("none")),
-            module.layout.as_ref().and(Some(checked)),
-        ])
-    });
-    let heading = ["MODULE", "VERSION", "ORIGIN", "LAYOUT", "CHECKED"];
-    section(out, &heading, modules)?;
-    let clients = storage.iter().map(|report| {
-        let mut unread = summary.coverage.unread_consumers.iter();
-        let readable = match unread.find(|unread| unread.name == report.module) {
+    ]);
+    section(out, heading, rows)
+}
+
+fn modules(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for module in &checked.summary.header.modules {
+        let is_checked = |report: &LayoutReport| report.module == module.name && report.checked;
+        let layout_checked = if module.layout.is_none() {
+            "-"
+        } else if checked.layouts.iter().any(is_checked) {
+            "yes"
+        } else {
+            "no objects yet"
+        };
+        let origin = if module.out_of_tree {
+            "out of tree"
+        } else {
+            "in tree"
+        };
+        rows.push(row([
+            &module.name,
+            module.version.as_deref().unwrap_or("-"),
+            origin,
+            module.layout.as_deref().unwrap_or("none"),
+            layout_checked,
+        ]));
+    }
+    let heading = row(["MODULE", "VERSION", "ORIGIN", "LAYOUT", "CHECKED"]);
+    section(out, heading, rows)
+}
+
+fn storage_clients(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
+    let unread_consumers = &checked.summary.coverage.unread_consumers;
+    let mut rows = Vec::new();
+    for report in checked.storage {
+        let unread = unread_consumers
+            .iter()
+            .find(|unread| unread.name == report.module);
+        let readable = match unread {
             Some(unread) if unread.is_unused => "no clients yet",
             None if report.readable => "yes",
             _ => "no",
         };
-        let layout = report.layout.as_deref().or(Some("none"));
-        row([Some(report.module), layout, Some(readable)])
-    });
-    section(out, &["STORAGE", "LAYOUT", "CLIENTS READABLE"], clients)?;
-    let mut verdicts = layout_lines(layouts);
-    for report in storage {
-        verdicts.extend(gap_lines(report.module, &report.gaps));
+        let layout = report.layout.as_deref().unwrap_or("none");
+        rows.push(row([report.module, layout, readable]));
     }
-    if !verdicts.is_empty() {
-        writeln!(out, "{}\n", verdicts.join("\n"))?;
-    }
-    let hooks = &summary.coverage.hooks;
-    let probes = hooks.iter().map(|hook| {
-        row([
-            Some(&hook.name),
-            hook.probe.as_deref().or(Some("not attached")),
-        ])
-    });
-    section(out, &["HOOK", "PROBE"], probes)?;
+    section(out, row(["STORAGE", "LAYOUT", "CLIENTS READABLE"]), rows)
+}
 
+fn hooks(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for hook in &summary.coverage.hooks {
+        let probe = hook.probe.as_deref().unwrap_or("not attached");
+        rows.push(row([&hook.name, probe]));
+    }
+    section(out, row(["HOOK", "PROBE"]), rows)
+}
+
+/// The notes, what cannot be observed, and last of all the conclusion.
+fn closing_lines(summary: &Summary) -> Vec<String> {
     let mut lines = text::notes(summary);
-    let mut by_reason = BTreeMap::<_, Vec<&str>>::new();
-    for hook in hooks
-        .iter()
-        .filter(|own| own.status != HookStatus::Attached)
-    {
-        let reason = hook.reason.as_deref().unwrap_or_default();
-        by_reason.entry(reason).or_default().push(&hook.name);
+    let missing_hooks = missing_hook_lines(summary);
+    let has_all_hooks = missing_hooks.is_empty();
+    lines.extend(missing_hooks);
+    if has_no_device(summary) {
+        lines.push(format!("Nothing can be observed: {NO_DEVICE}."));
+        return lines;
     }
-    let has_all_hooks = by_reason.is_empty();
-    for (reason, names) in by_reason {
-        let what = match names[..] {
-            [name] => name.to_owned(),
-            _ => counted(names.len(), "function"),
-        };
-        lines.push(format!("Not hooked: {what}: {reason}."));
-    }
-    let has_nothing = summary.adapters.is_empty()
+    lines.extend(text::unobserved(summary));
+    let conclusion = if !summary.covers(Scope::Node) {
+        "Not every kernel queue can be observed."
+    } else if has_all_hooks {
+        "Every kernel queue can be observed."
+    } else {
+        "Stalls can be found on every kernel queue. Some counts or events will be missing."
+    };
+    lines.push(conclusion.to_owned());
+    lines
+}
+
+fn has_no_device(summary: &Summary) -> bool {
+    let coverage = summary.coverage;
+    summary.adapters.is_empty()
         && summary.queues.is_empty()
-        && summary
-            .coverage
+        && coverage
             .absent_devices
             .iter()
             .all(|absent| absent.others.is_empty())
-        && summary.coverage.blind_spots.is_empty();
-    lines.extend(
-        text::unobserved(summary)
-            .into_iter()
-            .filter(|_| !has_nothing),
-    );
-    lines.push(match (summary.covers(Scope::Node), has_all_hooks) {
-        _ if has_nothing => format!("Nothing can be observed: {NO_DEVICE}."),
-        (false, _) => "Not every kernel queue can be observed.".to_owned(),
-        (true, false) => {
-            "Stalls can be found on every kernel queue. Some counts or events will be missing."
-                .to_owned()
+        && coverage.blind_spots.is_empty()
+}
+
+/// One line for each reason why functions are not hooked.
+fn missing_hook_lines(summary: &Summary) -> Vec<String> {
+    let mut by_reason = BTreeMap::<_, Vec<&str>>::new();
+    for hook in &summary.coverage.hooks {
+        if hook.status != HookStatus::Attached {
+            let reason = hook.reason.as_deref().unwrap_or_default();
+            by_reason.entry(reason).or_default().push(&hook.name);
         }
-        (true, true) => "Every kernel queue can be observed.".to_owned(),
-    });
+    }
+    let mut lines = Vec::new();
+    for (reason, names) in by_reason {
+        let functions = match names[..] {
+            [name] => name.to_owned(),
+            _ => counted(names.len(), "function"),
+        };
+        lines.push(format!("Not hooked: {functions}: {reason}."));
+    }
     lines
-        .iter()
-        .try_for_each(|line| writeln!(out, "{}", printable(line)))
 }
 
 /// Each verdict that applies to these queues, and whether what can be read of them allows it.
@@ -180,39 +234,57 @@ fn verdicts(queues: Queues) -> Vec<(Verdict, bool)> {
     all
 }
 
-fn those(queues: Queues, possible: bool) -> Vec<&'static str> {
-    let chosen = verdicts(queues)
-        .into_iter()
-        .filter(|(_, is)| *is == possible);
-    chosen.map(|(verdict, _)| verdict.name()).collect()
+/// The names of the verdicts that can be reached on some queues, and of those that cannot.
+#[derive(Default)]
+struct Reach {
+    within: Vec<&'static str>,
+    beyond: Vec<&'static str>,
 }
 
-/// The lines that follow the table of modules.
-fn layout_lines(all: &[LayoutReport]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for report in all {
-        let module = &report.module;
-        match report.queues {
-            None => {}
-            Some(Queues::Unreadable) => {
-                lines.push(format!("No verdict is within reach on {module}'s queues."))
-            }
-            Some(queues) => {
-                let kind = match queues {
-                    Queues::Netdev(_) => "netdev queues",
-                    _ => "QPs",
-                };
-                lines.push(format!("Verdicts within reach on {module}'s {kind}:"));
-                let (within, beyond) = (those(queues, true), those(queues, false));
-                lines.extend(within.chunks(5).map(|row| format!("  {}", row.join(", "))));
-                lines.extend(
-                    (!beyond.is_empty()).then(|| format!("  but not {}", beyond.join(", "))),
-                );
-            }
+fn reach(queues: Queues) -> Reach {
+    let mut reach = Reach::default();
+    for (verdict, is_possible) in verdicts(queues) {
+        if is_possible {
+            reach.within.push(verdict.name());
+        } else {
+            reach.beyond.push(verdict.name());
         }
     }
-    for report in all {
+    reach
+}
+
+/// The verdicts that each module's layout allows, and then the fields that were not discovered.
+fn layout_lines(checked: &Checked) -> Vec<String> {
+    let mut lines = Vec::new();
+    for report in checked.layouts {
+        if let Some(queues) = report.queues {
+            lines.extend(reach_lines(&report.module, queues));
+        }
+    }
+    for report in checked.layouts {
         lines.extend(gap_lines(&report.module, &report.gaps));
+    }
+    for report in checked.storage {
+        lines.extend(gap_lines(report.module, &report.gaps));
+    }
+    lines
+}
+
+fn reach_lines(module: &str, queues: Queues) -> Vec<String> {
+    let noun = match queues {
+        Queues::Unreadable => {
+            return vec![format!("No verdict is within reach on {module}'s queues.")];
+        }
+        Queues::Netdev(_) => "netdev queues",
+        Queues::Verbs(_) => "QPs",
+    };
+    let reach = reach(queues);
+    let mut lines = vec![format!("Verdicts within reach on {module}'s {noun}:")];
+    for names in reach.within.chunks(VERDICTS_PER_LINE) {
+        lines.push(format!("  {}", names.join(", ")));
+    }
+    if !reach.beyond.is_empty() {
+        lines.push(format!("  but not {}", reach.beyond.join(", ")));
     }
     lines
 }
@@ -222,29 +294,29 @@ fn gap_lines(module: &str, gaps: &[String]) -> impl Iterator<Item = String> {
         .map(move |gap| format!("Not discovered in {module}: {gap}."))
 }
 
-pub fn layouts_json(
-    out: &mut impl Write,
-    all: &[LayoutReport],
-    storage: &[StorageLayout],
-) -> io::Result<()> {
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename = "layout")]
-    struct Line<'a> {
-        #[serde(flatten)]
-        report: &'a LayoutReport,
-        verdicts: Option<Vec<&'static str>>,
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "layout")]
+struct LayoutLine<'a> {
+    #[serde(flatten)]
+    report: &'a LayoutReport,
+    verdicts: Option<Vec<&'static str>>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "storage-layout")]
+struct StorageLine<'a> {
+    #[serde(flatten)]
+    report: &'a StorageLayout,
+}
+
+/// Writes a line for each layout, and then the summary.
+pub fn json(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
+    for report in checked.layouts {
+        let verdicts = report.queues.map(|queues| reach(queues).within);
+        json::line(out, &LayoutLine { report, verdicts })?;
     }
-    #[derive(Serialize)]
-    #[serde(tag = "type", rename = "storage-layout")]
-    struct StorageLine<'a> {
-        #[serde(flatten)]
-        report: &'a StorageLayout,
+    for report in checked.storage {
+        json::line(out, &StorageLine { report })?;
     }
-    all.iter().try_for_each(|report| {
-        let verdicts = report.queues.map(|queues| those(queues, true));
-        json::line(out, &Line { report, verdicts })
-    })?;
-    storage
-        .iter()
-        .try_for_each(|report| json::line(out, &StorageLine { report }))
+    json::summary(out, checked.summary, None)
 }
