@@ -1,4 +1,6 @@
-//! The flags that several commands share.
+//! Defines and parses the flags that several commands share.
+//!
+//! clap prints a doc comment on a flag, or on a struct of flags, as help.
 
 use std::num::ParseIntError;
 use std::path::PathBuf;
@@ -22,19 +24,24 @@ const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 const SMALLEST_TRACE: ByteSize = ByteSize::kib(64);
 const QPN_LIMIT: u32 = 1 << 24;
 
+/// Parses a duration with its unit, such as `500ms`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text)
-        .ok()
-        .filter(|duration| *duration <= LONGEST_DURATION);
-    duration.ok_or("write a duration with its unit, as in 500ms, 30s or 2h".to_owned())
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= LONGEST_DURATION => Ok(duration),
+        _ => Err("write a duration with its unit, as in 500ms, 30s or 2h".to_owned()),
+    }
 }
 
+/// Parses a duration that is long enough for the sampler to keep to.
 fn period(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|period| *period >= SHORTEST_INTERVAL)
-        .ok_or("the least is 10ms".to_owned())
+    let period = duration(text)?;
+    if period < SHORTEST_INTERVAL {
+        return Err("the least is 10ms".to_owned());
+    }
+    Ok(period)
 }
 
+/// Parses a number in decimal, or in hexadecimal after `0x`.
 pub fn number(text: &str) -> Result<u64, ParseIntError> {
     match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(hex) => u64::from_str_radix(hex, 16),
@@ -42,22 +49,22 @@ pub fn number(text: &str) -> Result<u64, ParseIntError> {
     }
 }
 
+/// Parses the number of a QP.
 pub fn qpn(text: &str) -> Result<Qpn, String> {
-    let number = number(text)
-        .ok()
-        .filter(|number| *number < QPN_LIMIT.into());
-    number
-        .map(|number| Qpn(number as u32))
-        .ok_or("a QP number has 24 bits, in decimal or after 0x".to_owned())
+    match number(text) {
+        Ok(number) if number < QPN_LIMIT.into() => Ok(Qpn(number as u32)),
+        _ => Err("a QP number has 24 bits, in decimal or after 0x".to_owned()),
+    }
 }
 
 fn trace_size(text: &str) -> Result<ByteSize, String> {
     let size: ByteSize = text
         .parse()
         .map_err(|_| "write a size as in 500MB or 2GiB")?;
-    Some(size)
-        .filter(|size| size.0 == 0 || *size >= SMALLEST_TRACE)
-        .ok_or("the least is 64KiB; 0 is no limit".to_owned())
+    if size.0 != 0 && size < SMALLEST_TRACE {
+        return Err("the least is 64KiB; 0 is no limit".to_owned());
+    }
+    Ok(size)
 }
 
 fn layout_file(path: PathBuf) -> Result<LayoutFile, String> {
@@ -106,11 +113,12 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// Whether the devices that the user asked for, or any at all, are there.
+    /// Fails if a device that the user asked for is missing, or if the node has no RDMA device.
     pub fn check_devices(&self) -> anyhow::Result<()> {
         preflight::check_devices(&self.devices, &sysfs::rdma_devices())
     }
 
+    /// Returns the options of a run with these flags. `recording` says whether a trace is saved.
     pub fn options(&self, probing: &Probing, recording: bool) -> Options {
         Options {
             settings: Settings {
@@ -162,6 +170,7 @@ pub struct Probing {
 }
 
 impl Probing {
+    /// The flags of a command that attaches no probe.
     pub const NONE: Self = Self {
         attach: Attach::None,
         exact_errors: false,
@@ -184,6 +193,7 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// Returns where the trace goes, or `None` if the user asked for no trace.
     pub fn destination(&self) -> Option<Destination> {
         Some(Destination {
             path: self.output.clone()?,

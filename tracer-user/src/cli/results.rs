@@ -1,4 +1,4 @@
-//! How results are told, and which exit status they give.
+//! The flags that say how results are printed, and the exit status that results give.
 
 use std::io::{self, Write};
 
@@ -31,7 +31,7 @@ fn scope() -> impl TypedValueParser<Value = Scope> {
 }
 
 impl Results {
-    /// Where the run prints its results.
+    /// Returns where the run prints its results.
     pub fn output(&self) -> Box<dyn Write + Send> {
         if self.is_withheld {
             Box::new(io::sink())
@@ -40,7 +40,8 @@ impl Results {
         }
     }
 
-    pub fn counts(&self, scope: Scope) -> bool {
+    /// Whether the user asked about findings of this scope.
+    pub fn asks_about(&self, scope: Scope) -> bool {
         self.fail_on.is_empty() || self.fail_on.contains(&scope)
     }
 
@@ -48,6 +49,7 @@ impl Results {
         self.fail_on == [Scope::Node]
     }
 
+    /// Returns the exit status of one run.
     pub fn status(&self, summary: &Summary) -> Status {
         self.status_by(
             |scope| summary.scopes.contains(&scope),
@@ -55,6 +57,7 @@ impl Results {
         )
     }
 
+    /// Returns the exit status, given which scopes have findings and which were wholly observed.
     pub fn status_by(
         &self,
         has_found: impl Fn(Scope) -> bool,
@@ -63,11 +66,11 @@ impl Results {
         let mut scopes = Scope::VARIANTS
             .iter()
             .copied()
-            .filter(|scope| self.counts(*scope));
+            .filter(|scope| self.asks_about(*scope));
         if scopes.clone().any(&has_found) {
             Status::Findings
         } else if has_found(Scope::Unknown) {
-            // It may be of a scope that was asked about.
+            // A finding of unknown scope may really be of a scope that was asked about.
             Status::Unobserved
         } else if scopes.all(covers) {
             Status::Clean

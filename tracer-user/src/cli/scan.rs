@@ -1,4 +1,4 @@
-//! `qptrace scan`: what is stuck right now.
+//! `qptrace scan` says what is stuck right now.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<Status> {
     let mut destination = args.recording.destination();
     let ticket = Ticket::in_place_of(&mut destination, args.redact)?;
-    let is_named = ticket.is_none();
+    let is_users_trace = ticket.is_none();
     args.results.is_withheld = args.redact;
     let results = args.results.clone();
     let mut options = args.sampling.options(&Probing::NONE, destination.is_some());
@@ -47,48 +47,51 @@ pub fn run(mut args: Args) -> Result<Status> {
         options.queries = Queries::AboutNode;
     }
     let status = match &args.vmcore {
-        Some(path) => vmcore::scan(path, options, destination, is_named, &args.results)?,
+        Some(path) => vmcore::scan(path, options, destination, is_users_trace, &args.results)?,
         None => {
             super::check_node()?;
-            live::block_on(scan(args, options, destination, is_named))?
+            live::block_on(scan(args, options, destination, is_users_trace))?
         }
     };
-    Ok(Status::gravest(
-        ticket
-            .map(|ticket| ticket.finish(&results))
-            .into_iter()
-            .chain([status]),
-    ))
+    match ticket {
+        Some(ticket) => Ok(Status::gravest([ticket.finish(&results), status])),
+        None => Ok(status),
+    }
 }
 
-/// `is_named` tells whether the user named the trace, and so is told what became of it.
+/// Scans the running kernel. `is_users_trace` is false if the trace only goes into a ticket's
+/// memory, in which case the user is told nothing about that trace.
 async fn scan(
     args: Args,
     options: Options,
     destination: Option<Destination>,
-    is_named: bool,
+    is_users_trace: bool,
 ) -> Result<Status> {
     let mut live = Live::new(args.results)?;
     let present = sysfs::rdma_devices();
     match preflight::check_devices(&args.sampling.devices, &present) {
-        // It goes on, for the sake of cards with no driver and of the trace with the kernel's log.
+        // With no device at all the scan goes on: it may find a card that has no driver, and its
+        // trace keeps the kernel's log.
         Err(error) if present.is_empty() => live.stderr.say(&error.to_string()),
         other => other?,
     }
-    let has_seen_enough = move |update: &Update| {
+    let end_if_seen_enough = move |update: &Update| {
         let detector = update.detector;
         let is_empty = present.is_empty() && detector.queues().next().is_none();
-        match is_empty || detector.has_looked_long_enough() {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
+        if is_empty || detector.has_looked_long_enough() {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
         }
     };
-    let mut session = live.start(options, destination, has_seen_enough).await?;
+    let mut session = live.start(options, destination, end_if_seen_enough).await?;
     tokio::select! {
         () = session.wishes_to_end() => {}
         () = live.interrupts.next() => {}
     }
     let mut ended = session.finish(None).await?;
-    (ended.trace.take_if(|_| !is_named)).map(|trace| trace.finish());
+    if !is_users_trace {
+        live::finish_trace_silently(&mut ended);
+    }
     live.conclude(ended).await
 }

@@ -1,4 +1,4 @@
-//! `qptrace top`: a live table of queues.
+//! `qptrace top` shows a live table of queues.
 
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use qptrace_trace::BootTime;
+use qptrace_trace::{BootTime, Destination};
 use tokio::sync::oneshot;
 
 use super::Status;
@@ -17,10 +17,11 @@ use crate::render::top::{self, Snapshot};
 use crate::session::outputs::Background;
 use crate::session::{Session, Update};
 
-/// News is shown at once.
+/// The time between two snapshots. A finding that is new or has changed is shown at once.
 const REFRESH: Duration = Duration::from_secs(1);
 /// How long the end waits for a terminal that takes nothing.
 const TERMINAL_PATIENCE: Duration = Duration::from_secs(2);
+/// This many warnings are kept, to be printed once the screen has closed.
 const KEPT_WARNINGS: usize = 64;
 
 #[derive(clap::Args)]
@@ -38,31 +39,31 @@ pub fn run(args: Args) -> Result<Status> {
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
         "top needs a terminal; over ssh, add -t, and in a script, use \"qptrace watch\" or \"qptrace scan\""
     );
+    let destination = args.recording.destination();
     ensure!(
-        !args
-            .recording
-            .destination()
-            .is_some_and(|to| to.is_stdout()),
+        !destination.as_ref().is_some_and(Destination::is_stdout),
         "top draws on standard output; give -o a file or a directory"
     );
     super::check_node()?;
     live::block_on(top(args))
 }
 
-/// A snapshot that the screen has no time for is dropped. Warnings wait until it has closed.
-fn feed(
+/// Returns the callback that sends snapshots to the screen. A snapshot that the screen has no time
+/// for is dropped. The screen shows the latest warning, and `warnings` keeps them all for later.
+fn feed_screen(
     snapshots: Background<Snapshot, io::Result<()>>,
     warnings: SyncSender<String>,
 ) -> impl FnMut(Update) -> ControlFlow<()> {
-    let (mut due, mut last_warning) = (BootTime(0), None);
+    let mut next_refresh = BootTime(0);
+    let mut last_warning = None;
     move |update| {
         let now = update.detector.now();
         for warning in update.warnings {
             let _ = warnings.try_send(warning.clone());
             last_warning = Some(format!("Warning: {warning}."));
         }
-        if now >= due || !update.news.is_empty() {
-            due = now + REFRESH;
+        if now >= next_refresh || !update.news.is_empty() {
+            next_refresh = now + REFRESH;
             let mut snapshot = Snapshot::of(update.detector);
             snapshot.unobserved.extend(last_warning.clone());
             snapshots.replace(snapshot);
@@ -73,10 +74,7 @@ fn feed(
 
 async fn top(args: Args) -> Result<Status> {
     let mut live = Live::new(Results::default())?;
-    if let Err(error) = args.sampling.check_devices() {
-        live.stderr
-            .warn(&format!("{error}; watching for it to appear"));
-    }
+    live.warn_of_missing_device(&args.sampling);
     let destination = args.recording.destination();
     let options = args.sampling.options(&args.probing, destination.is_some());
     let (tell_quit, quit) = oneshot::channel();
@@ -86,8 +84,12 @@ async fn top(args: Args) -> Result<Status> {
         shown
     });
     let screen = screen.context("cannot start the screen")?;
-    let (warnings, to_warn) = mpsc::sync_channel(KEPT_WARNINGS);
-    let started = Session::start(options, destination, feed(screen.clone(), warnings));
+    let (keep_warning, kept_warnings) = mpsc::sync_channel(KEPT_WARNINGS);
+    let started = Session::start(
+        options,
+        destination,
+        feed_screen(screen.clone(), keep_warning),
+    );
     let mut session = started.await.map_err(live::start_error)?;
     tokio::select! {
         _ = quit => {}
@@ -99,8 +101,8 @@ async fn top(args: Args) -> Result<Status> {
         live.stderr
             .warn(&format!("cannot use the terminal: {error}"));
     }
-    to_warn
-        .try_iter()
-        .for_each(|warning| live.stderr.warn(&warning));
+    for warning in kept_warnings.try_iter() {
+        live.stderr.warn(&warning);
+    }
     live.conclude(ended?).await
 }

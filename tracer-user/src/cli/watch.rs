@@ -1,4 +1,4 @@
-//! `qptrace watch`: attach, count, and report stalls as they happen.
+//! `qptrace watch` attaches the probes, counts, and reports stalls as they happen.
 
 use std::ffi::OsString;
 use std::ops::ControlFlow;
@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use qptrace_detect::Detector;
-use qptrace_trace::{HookStatus, OutputPath};
+use qptrace_trace::OutputPath;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
@@ -21,6 +21,7 @@ use super::arguments::{self, Probing, Recording, Sampling};
 use super::live::{self, Live};
 use super::results::Results;
 use crate::render::names::{self, counted};
+use crate::render::text::count_attached;
 use crate::session::Update;
 use crate::session::outputs::{Console, OnFinding, Textfile};
 
@@ -61,6 +62,17 @@ pub struct Args {
     probing: Probing,
 }
 
+impl Args {
+    /// Returns how long the watch lasts, or `None` if only its command or a signal ends it.
+    fn time_limit(&self) -> Option<Duration> {
+        match self.duration {
+            None if self.command.is_empty() => Some(DEFAULT_DURATION),
+            None | Some(Duration::ZERO) => None,
+            Some(duration) => Some(duration),
+        }
+    }
+}
+
 pub fn run(args: Args) -> Result<Status> {
     super::check_node()?;
     live::block_on(watch(args))
@@ -68,53 +80,35 @@ pub fn run(args: Args) -> Result<Status> {
 
 async fn watch(args: Args) -> Result<Status> {
     let mut live = Live::new(args.results.clone())?;
-    let duration = match args.duration {
-        None if args.command.is_empty() => Some(DEFAULT_DURATION),
-        asked => asked.filter(|duration| !duration.is_zero()),
-    };
-    // The driver may be about to load, so a device that is not there yet is waited for.
-    if let Err(error) = args.sampling.check_devices() {
-        live.stderr
-            .warn(&format!("{error}; watching for it to appear"));
-    }
-    let start_on_finding =
-        |command| OnFinding::start(command, args.on_finding_every, live.stderr.clone());
-    let on_finding = args.on_finding.clone().map(start_on_finding).transpose()?;
-    let start_textfile = |path| Textfile::start(path, live.stderr.clone());
-    let textfile = args.textfile.clone().map(start_textfile).transpose()?;
-    let mut reactions = Reactions {
-        textfile: textfile.clone(),
-        results: args.results.clone(),
-        exit_on_finding: args.exit_on_finding,
-        on_finding: on_finding.clone(),
-        greeting: Some((live.stderr.clone(), duration)),
-    };
+    live.warn_of_missing_device(&args.sampling);
+    let mut reactions = Reactions::start(&args, &live.stderr)?;
+    // The sampler's thread takes the reactions, so these two are finished through clones.
+    let on_finding = reactions.on_finding.clone();
+    let textfile = reactions.textfile.clone();
     let destination = args.recording.destination();
     let options = args.sampling.options(&args.probing, destination.is_some());
     let mut session = live
         .start(options, destination, move |update| reactions.react(update))
         .await?;
 
-    let mut child = match begin(&args) {
+    let mut child = match create_ready_file(&args).and_then(|()| spawn_command(&args)) {
         Ok(child) => child,
         Err(error) => {
-            session
-                .finish(None)
-                .await?
-                .trace
-                .map(|trace| trace.finish());
+            live::finish_trace_silently(&mut session.finish(None).await?);
             return Err(error);
         }
     };
     let command_status = tokio::select! {
         status = when_some(child.as_mut().map(Child::wait)) => status.ok(),
-        () = when_some(duration.map(sleep)) => None,
+        () = when_some(args.time_limit().map(sleep)) => None,
         () = live.interrupts.next() => None,
         () = session.wishes_to_end() => None,
     };
     // The last sample comes first: ending the command may destroy the evidence.
     let ended = session.finish(command_status.and_then(shell_status)).await;
-    if let Some(child) = child.filter(|_| command_status.is_none()) {
+    if command_status.is_none()
+        && let Some(child) = child
+    {
         terminate(child, &live.stderr).await;
     }
     if let Some(on_finding) = on_finding {
@@ -127,6 +121,7 @@ async fn watch(args: Args) -> Result<Status> {
     live.conclude(ended).await
 }
 
+/// Waits for `event`, or for ever if there is no event.
 async fn when_some<T>(event: Option<impl Future<Output = T>>) -> T {
     match event {
         Some(event) => event.await,
@@ -134,26 +129,33 @@ async fn when_some<T>(event: Option<impl Future<Output = T>>) -> T {
     }
 }
 
-fn begin(args: &Args) -> Result<Option<Child>> {
+fn create_ready_file(args: &Args) -> Result<()> {
     if let Some(path) = &args.ready_file {
         OutputPath::resolve(path)
-            .and_then(|place| place.create(true))
+            .and_then(|resolved| resolved.create(true))
             .with_context(|| format!("cannot create the ready file {}", path.display()))?;
     }
+    Ok(())
+}
+
+/// Starts the command after `--`, if the user gave a command.
+fn spawn_command(args: &Args) -> Result<Option<Child>> {
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(None);
     };
     let mut command = Command::new(program);
+    // Standard output must hold nothing but JSON.
     if args.results.json {
         command.stdout(io::stderr());
     }
-    let child = command.args(arguments).spawn();
-    child
-        .map(Some)
-        .with_context(|| format!("cannot run {}", program.display()))
+    let child = command
+        .args(arguments)
+        .spawn()
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    Ok(Some(child))
 }
 
-/// As a shell would give it.
+/// Returns the status as a shell would give it: 128 plus the signal for a command that was killed.
 fn shell_status(status: ExitStatus) -> Option<i32> {
     status.code().or(status.signal().map(|signal| 128 + signal))
 }
@@ -169,54 +171,79 @@ async fn terminate(mut child: Child, stderr: &Console) {
     }
 }
 
-/// What a watch does after each pass, besides telling its findings.
+/// What a watch does after each pass, besides printing its findings.
 struct Reactions {
     textfile: Option<Textfile>,
     results: Results,
     exit_on_finding: bool,
     on_finding: Option<OnFinding>,
-    greeting: Option<(Console, Option<Duration>)>,
+    /// The greeting waits here until the first pass has counted the queues.
+    greeting: Option<Greeting>,
 }
 
 impl Reactions {
+    fn start(args: &Args, stderr: &Console) -> Result<Self> {
+        let start_on_finding =
+            |command| OnFinding::start(command, args.on_finding_every, stderr.clone());
+        let on_finding = args.on_finding.clone().map(start_on_finding).transpose()?;
+        let start_textfile = |path| Textfile::start(path, stderr.clone());
+        let textfile = args.textfile.clone().map(start_textfile).transpose()?;
+        Ok(Self {
+            textfile,
+            results: args.results.clone(),
+            exit_on_finding: args.exit_on_finding,
+            on_finding,
+            greeting: Some(Greeting {
+                stderr: stderr.clone(),
+                time_limit: args.time_limit(),
+            }),
+        })
+    }
+
     fn react(&mut self, update: &Update) -> ControlFlow<()> {
-        if let Some((stderr, duration)) = self.greeting.take() {
-            greet(&stderr, update.detector, duration);
+        if let Some(greeting) = self.greeting.take() {
+            greeting.print(update.detector);
         }
         if let Some(textfile) = &mut self.textfile {
             textfile.update(update.detector, update.news);
         }
-        let mut news = (update.news.iter()).filter(|finding| self.results.counts(finding.scope));
+        let news = update
+            .news
+            .iter()
+            .filter(|finding| self.results.asks_about(finding.scope));
         if let Some(on_finding) = &mut self.on_finding {
             on_finding.take(update.detector.header(), news.clone());
         }
-        match self.exit_on_finding && news.next().is_some() {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
+        if self.exit_on_finding && news.count() > 0 {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
         }
     }
 }
 
-fn greet(stderr: &Console, detector: &Detector, duration: Option<Duration>) {
-    let hooks = &detector.header().hooks;
-    let attached = hooks
-        .iter()
-        .filter(|hook| hook.status == HookStatus::Attached)
-        .count();
-    if attached < hooks.len() {
-        stderr.warn(&format!(
-            "{} of {} hooks are not attached; \"qptrace check\" says why",
-            hooks.len() - attached,
-            hooks.len()
-        ));
+/// The first line of a watch, which says what is watched and for how long.
+struct Greeting {
+    stderr: Console,
+    time_limit: Option<Duration>,
+}
+
+impl Greeting {
+    fn print(self, detector: &Detector) {
+        let hooks = &detector.header().hooks;
+        let attached = count_attached(hooks);
+        if attached < hooks.len() {
+            self.stderr.warn(&format!(
+                "{} of {} hooks are not attached; \"qptrace check\" says why",
+                hooks.len() - attached,
+                hooks.len()
+            ));
+        }
+        let queues = counted(detector.queues().count(), "queue");
+        let mut line = format!("watching {queues} with {}", counted(attached, "hook"));
+        if let Some(time_limit) = self.time_limit {
+            line += &format!(" for {}", names::duration(time_limit));
+        }
+        self.stderr.say(&format!("{line}; Ctrl-C ends it"));
     }
-    let until = duration.map(|duration| format!(" for {}", names::duration(duration)));
-    let (queues, hooks) = (
-        counted(detector.queues().count(), "queue"),
-        counted(attached, "hook"),
-    );
-    stderr.say(&format!(
-        "watching {queues} with {hooks}{}; Ctrl-C ends it",
-        until.unwrap_or_default()
-    ));
 }

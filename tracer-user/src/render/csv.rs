@@ -1,4 +1,5 @@
-//! One table for a spreadsheet or a data frame. docs/reports.md lists the columns.
+//! Writes a replay as one table, for a spreadsheet or a data frame.
+//! docs/reports.md lists the columns.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -10,20 +11,22 @@ use qptrace_trace::{
 };
 use serde::Serialize;
 
-use super::moments::Moments;
+use super::moments::{Moments, Source};
 use super::terminal::printable;
 use super::view::{Replayed, View, gravest_first};
-use super::{fleet, json, names, prose};
+use super::{fleet, json, prose};
 
-/// Text from outside. A spreadsheet would run a cell that begins like a formula.
+/// A cell of text from outside. A spreadsheet would run a cell that begins like a formula, so such
+/// a cell is written with a quote before it.
 struct Inert<'a>(Cow<'a, str>);
 
 impl Serialize for Inert<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let text = printable(&self.0);
-        match text.trim_start().starts_with(['=', '+', '-', '@']) {
-            true => serializer.collect_str(&format_args!("'{text}")),
-            false => serializer.serialize_str(&text),
+        if text.trim_start().starts_with(['=', '+', '-', '@']) {
+            serializer.collect_str(&format_args!("'{text}"))
+        } else {
+            serializer.serialize_str(&text)
         }
     }
 }
@@ -36,11 +39,39 @@ fn served(info: &QueueInfo) -> Option<Inert<'static>> {
     Some(Inert(prose::serves(info.serves.as_ref()?).into()))
 }
 
+fn peer(info: &QueueInfo) -> Option<Inert<'static>> {
+    Some(Inert(info.peer.as_ref()?.to_string().into()))
+}
+
+/// What a row is about.
+#[derive(Clone, Copy, Default)]
+enum Kind {
+    Sample,
+    Closed,
+    Moment(Source),
+    Finding,
+    #[default]
+    Coverage,
+}
+
+impl Serialize for Kind {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(match self {
+            Self::Sample => "sample",
+            Self::Closed => "closed",
+            Self::Moment(source) => source.name(),
+            Self::Finding => "finding",
+            Self::Coverage => "coverage",
+        })
+    }
+}
+
+/// The fields are the table's columns, in order.
 #[derive(Default, Serialize)]
 struct Row<'a> {
     time: String,
     host: Option<Inert<'a>>,
-    kind: &'static str,
+    kind: Kind,
     device: Option<Inert<'a>>,
     port: Option<u32>,
     lqpn: Option<Qpn>,
@@ -83,12 +114,8 @@ struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    fn new(
-        kind: &'static str,
-        t: BootTime,
-        queue: Option<QueueId>,
-        detector: &'a Detector,
-    ) -> Self {
+    /// Returns a row with its time and host, and with the identity of its queue if it has a queue.
+    fn new(kind: Kind, t: BootTime, queue: Option<QueueId>, detector: &'a Detector) -> Self {
         let row = Self {
             time: json::time(detector.header(), t),
             host: Some(Inert(detector.header().host.as_str().into())),
@@ -111,17 +138,16 @@ impl<'a> Row<'a> {
             qp_type: info.qp_type,
             owner: inert(&info.owner),
             pid: info.pid,
-            peer: info
-                .peer
-                .as_ref()
-                .map(|peer| Inert(peer.to_string().into())),
+            peer: peer(info),
             ..row
         }
     }
 
     fn with_sample(self, sample: &'a Sample) -> Self {
-        let (ring, Counts { send, recv, .. }) = (sample.ring, &*sample.counts.unpack());
-        let (latency, cq) = (sample.latency.as_ref(), sample.send_cq_total.as_ref());
+        let Counts { send, recv, .. } = &*sample.counts.unpack();
+        let ring = sample.ring;
+        let latency = sample.latency.as_ref();
+        let cq = sample.send_cq_total.as_ref();
         Self {
             latency_samples: latency.map(|latency| latency.samples),
             latency_p50_ns: latency.map(|latency| latency.p50_ns),
@@ -150,8 +176,7 @@ impl<'a> Row<'a> {
         Self {
             device: finding.device().map(|device| Inert(device.into())),
             lqpn: finding.info().and_then(|info| info.lqpn),
-            peer: (finding.info().and_then(|info| names::text(&info.peer)))
-                .map(|peer| Inert(peer.into())),
+            peer: finding.info().and_then(peer),
             serves: finding.info().and_then(served),
             longest_wait_ms: None,
             finding: Some(finding.id.0),
@@ -167,62 +192,74 @@ impl<'a> Row<'a> {
     }
 }
 
-pub struct Csv<W: Write>(csv::Writer<W>, Moments);
+pub struct Csv<W: Write> {
+    writer: csv::Writer<W>,
+    moments: Moments,
+}
 
 impl<W: Write> Csv<W> {
     pub fn new(out: W) -> Self {
-        Self(csv::Writer::from_writer(out), Moments::default())
+        Self {
+            writer: csv::Writer::from_writer(out),
+            moments: Moments::default(),
+        }
     }
 
-    fn say(&mut self, row: Row, message: &str) -> io::Result<()> {
-        Ok(self.0.serialize(Row {
+    fn write(&mut self, row: Row) -> io::Result<()> {
+        Ok(self.writer.serialize(row)?)
+    }
+
+    fn write_with_message(&mut self, row: Row, message: &str) -> io::Result<()> {
+        self.write(Row {
             message: Some(Inert(message.into())),
             ..row
-        })?)
+        })
     }
 }
 
 impl<W: Write> View for Csv<W> {
     fn record(&mut self, record: &Record, detector: &Detector) -> io::Result<()> {
         match record {
-            Record::Sample { t, id, sample } => Ok(self
-                .0
-                .serialize(Row::new("sample", *t, Some(*id), detector).with_sample(sample))?),
-            Record::Closed { t, id } => {
-                Ok(self
-                    .0
-                    .serialize(Row::new("closed", *t, Some(*id), detector))?)
+            Record::Sample { t, id, sample } => {
+                self.write(Row::new(Kind::Sample, *t, Some(*id), detector).with_sample(sample))
             }
-            _ => self.1.of(record).map_or(Ok(()), |moment| {
-                self.say(
-                    Row::new(moment.source.name(), moment.t, moment.queue, detector),
-                    &moment.text,
-                )
-            }),
+            Record::Closed { t, id } => self.write(Row::new(Kind::Closed, *t, Some(*id), detector)),
+            _ => {
+                let Some(moment) = self.moments.of(record) else {
+                    return Ok(());
+                };
+                let kind = Kind::Moment(moment.source);
+                let row = Row::new(kind, moment.t, moment.queue, detector);
+                self.write_with_message(row, &moment.text)
+            }
         }
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        self.1 = Moments::default();
-        let (detector, summary) = (&run.detector, run.detector.summary());
+        self.moments = Moments::default();
+        let detector = &run.detector;
+        let summary = detector.summary();
         for finding in gravest_first(&summary) {
-            let row = Row::new("finding", finding.since, finding.queue(), detector);
-            self.say(row.with_finding(finding), &prose::headline(finding))?;
+            let row = Row::new(Kind::Finding, finding.since, finding.queue(), detector);
+            self.write_with_message(row.with_finding(finding), &prose::headline(finding))?;
         }
-        for line in [vec![run.conclusion(&summary)], run.coverage(&summary)].concat() {
-            self.say(Row::new("coverage", detector.now(), None, detector), &line)?;
+        let mut lines = vec![run.conclusion(&summary)];
+        lines.extend(run.coverage(&summary));
+        for line in &lines {
+            let row = Row::new(Kind::Coverage, detector.now(), None, detector);
+            self.write_with_message(row, line)?;
         }
         Ok(())
     }
 
-    fn finish(&mut self, nodes: Option<&Fleet>) -> io::Result<()> {
-        for line in fleet::unreadable(nodes) {
+    fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
+        for line in fleet::unreadable(fleet) {
             let row = Row {
-                kind: "coverage",
+                kind: Kind::Coverage,
                 ..Row::default()
             };
-            self.say(row, &line)?;
+            self.write_with_message(row, &line)?;
         }
-        self.0.flush()
+        self.writer.flush()
     }
 }

@@ -1,4 +1,4 @@
-//! The dated list of incidents, in words and as JSON.
+//! Writes the dated list of incidents, in words and as JSON.
 
 pub mod account;
 
@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use jiff::Timestamp;
 use qptrace_detect::fleet::{Account, Digest, History, Listed, gap};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::names::{self, counted};
 use super::table::table;
@@ -16,120 +16,165 @@ use super::terminal::printable;
 pub const COLUMNS: [&str; 7] = [
     "#", "Began", "Lasted", "Node", "Severity", "Scope", "Finding",
 ];
+/// The position of the node's name in [`COLUMNS`].
+pub const NODE_COLUMN: usize = 3;
 
+/// Returns a time for people to read, to the second.
 fn time(time: Timestamp) -> String {
     format!("{time:.0}")
 }
 
-pub fn headline(history: &History, account: &Account) -> String {
-    let hosts = history.hosts();
-    let whose = match hosts.first().filter(|_| hosts.len() == 1) {
-        Some(host) => (*host).to_owned(),
-        None => counted(hosts.len(), "node"),
-    };
-    let spans = history.shown_runs().map(Digest::span);
-    let (first, last) = (
-        spans.clone().map(|span| span.0).min(),
-        spans.map(|span| span.1).max(),
-    );
-    let Some((first, last)) = first.zip(last) else {
-        return format!("{whose}: nothing was recorded at that time");
-    };
-    let count = match (history.incidents.len(), history.count) {
-        (0, 0) => "no incidents".to_owned(),
-        (shown, all) if shown == all => counted(all, "incident"),
-        (shown, all) => format!("{shown} of {} selected", counted(all, "incident")),
-    };
-    let runs = counted(history.shown_runs().count(), "run");
-    let but = if account.is_complete() {
-        ""
-    } else {
-        ", but not everything could be observed"
-    };
-    format!(
-        "{whose}: {count}, in {runs} from {} to {}{but}",
-        time(first),
-        time(last)
-    )
+/// Returns a time for JSON, to the millisecond.
+fn json_time(time: Timestamp) -> String {
+    format!("{time:.3}")
 }
 
-/// An incident's gravest findings get a row each.
-pub fn rows(history: &History) -> Vec<Vec<String>> {
-    let (mut rows, is_fleet) = (Vec::new(), history.hosts().len() > 1);
-    let node = |host: &str| if is_fleet { host } else { "-" }.to_owned();
-    for incident in &history.incidents {
-        let lasted = names::duration(gap(incident.since, incident.until));
-        let mut start = [
-            incident.number.to_string(),
-            time(incident.since),
-            if incident.is_ongoing {
-                lasted + "+"
-            } else {
-                lasted
-            },
-        ];
-        let entries = history.entries(incident);
-        for (host, entry) in &entries {
-            let finding = format!("{} ({}, {})", entry.message, entry.verdict, entry.outcome);
-            let rest = [
-                node(host),
-                entry.severity.clone(),
-                entry.scope.clone(),
-                finding,
-            ];
-            rows.push([&std::mem::take(&mut start)[..], &rest].concat());
+/// The incidents of some runs, with the account of what those runs cover.
+#[derive(Clone, Copy)]
+pub struct IncidentList<'a> {
+    pub history: &'a History,
+    pub account: &'a Account,
+}
+
+impl IncidentList<'_> {
+    /// Returns the answer in one line, with no full stop.
+    pub fn headline(&self) -> String {
+        let history = self.history;
+        let hosts = Vec::from_iter(history.hosts());
+        let whose = match hosts[..] {
+            [host] => host.to_owned(),
+            _ => counted(hosts.len(), "node"),
+        };
+        let spans = history.shown_runs().map(Digest::span);
+        let first = spans.clone().map(|(began, _)| began).min();
+        let last = spans.map(|(_, ended)| ended).max();
+        let Some((first, last)) = first.zip(last) else {
+            return format!("{whose}: nothing was recorded at that time");
+        };
+        let count = match (history.incidents.len(), history.count) {
+            (0, 0) => "no incidents".to_owned(),
+            (shown, all) if shown == all => counted(all, "incident"),
+            (shown, all) => format!("{shown} of {} selected", counted(all, "incident")),
+        };
+        let runs = counted(history.shown_runs().count(), "run");
+        let mut headline = format!(
+            "{whose}: {count}, in {runs} from {} to {}",
+            time(first),
+            time(last)
+        );
+        if !self.account.is_complete() {
+            headline += ", but not everything could be observed";
         }
-        if let more @ 1.. = history
-            .finding_count(incident)
-            .saturating_sub(entries.len() as u64)
-        {
-            let more = format!("and {}", counted(more, "more finding"));
-            let rest = [node(""), String::new(), String::new(), more];
-            rows.push([&start[..], &rest].concat());
-        }
+        headline
     }
-    rows
-}
 
-fn unobserved(account: &Account) -> Vec<String> {
-    let files = account.question.unreadable.iter();
-    let files = files.map(|file| format!("cannot read {}: {}", file.file, file.reason));
-    files.chain(account::gaps(account, true)).collect()
-}
-
-/// What the list does not cover, and what it was asked about.
-pub fn caveats(history: &History, account: &Account) -> Vec<String> {
-    let mut reasons = unobserved(account);
-    for run in history.shown_runs() {
-        let mut name = format!("the run of {}", time(run.span().0));
-        if account.nodes > 1 {
-            name += &format!(" on {}", run.host);
+    /// Returns the table's rows. Each of an incident's gravest findings gets a row.
+    pub fn rows(&self) -> Vec<Vec<String>> {
+        let history = self.history;
+        let is_fleet = history.hosts().len() > 1;
+        // A table leaves out a column that holds only dashes.
+        let node = |host: &str| if is_fleet { host } else { "-" }.to_owned();
+        let mut rows = Vec::new();
+        for incident in &history.incidents {
+            // Only an incident's first row has these cells, and its later rows leave them empty.
+            let mut first_cells = number_and_times(incident);
+            let entries = history.entries(incident);
+            for (host, entry) in &entries {
+                let mut row = Vec::from(std::mem::take(&mut first_cells));
+                row.extend([
+                    node(host),
+                    entry.severity.to_string(),
+                    entry.scope.to_string(),
+                    format!("{} ({}, {})", entry.message, entry.verdict, entry.outcome),
+                ]);
+                rows.push(row);
+            }
+            let finding_count = history.finding_count(incident);
+            let left_out = finding_count.saturating_sub(entries.len() as u64);
+            if left_out > 0 {
+                let more = format!("and {}", counted(left_out, "more finding"));
+                let mut row = Vec::from(first_cells);
+                row.extend([node(""), String::new(), String::new(), more]);
+                rows.push(row);
+            }
         }
-        if run.parts_left_out > 0 {
-            let more = counted(run.parts_left_out, "more incident");
-            reasons.push(format!("{name} had {more}, none graver"));
-        }
-        if run.is_growing {
-            reasons.push(format!("{name} is still being recorded"));
-        }
+        rows
     }
-    let lines = reasons.iter().map(|reason| account::sentence(reason));
-    lines.chain([account::asked(account)]).collect()
-}
 
-pub fn text(out: &mut impl Write, history: &History, account: &Account) -> io::Result<()> {
-    writeln!(out, "{}.", printable(&headline(history, account)))?;
-    if !history.incidents.is_empty() {
-        let rows = [vec![COLUMNS.map(str::to_uppercase).into()], rows(history)].concat();
+    /// Returns the reasons why a part of what was asked about was not observed.
+    fn unobserved(&self) -> Vec<String> {
+        let files = &self.account.question.unreadable;
+        files
+            .iter()
+            .map(|file| format!("cannot read {}: {}", file.file, file.reason))
+            .chain(account::all_gaps(self.account))
+            .collect()
+    }
+
+    /// Returns the sentences that say what the list does not cover, and what was asked about.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut reasons = self.unobserved();
+        for run in self.history.shown_runs() {
+            let (began, _) = run.span();
+            let on_host = account::on_host(self.account, &run.host);
+            let name = format!("the run of {}{on_host}", time(began));
+            if run.parts_left_out > 0 {
+                let more = counted(run.parts_left_out, "more incident");
+                reasons.push(format!("{name} had {more}, none graver"));
+            }
+            if run.is_growing {
+                reasons.push(format!("{name} is still being recorded"));
+            }
+        }
+        let lines = reasons.iter().map(|reason| account::sentence(reason));
+        lines.chain([account::asked(self.account)]).collect()
+    }
+
+    pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{}.", printable(&self.headline()))?;
+        if !self.history.incidents.is_empty() {
+            let mut rows = vec![COLUMNS.map(str::to_uppercase).into()];
+            rows.extend(self.rows());
+            writeln!(out)?;
+            table(out, &rows, COLUMNS.len())?;
+        }
         writeln!(out)?;
-        table(out, &rows, COLUMNS.len())?;
+        for line in self.caveats() {
+            writeln!(out, "{}", printable(&line))?;
+        }
+        Ok(())
     }
-    let caveats = caveats(history, account);
-    writeln!(out)?;
-    (caveats.iter()).try_for_each(|line| writeln!(out, "{}", printable(line)))
+
+    pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
+        let history = self.history;
+        let incidents: Vec<_> = history
+            .incidents
+            .iter()
+            .map(|incident| incident_json(history, incident))
+            .collect();
+        let runs: Vec<_> = history.shown_runs().map(run_json).collect();
+        let line = json!({
+            "type": "history",
+            "message": self.headline(),
+            "asked": account::asked_json(self.account),
+            "unobserved": self.unobserved(),
+            "incidents": incidents,
+            "runs": runs,
+        });
+        super::json::line(out, &line)
+    }
 }
 
-/// How to go on from the list.
+/// Returns an incident's first three cells. A plus marks an incident that goes on.
+fn number_and_times(incident: &Listed) -> [String; 3] {
+    let mut lasted = names::duration(gap(incident.since, incident.until));
+    if incident.is_ongoing {
+        lasted.push('+');
+    }
+    [incident.number.to_string(), time(incident.since), lasted]
+}
+
+/// Returns the line that tells the user how to go on from the list.
 pub fn hint(history: &History) -> String {
     match history.gravest() {
         Some(Listed { number, .. }) => format!(
@@ -139,32 +184,42 @@ pub fn hint(history: &History) -> String {
     }
 }
 
-pub fn json(out: &mut impl Write, history: &History, account: &Account) -> io::Result<()> {
-    let time = |time: Timestamp| format!("{time:.3}");
-    let incidents = history.incidents.iter().map(|incident| {
-        let gravest = history.entries(incident).into_iter().map(|(host, entry)| {
-            json!({"host": host, "verdict": entry.verdict, "severity": entry.severity, "scope": entry.scope,
-                   "outcome": entry.outcome, "device": entry.device, "lqpn": entry.lqpn,
-                   "stalled_ms": entry.stalled_ms, "message": entry.message})
-        });
-        let hosts: BTreeSet<_> = incident.runs().map(|run| &history.runs[run].host).collect();
-        json!({"number": incident.number, "since": time(incident.since), "until": time(incident.until),
-               "ongoing": incident.is_ongoing, "hosts": hosts, "findings": history.finding_count(incident),
-               "gravest": gravest.collect::<Vec<_>>()})
-    });
-    let runs = history.shown_runs().map(|run| {
-        let (first, last) = run.span();
-        json!({"host": run.host, "started": time(first), "ended": time(last), "ended_cleanly": run.ended_cleanly,
-               "still_recording": run.is_growing, "unobserved": run.blindness.first().map(|it| &it.reason),
-               "incidents_left_out": run.parts_left_out})
-    });
-    let line = json!({
-        "type": "history",
-        "message": headline(history, account),
-        "asked": account::asked_json(account),
-        "unobserved": unobserved(account),
-        "incidents": incidents.collect::<Vec<_>>(),
-        "runs": runs.collect::<Vec<_>>(),
-    });
-    super::json::line(out, &line)
+fn incident_json(history: &History, incident: &Listed) -> Value {
+    let mut gravest = Vec::new();
+    for (host, entry) in history.entries(incident) {
+        gravest.push(json!({
+            "host": host,
+            "verdict": entry.verdict,
+            "severity": entry.severity,
+            "scope": entry.scope,
+            "outcome": entry.outcome,
+            "device": entry.device,
+            "lqpn": entry.lqpn,
+            "stalled_ms": entry.stalled_ms,
+            "message": entry.message,
+        }));
+    }
+    let hosts: BTreeSet<_> = incident.runs().map(|run| &history.runs[run].host).collect();
+    json!({
+        "number": incident.number,
+        "since": json_time(incident.since),
+        "until": json_time(incident.until),
+        "ongoing": incident.is_ongoing,
+        "hosts": hosts,
+        "findings": history.finding_count(incident),
+        "gravest": gravest,
+    })
+}
+
+fn run_json(run: &Digest) -> Value {
+    let (started, ended) = run.span();
+    json!({
+        "host": run.host,
+        "started": json_time(started),
+        "ended": json_time(ended),
+        "ended_cleanly": run.ended_cleanly,
+        "still_recording": run.is_growing,
+        "unobserved": run.blindness.first().map(|blindness| &blindness.reason),
+        "incidents_left_out": run.parts_left_out,
+    })
 }

@@ -1,6 +1,6 @@
-//! Times that are too short for [`names::duration`](super::names::duration).
+//! Writes times that are too short for [`names::duration`](super::names::duration).
 
-/// To about two digits: `850ns`, `12us`, `3.4ms`, `2.0s`.
+/// Returns a time to about two digits: `850ns`, `12us`, `3.4ms`, `2.0s`.
 pub fn time(nanos: u64) -> String {
     let (amount, unit) = match nanos {
         ..1_000 => return format!("{nanos}ns"),
@@ -8,8 +8,9 @@ pub fn time(nanos: u64) -> String {
         1_000_000..1_000_000_000 => (nanos as f64 / 1e6, "ms"),
         _ => (nanos as f64 / 1e9, "s"),
     };
-    format!(
-        "{amount:.digits$}{unit}",
-        digits = usize::from(amount < 9.95)
-    )
+    if amount < 9.95 {
+        format!("{amount:.1}{unit}")
+    } else {
+        format!("{amount:.0}{unit}")
+    }
 }

@@ -1,4 +1,4 @@
-//! One file per output.
+//! Turns findings, summaries and replays into output. Each output has one file or folder.
 
 pub(crate) mod check;
 pub(crate) mod csv;

@@ -1,4 +1,4 @@
-//! Records of one moment in words, for the outputs that have a time axis.
+//! Puts into words the records that mark one moment, for the outputs that have a time axis.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use qptrace_trace::{BootTime, DeviceFault, Event, QueueId, Record};
 
 use super::names;
 
+/// Who reported a moment. A plot has one lane for each source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Watchdog,
@@ -25,62 +26,68 @@ impl Source {
     }
 }
 
-/// The kernel's own limit on a message.
-const LONGEST_TEXT: usize = 1024;
+/// The kernel's limit on the length of a message, in bytes.
+const LONGEST_MESSAGE: usize = 1024;
 
+/// Cuts a message from a trace down to the length that the kernel allows.
+pub fn cut_kernel_message(text: &str) -> String {
+    text[..text.floor_char_boundary(LONGEST_MESSAGE)].to_owned()
+}
+
+/// Something that happened at one time, in words.
 #[derive(Clone, Debug)]
 pub struct Moment {
     pub t: BootTime,
     pub source: Source,
+    /// The queue that the moment is about, if it is about a single queue.
     pub queue: Option<QueueId>,
     pub text: String,
 }
 
-/// Follows one run. Frames state again what still holds, and only a change is a moment.
+impl Moment {
+    fn of_no_queue(t: BootTime, source: Source, text: String) -> Self {
+        Self {
+            t,
+            source,
+            queue: None,
+            text,
+        }
+    }
+}
+
+/// Finds the moments of one run. A trace's frames repeat the states that still hold, so only a
+/// change of state is a moment.
 #[derive(Default)]
 pub struct Moments {
-    /// By subject, what was last said of those that are not well.
+    /// What was last said of each device, firmware or port that is in trouble.
     troubles: BTreeMap<String, String>,
 }
 
 impl Moments {
-    fn change(&mut self, subject: String, trouble: Option<String>, well: &str) -> Option<String> {
-        let before = match &trouble {
-            Some(trouble) => self.troubles.insert(subject.clone(), trouble.clone()),
-            None => self.troubles.remove(&subject),
-        };
-        (before != trouble).then(|| format!("{subject} {}", trouble.as_deref().unwrap_or(well)))
-    }
-
+    /// Takes the run's next record, and returns its moment if it marks a moment.
     pub fn of(&mut self, record: &Record) -> Option<Moment> {
-        let (t, source, queue, text) = match record {
-            Record::KernelMessage { t, text, .. } => (
-                t,
-                Source::KernelLog,
-                None,
-                text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned(),
-            ),
+        match record {
+            Record::KernelMessage { t, text, .. } => {
+                let text = cut_kernel_message(text);
+                Some(Moment::of_no_queue(*t, Source::KernelLog, text))
+            }
             Record::KernelMessagesLost { t, count } => {
                 let lost = names::counted(*count, "message");
                 let text = format!("the kernel overwrote {lost} that had not been read");
-                (t, Source::KernelLog, None, text)
+                Some(Moment::of_no_queue(*t, Source::KernelLog, text))
             }
-            Record::Event { t, event } => {
-                let source = match **event {
+            Record::Event { t, event } => Some(Moment {
+                t: *t,
+                source: match **event {
                     Event::TxTimeout { .. } => Source::Watchdog,
                     _ => Source::Driver,
-                };
-                (t, source, event.queue(), words(event)?)
-            }
+                },
+                queue: event.queue(),
+                text: describe_event(event)?,
+            }),
             Record::Health { t, device, fault } => {
-                let trouble = fault.as_ref().map(|fault| match fault {
-                    DeviceFault::ErrorState => "is in its error state".to_owned(),
-                    DeviceFault::MissedHealthChecks { missed } => {
-                        format!("has missed {missed} health checks")
-                    }
-                });
-                let text = self.change(device.clone(), trouble, "is healthy again")?;
-                (t, Source::Driver, None, text)
+                let trouble = fault.as_ref().map(describe_fault);
+                self.change(*t, device.clone(), trouble, "is healthy again")
             }
             Record::Syndrome {
                 t,
@@ -89,45 +96,51 @@ impl Moments {
             } => {
                 let trouble = syndrome.map(|code| format!("reports syndrome {code:#x}"));
                 let subject = format!("{device}'s firmware");
-                (
-                    t,
-                    Source::Driver,
-                    None,
-                    self.change(subject, trouble, "reports no more error")?,
-                )
+                self.change(*t, subject, trouble, "reports no more error")
             }
             Record::Link { t, link } => {
                 let trouble = (!link.state.is_active()).then(|| format!("is {}", link.state));
                 let subject = format!("{}/{}", link.device, link.port);
-                (
-                    t,
-                    Source::Driver,
-                    None,
-                    self.change(subject, trouble, "is ACTIVE")?,
-                )
+                self.change(*t, subject, trouble, "is ACTIVE")
             }
-            Record::Frame {
-                t,
-                dropped: dropped @ 1..,
-                ..
-            } => (
-                t,
-                Source::Driver,
-                None,
-                format!("the trace lost {}", names::counted(*dropped, "record")),
-            ),
-            _ => return None,
+            Record::Frame { t, dropped, .. } if *dropped > 0 => {
+                let text = format!("the trace lost {}", names::counted(*dropped, "record"));
+                Some(Moment::of_no_queue(*t, Source::Driver, text))
+            }
+            _ => None,
+        }
+    }
+
+    /// Notes the state of `subject`, and returns a moment if that state has changed. `recovery` is
+    /// what is said when a trouble ends.
+    fn change(
+        &mut self,
+        t: BootTime,
+        subject: String,
+        trouble: Option<String>,
+        recovery: &str,
+    ) -> Option<Moment> {
+        let before = match &trouble {
+            Some(trouble) => self.troubles.insert(subject.clone(), trouble.clone()),
+            None => self.troubles.remove(&subject),
         };
-        Some(Moment {
-            t: *t,
-            source,
-            queue,
-            text,
-        })
+        if before == trouble {
+            return None;
+        }
+        let text = format!("{subject} {}", trouble.as_deref().unwrap_or(recovery));
+        Some(Moment::of_no_queue(t, Source::Driver, text))
     }
 }
 
-pub fn words(event: &Event) -> Option<String> {
+fn describe_fault(fault: &DeviceFault) -> String {
+    match fault {
+        DeviceFault::ErrorState => "is in its error state".to_owned(),
+        DeviceFault::MissedHealthChecks { missed } => format!("has missed {missed} health checks"),
+    }
+}
+
+/// Returns an event in words, or `None` for an event from a later version of qptrace.
+pub fn describe_event(event: &Event) -> Option<String> {
     Some(match event {
         Event::TxTimeout { .. } => "the kernel's watchdog timed out".to_owned(),
         Event::QpState { state, .. } => {

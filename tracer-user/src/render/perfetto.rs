@@ -1,406 +1,244 @@
-//! A Perfetto trace: under each host a counter for each queue, a slice for each stall, and an
-//! instant for each event. Times are wall time, so that hosts line up.
+//! Writes a replay as a Perfetto trace. Under each host it has a counter for each queue, a slice for
+//! each stall, and an instant for each event. Times are wall time, so that hosts line up.
+
+mod proto;
+mod writer;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use prost::Message;
 use qptrace_detect::fleet::Fleet;
 use qptrace_detect::{Detector, Finding, FindingId};
-use qptrace_trace::{BootTime, Header, QueueId, Record};
+use qptrace_trace::{BootTime, Header, QueueId, Record, Sample};
 use rustc_hash::FxHashMap;
 
-use self::proto::*;
+use self::writer::{Label, Track, Writer};
 use super::moments::{Moment, Moments, Source};
-use super::terminal::printable;
 use super::view::{Replayed, View, gravest_first};
 use super::{fleet, names, prose};
 
-/// The few fields of Perfetto's `trace.proto` that are used, under their numbers there.
-mod proto {
-    use prost::Message;
-
-    pub const SLICE_BEGIN: i32 = 1;
-    pub const SLICE_END: i32 = 2;
-    pub const INSTANT: i32 = 3;
-    pub const COUNTER: i32 = 4;
-    pub const CLOCK_REALTIME: u32 = 1;
-    pub const CLOCK_BOOTTIME: u32 = 6;
-
-    #[derive(Message)]
-    pub struct Trace {
-        #[prost(message, repeated, tag = "1")]
-        pub packet: Vec<TracePacket>,
-    }
-
-    #[derive(Message)]
-    pub struct TracePacket {
-        #[prost(message, optional, tag = "6")]
-        pub clock_snapshot: Option<ClockSnapshot>,
-        #[prost(uint64, optional, tag = "8")]
-        pub timestamp: Option<u64>,
-        #[prost(uint32, tag = "10")]
-        pub trusted_packet_sequence_id: u32,
-        #[prost(message, optional, tag = "11")]
-        pub track_event: Option<TrackEvent>,
-        #[prost(message, optional, tag = "60")]
-        pub track_descriptor: Option<TrackDescriptor>,
-    }
-
-    #[derive(Message)]
-    pub struct ClockSnapshot {
-        #[prost(message, repeated, tag = "1")]
-        pub clocks: Vec<Clock>,
-    }
-
-    #[derive(Message)]
-    pub struct Clock {
-        #[prost(uint32, tag = "1")]
-        pub clock_id: u32,
-        #[prost(uint64, required, tag = "2")]
-        pub timestamp: u64,
-    }
-
-    #[derive(Message)]
-    pub struct TrackDescriptor {
-        #[prost(uint64, tag = "1")]
-        pub uuid: u64,
-        #[prost(string, tag = "2")]
-        pub name: String,
-        #[prost(uint64, optional, tag = "5")]
-        pub parent_uuid: Option<u64>,
-        #[prost(message, optional, tag = "8")]
-        pub counter: Option<CounterDescriptor>,
-    }
-
-    #[derive(Message)]
-    pub struct CounterDescriptor {}
-
-    #[derive(Message)]
-    pub struct TrackEvent {
-        #[prost(message, repeated, tag = "4")]
-        pub debug_annotations: Vec<DebugAnnotation>,
-        #[prost(int32, tag = "9")]
-        pub kind: i32,
-        #[prost(uint64, tag = "11")]
-        pub track_uuid: u64,
-        #[prost(string, optional, tag = "23")]
-        pub name: Option<String>,
-        #[prost(int64, optional, tag = "30")]
-        pub counter_value: Option<i64>,
-    }
-
-    #[derive(Message)]
-    pub struct DebugAnnotation {
-        #[prost(string, tag = "6")]
-        pub string_value: String,
-        #[prost(string, tag = "10")]
-        pub name: String,
-    }
-}
-
-/// The earlier times of a finding that has come back get a slice each, for this many in a run.
-const STALLS: usize = 1 << 18;
-
-#[derive(Clone, Copy)]
-struct QueueTracks {
-    group: u64,
-    outstanding: u64,
-    value: Option<i64>,
-}
+/// When a finding comes back, each of its earlier stalls gets a slice. A run keeps this many.
+const MOST_ENDED_STALLS: usize = 1 << 18;
 
 pub struct Perfetto<W> {
-    out: W,
-    tracks_made: u64,
-    host: u64,
-    /// In nanoseconds of wall time.
+    writer: Writer<W>,
+    run: CurrentRun,
+    /// When the latest run ended, in nanoseconds of wall time.
     last_run_ended: u64,
-    sources: [Option<u64>; Source::ALL.len()],
-    /// Of the queues that are open or have a finding.
+}
+
+/// What is kept while one run is written.
+#[derive(Default)]
+struct CurrentRun {
+    host: Track,
+    /// The tracks of the moments that are about no single queue.
+    sources: BTreeMap<Source, Track>,
+    /// The tracks of the queues that are open or have a finding.
     queues: FxHashMap<QueueId, QueueTracks>,
     moments: Moments,
-    /// When each stall that is over began and ended, since a finding tells only of its last.
-    stalls: BTreeMap<(FindingId, BootTime), BootTime>,
+    /// When each stall ended, by its finding and its onset. A finding knows only its last stall.
+    ended_stalls: BTreeMap<(FindingId, BootTime), BootTime>,
+}
+
+struct QueueTracks {
+    /// The track that holds the queue's counter, moments and findings.
+    group: Track,
+    outstanding: Track,
+    /// The value that was last written to `outstanding`.
+    last_value: Option<i64>,
 }
 
 fn wall_ns(header: &Header, t: BootTime) -> u64 {
     t.0.saturating_add_signed(header.wall_offset_ns)
 }
 
-fn named(kind: i32, track_uuid: u64, name: &str) -> TrackEvent {
-    TrackEvent {
-        kind,
-        track_uuid,
-        name: Some(printable(name).into_owned()),
-        ..TrackEvent::default()
-    }
-}
-
-fn slice_end(track_uuid: u64) -> TrackEvent {
-    TrackEvent {
-        kind: SLICE_END,
-        track_uuid,
-        ..TrackEvent::default()
-    }
+fn finding_label(name: &str, finding: &Finding) -> Label {
+    let prose = prose::prose(finding);
+    Label::new(name)
+        .with_detail("finding", &prose.headline)
+        .with_detail("evidence", &prose.evidence.join(" "))
+        .with_detail("next", &prose.next)
+        .with_detail("severity", finding.severity.name())
+        .with_detail("scope", finding.scope.name())
+        .with_detail("count", &finding.count.to_string())
+        .with_detail("outcome", finding.outcome.name())
 }
 
 impl<W: Write> Perfetto<W> {
     pub fn new(out: W) -> Self {
         Self {
-            out,
-            tracks_made: 0,
-            host: 0,
+            writer: Writer::new(out),
+            run: CurrentRun::default(),
             last_run_ended: 0,
-            sources: Default::default(),
-            queues: FxHashMap::default(),
-            moments: Moments::default(),
-            stalls: BTreeMap::new(),
         }
     }
 
-    /// Traces of one packet each, end to end, are a trace of all the packets.
-    fn write(&mut self, packet: TracePacket) -> io::Result<()> {
-        let packet = vec![TracePacket {
-            trusted_packet_sequence_id: 1,
-            ..packet
-        }];
-        self.out.write_all(&Trace { packet }.encode_to_vec())
+    fn add_track_of_host(&mut self, name: &str) -> io::Result<Track> {
+        self.writer.add_track(Some(self.run.host), name)
     }
 
-    fn track(
-        &mut self,
-        parent_uuid: Option<u64>,
-        name: &str,
-        counter: Option<CounterDescriptor>,
-    ) -> io::Result<u64> {
-        self.tracks_made += 1;
-        let (uuid, name) = (self.tracks_made, printable(name).into_owned());
-        let track_descriptor = Some(TrackDescriptor {
-            uuid,
-            name,
-            parent_uuid,
-            counter,
-        });
-        self.write(TracePacket {
-            track_descriptor,
-            ..TracePacket::default()
-        })?;
-        Ok(uuid)
+    fn group_of(&self, queue: Option<QueueId>) -> Option<Track> {
+        Some(self.run.queues.get(&queue?)?.group)
     }
 
-    fn event(&mut self, header: &Header, t: BootTime, event: TrackEvent) -> io::Result<()> {
-        self.write(TracePacket {
-            timestamp: Some(wall_ns(header, t)),
-            track_event: Some(event),
-            ..TracePacket::default()
-        })
-    }
-
-    fn queue(&mut self, id: QueueId, detector: &Detector) -> io::Result<Option<QueueTracks>> {
-        let is_new = !self.queues.contains_key(&id);
-        if let Some(queue) = detector
-            .queue(id)
-            .filter(|queue| is_new && !queue.is_closed)
+    /// Adds the tracks of a queue that is open and has no tracks yet.
+    fn add_tracks_if_new(&mut self, id: QueueId, detector: &Detector) -> io::Result<()> {
+        if !self.run.queues.contains_key(&id)
+            && let Some(queue) = detector.queue(id)
+            && !queue.is_closed
         {
-            let name = names::queue_in_full(&queue.info);
-            let group = self.track(Some(self.host), &name, None)?;
-            let outstanding = self.track(Some(group), "outstanding", Some(CounterDescriptor {}))?;
-            self.queues.insert(
-                id,
-                QueueTracks {
-                    group,
-                    outstanding,
-                    value: None,
-                },
-            );
+            let group = self.add_track_of_host(&names::queue_in_full(&queue.info))?;
+            let tracks = QueueTracks {
+                group,
+                outstanding: self.writer.add_counter(group, "outstanding")?,
+                last_value: None,
+            };
+            self.run.queues.insert(id, tracks);
         }
-        Ok(self.queues.get(&id).copied())
+        Ok(())
     }
 
-    fn count(
-        &mut self,
-        id: QueueId,
-        t: BootTime,
-        value: i64,
-        detector: &Detector,
-    ) -> io::Result<()> {
-        let Some(tracks) = self.queue(id, detector)? else {
+    /// Writes the number of outstanding requests, if that number has changed.
+    fn write_sample(&mut self, id: QueueId, at: u64, sample: &Sample) -> io::Result<()> {
+        let (Some(tracks), Some(ring)) = (self.run.queues.get_mut(&id), sample.ring) else {
             return Ok(());
         };
-        self.queues.insert(
-            id,
-            QueueTracks {
-                value: Some(value),
-                ..tracks
-            },
-        );
-        let event = TrackEvent {
-            kind: COUNTER,
-            track_uuid: tracks.outstanding,
-            counter_value: Some(value),
-            ..TrackEvent::default()
-        };
-        self.event(detector.header(), t, event)
-    }
-
-    fn moment(&mut self, moment: &Moment, detector: &Detector) -> io::Result<()> {
-        let queue = moment.queue.and_then(|id| self.queues.get(&id));
-        let track = match queue
-            .map(|tracks| tracks.group)
-            .or(self.sources[moment.source as usize])
-        {
-            Some(track) => track,
-            None => {
-                let track = self.track(Some(self.host), moment.source.name(), None)?;
-                *self.sources[moment.source as usize].insert(track)
-            }
-        };
-        self.event(
-            detector.header(),
-            moment.t,
-            named(INSTANT, track, &moment.text),
-        )
-    }
-
-    /// Each has a track of its own, as findings overlap without nesting.
-    fn finding(&mut self, finding: &Finding, detector: &Detector) -> io::Result<()> {
-        let queue = finding.queue().and_then(|id| self.queues.get(&id));
-        let parent = queue.map_or(self.host, |tracks| tracks.group);
-        let track = self.track(Some(parent), finding.verdict.name(), None)?;
-        let prose = prose::prose(finding);
-        let facts = [
-            ("finding", prose.headline),
-            ("evidence", prose.evidence.join(" ")),
-            ("next", prose.next),
-            ("severity", finding.severity.name().to_owned()),
-            ("scope", finding.scope.name().to_owned()),
-            ("count", finding.count.to_string()),
-            ("outcome", finding.outcome.name().to_owned()),
-        ];
-        let annotate = |(name, value): (&str, String)| DebugAnnotation {
-            name: name.to_owned(),
-            string_value: printable(&value).into_owned(),
-        };
-        let (header, name, onset) = (
-            detector.header(),
-            finding.verdict.name(),
-            finding.latest_onset(),
-        );
-        let earlier = self
-            .stalls
-            .range((finding.id, BootTime(0))..(finding.id, onset));
-        for ((_, began), ended) in Vec::from_iter(earlier.map(|(key, ended)| (*key, *ended))) {
-            self.event(header, began, named(SLICE_BEGIN, track, name))?;
-            self.event(header, ended, slice_end(track))?;
+        let value = i64::from(ring.outstanding);
+        if tracks.last_value != Some(value) {
+            tracks.last_value = Some(value);
+            self.writer.counter_value(tracks.outstanding, at, value)?;
         }
-        let (name, ended) = match (finding.stalled_ms, finding.evidence.unobserved_ms) {
-            (Some(_), _) => (
-                name.to_owned(),
-                Some(finding.ended.unwrap_or(detector.now())),
-            ),
-            (None, Some(span)) => (
-                format!("{name}, at some time in here"),
-                Some(onset + Duration::from_millis(span)),
-            ),
-            (None, None) => (name.to_owned(), None),
-        };
-        let event = TrackEvent {
-            debug_annotations: facts.map(annotate).into(),
-            ..named(ended.map_or(INSTANT, |_| SLICE_BEGIN), track, &name)
-        };
-        self.event(header, onset, event)?;
-        ended.map_or(Ok(()), |ended| self.event(header, ended, slice_end(track)))
+        Ok(())
     }
 
-    fn notes(&mut self, parent: Option<u64>, lines: Vec<String>) -> io::Result<()> {
+    /// Takes a closed queue's counter down to zero. Its tracks are kept only for its findings.
+    fn write_closing(&mut self, id: QueueId, at: u64, detector: &Detector) -> io::Result<()> {
+        if let Some(tracks) = self.run.queues.get_mut(&id) {
+            tracks.last_value = Some(0);
+            self.writer.counter_value(tracks.outstanding, at, 0)?;
+        }
+        let queue = detector.queue(id);
+        if queue.is_none_or(|queue| !queue.has_had_finding) {
+            self.run.queues.remove(&id);
+        }
+        Ok(())
+    }
+
+    fn write_moment(&mut self, moment: &Moment, header: &Header) -> io::Result<()> {
+        let track = match self.group_of(moment.queue) {
+            Some(group) => group,
+            None => self.track_of_source(moment.source)?,
+        };
+        let at = wall_ns(header, moment.t);
+        self.writer.instant(track, at, Label::new(&moment.text))
+    }
+
+    fn track_of_source(&mut self, source: Source) -> io::Result<Track> {
+        if let Some(track) = self.run.sources.get(&source) {
+            return Ok(*track);
+        }
+        let track = self.add_track_of_host(source.name())?;
+        self.run.sources.insert(source, track);
+        Ok(track)
+    }
+
+    /// Each finding gets a new track, as findings overlap and the slices of one track must nest.
+    fn write_finding(&mut self, finding: &Finding, detector: &Detector) -> io::Result<()> {
+        let wall = |t| wall_ns(detector.header(), t);
+        let name = finding.verdict.name();
+        let onset = finding.latest_onset();
+        let parent = self.group_of(finding.queue()).unwrap_or(self.run.host);
+        let track = self.writer.add_track(Some(parent), name)?;
+
+        let earlier_stalls = (finding.id, BootTime(0))..(finding.id, onset);
+        for (&(_, began), &ended) in self.run.ended_stalls.range(earlier_stalls) {
+            self.writer
+                .slice(track, wall(began), wall(ended), Label::new(name))?;
+        }
+        if finding.stalled_ms.is_some() {
+            let ended = finding.ended.unwrap_or(detector.now());
+            let label = finding_label(name, finding);
+            self.writer.slice(track, wall(onset), wall(ended), label)
+        } else if let Some(unobserved_ms) = finding.evidence.unobserved_ms {
+            let latest = onset + Duration::from_millis(unobserved_ms);
+            let label = finding_label(&format!("{name}, at some time in here"), finding);
+            self.writer.slice(track, wall(onset), wall(latest), label)
+        } else {
+            let label = finding_label(name, finding);
+            self.writer.instant(track, wall(onset), label)
+        }
+    }
+
+    /// Writes each line as an instant at the end of the latest run.
+    fn write_coverage(&mut self, parent: Option<Track>, lines: Vec<String>) -> io::Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
-        let track = self.track(parent, "coverage", None)?;
-        lines.iter().try_for_each(|line| {
-            self.write(TracePacket {
-                timestamp: Some(self.last_run_ended),
-                track_event: Some(named(INSTANT, track, line)),
-                ..TracePacket::default()
-            })
-        })
+        let track = self.writer.add_track(parent, "coverage")?;
+        for line in &lines {
+            self.writer
+                .instant(track, self.last_run_ended, Label::new(line))?;
+        }
+        Ok(())
     }
 }
 
 impl<W: Write> View for Perfetto<W> {
     fn begin(&mut self, header: &Header) -> io::Result<()> {
-        if self.tracks_made == 0 {
-            // Viewers take a timestamp for boot time, so the two clocks are declared to be one.
-            let timestamp = wall_ns(header, header.started);
-            let clocks = [CLOCK_BOOTTIME, CLOCK_REALTIME]
-                .map(|clock_id| Clock {
-                    clock_id,
-                    timestamp,
-                })
-                .into();
-            self.write(TracePacket {
-                clock_snapshot: Some(ClockSnapshot { clocks }),
-                ..TracePacket::default()
-            })?;
+        if !self.writer.has_tracks() {
+            self.writer
+                .declare_wall_clock(wall_ns(header, header.started))?;
         }
-        self.host = self.track(None, &header.host, None)?;
-        (self.sources, self.queues, self.moments, self.stalls) = Default::default();
+        self.run = CurrentRun {
+            host: self.writer.add_track(None, &header.host)?,
+            ..CurrentRun::default()
+        };
         Ok(())
     }
 
     fn record(&mut self, record: &Record, detector: &Detector) -> io::Result<()> {
+        let header = detector.header();
         match record {
             Record::Sample { t, id, sample } => {
-                let shown = self.queue(*id, detector)?.and_then(|tracks| tracks.value);
-                match sample.ring.map(|ring| i64::from(ring.outstanding)) {
-                    Some(value) if shown != Some(value) => self.count(*id, *t, value, detector),
-                    _ => Ok(()),
-                }
+                self.add_tracks_if_new(*id, detector)?;
+                self.write_sample(*id, wall_ns(header, *t), sample)
             }
-            Record::Closed { t, id } => {
-                self.count(*id, *t, 0, detector)?;
-                if detector
-                    .queue(*id)
-                    .is_none_or(|queue| !queue.has_had_finding)
-                {
-                    self.queues.remove(id);
-                }
-                Ok(())
-            }
-            // The log since boot would stretch the axis until the run is a sliver.
-            _ => match self.moments.of(record) {
-                Some(moment) if moment.t >= detector.header().started => {
-                    self.moment(&moment, detector)
-                }
+            Record::Closed { t, id } => self.write_closing(*id, wall_ns(header, *t), detector),
+            _ => match self.run.moments.of(record) {
+                // The log since boot would stretch the axis until the run is a sliver.
+                Some(moment) if moment.t >= header.started => self.write_moment(&moment, header),
                 _ => Ok(()),
             },
         }
     }
 
     fn news(&mut self, news: &[Finding], _: &Detector) -> io::Result<()> {
-        let over = news
-            .iter()
-            .filter_map(|finding| Some(((finding.id, finding.latest_onset()), finding.ended?)));
-        self.stalls.extend(over.take(STALLS - self.stalls.len()));
+        let room = MOST_ENDED_STALLS - self.run.ended_stalls.len();
+        let stalls = news.iter().filter_map(|finding| {
+            let key = (finding.id, finding.latest_onset());
+            Some((key, finding.ended?))
+        });
+        self.run.ended_stalls.extend(stalls.take(room));
         Ok(())
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let (detector, summary) = (&run.detector, run.detector.summary());
-        let (header, now) = (detector.header(), detector.now());
-        let track = self.track(Some(self.host), "conclusion", None)?;
-        let conclusion = named(SLICE_BEGIN, track, &run.conclusion(&summary));
-        self.event(header, detector.first_pass().min(now), conclusion)?;
-        self.event(header, now, slice_end(track))?;
+        let detector = &run.detector;
+        let summary = detector.summary();
+        let began = wall_ns(detector.header(), detector.first_pass().min(detector.now()));
+        self.last_run_ended = wall_ns(detector.header(), detector.now());
+        let track = self.add_track_of_host("conclusion")?;
+        let conclusion = Label::new(&run.conclusion(&summary));
+        self.writer
+            .slice(track, began, self.last_run_ended, conclusion)?;
         for finding in gravest_first(&summary) {
-            self.finding(finding, detector)?;
+            self.write_finding(finding, detector)?;
         }
-        self.last_run_ended = wall_ns(header, now);
-        self.notes(Some(self.host), run.coverage(&summary))
+        self.write_coverage(Some(self.run.host), run.coverage(&summary))
     }
 
-    fn finish(&mut self, nodes: Option<&Fleet>) -> io::Result<()> {
-        self.notes(None, fleet::unreadable(nodes).collect())
+    fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
+        self.write_coverage(None, fleet::unreadable(fleet).collect())
     }
 }

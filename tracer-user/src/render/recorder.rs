@@ -1,4 +1,4 @@
-//! The flight recorder as rows.
+//! Lays out the flight recorder, which holds a queue's last posts and polls, as rows of a table.
 
 use qptrace_trace::{Call, Header, Step};
 
@@ -6,23 +6,22 @@ pub const COLUMNS: [&str; 5] = ["Time", "Call", "Count", "Head", "Tail"];
 pub const EMPTY: &str =
     "The flight recorder is empty: no probe saw a call on this queue before it stopped.";
 
+/// Returns the cells of one call, in the order of [`COLUMNS`].
 pub fn row(header: &Header, step: &Step) -> [String; 5] {
+    let time = header.wall_time(step.t).strftime("%H:%M:%S%.6fZ");
+    let call = if step.call == Call::Post {
+        "post"
+    } else {
+        "poll"
+    };
+    let count = match step.count {
+        0 => "-".to_owned(),
+        count => count.to_string(),
+    };
     [
-        header
-            .wall_time(step.t)
-            .strftime("%H:%M:%S%.6fZ")
-            .to_string(),
-        if step.call == Call::Post {
-            "post"
-        } else {
-            "poll"
-        }
-        .to_owned(),
-        if step.count == 0 {
-            "-".to_owned()
-        } else {
-            step.count.to_string()
-        },
+        time.to_string(),
+        call.to_owned(),
+        count,
         step.head.to_string(),
         step.tail.to_string(),
     ]

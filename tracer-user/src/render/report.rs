@@ -1,4 +1,4 @@
-//! A replay as text or as JSON Lines, told as the live run told it.
+//! Writes a replay as text or as JSON Lines, in the words that the live run used.
 
 use std::io::{self, Write};
 
@@ -11,16 +11,22 @@ use super::terminal::printable;
 use super::view::{Replayed, View};
 use super::{fleet, json, text};
 
+/// A fleet's texts are compressed only to be kept in memory, so speed matters more than size.
+const ZSTD_LEVEL: i32 = 1;
+
 pub struct Text<W> {
     out: W,
     all_rows: bool,
-    /// Of the terminal that it goes to.
+    /// The width of the terminal, if the text goes to a terminal.
     width: Option<usize>,
+    is_fleet: bool,
     story: Story,
-    has_begun: bool,
-    /// A fleet's answer comes first, so its runs wait here. They are much alike, and pack well.
-    held: Option<Vec<Vec<u8>>>,
-    holding: Option<zstd::Encoder<'static, Vec<u8>>>,
+    has_begun_a_run: bool,
+    /// A fleet's answer comes first, so the text of each of its runs waits here. The texts are
+    /// repetitive, and are kept compressed.
+    held_runs: Vec<Vec<u8>>,
+    /// The compressor that takes the text of a fleet's current run.
+    compressor: Option<zstd::Encoder<'static, Vec<u8>>>,
 }
 
 impl<W: Write> Text<W> {
@@ -29,66 +35,72 @@ impl<W: Write> Text<W> {
             out,
             all_rows,
             width,
+            is_fleet,
             story: Story::default(),
-            has_begun: false,
-            held: is_fleet.then(Vec::new),
-            holding: None,
+            has_begun_a_run: false,
+            held_runs: Vec::new(),
+            compressor: None,
         }
     }
+}
 
-    /// Where the run in hand is told, and its story so far.
-    fn run(&mut self) -> (&mut dyn Write, &mut Story) {
-        match &mut self.holding {
-            Some(holding) => (holding, &mut self.story),
-            None => (&mut self.out, &mut self.story),
-        }
+/// Returns where the current run's text goes: to the compressor in a fleet, and otherwise to `out`.
+fn run_output<'a>(
+    compressor: &'a mut Option<impl Write>,
+    out: &'a mut impl Write,
+) -> &'a mut dyn Write {
+    match compressor {
+        Some(compressor) => compressor,
+        None => out,
     }
 }
 
 impl<W: Write> View for Text<W> {
     fn begin(&mut self, header: &Header) -> io::Result<()> {
         self.story = Story::default();
-        if self.held.is_some() {
-            self.holding = Some(zstd::Encoder::new(Vec::new(), 1)?);
-        } else if std::mem::replace(&mut self.has_begun, true) {
+        if self.is_fleet {
+            self.compressor = Some(zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?);
+        } else if self.has_begun_a_run {
             writeln!(self.out)?;
         }
+        self.has_begun_a_run = true;
         let started = json::time(header, header.started);
         let heading = format!("{} (kernel {}), from {started}", header.host, header.kernel);
-        writeln!(self.run().0, "{}\n", printable(&heading))
+        let out = run_output(&mut self.compressor, &mut self.out);
+        writeln!(out, "{}\n", printable(&heading))
     }
 
     fn news(&mut self, news: &[Finding], detector: &Detector) -> io::Result<()> {
-        let (mut out, story) = self.run();
-        story.tell(&mut out, detector.header(), detector.now(), news)
+        let mut out = run_output(&mut self.compressor, &mut self.out);
+        self.story
+            .tell(&mut out, detector.header(), detector.now(), news)
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        let (all_rows, width) = (self.all_rows, self.width);
-        let out = &mut self.run().0;
-        text::summary(out, &run.detector.summary(), all_rows, width)?;
-        text::kernel_log(out, run.kernel_log.as_ref())?;
-        if let Some((held, run)) = self.held.as_mut().zip(self.holding.take()) {
-            held.push(run.finish()?);
+        let mut out = run_output(&mut self.compressor, &mut self.out);
+        text::summary(&mut out, &run.detector.summary(), self.all_rows, self.width)?;
+        text::kernel_log(&mut out, run.kernel_log.as_ref())?;
+        if let Some(compressor) = self.compressor.take() {
+            self.held_runs.push(compressor.finish()?);
         }
         Ok(())
     }
 
     fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
-        let Some((nodes, held)) = fleet.zip(self.held.as_ref()) else {
+        let Some(fleet) = fleet else {
             return Ok(());
         };
-        fleet::text(&mut self.out, nodes, self.all_rows)?;
-        for index in nodes.reading_order() {
+        fleet::text(&mut self.out, fleet, self.all_rows)?;
+        for index in fleet.reading_order() {
             writeln!(self.out)?;
-            zstd::stream::copy_decode(&*held[index], &mut self.out)?;
+            zstd::stream::copy_decode(&*self.held_runs[index], &mut self.out)?;
         }
-        // A terminal shows only the end.
-        writeln!(self.out, "\n{}.", printable(&fleet::headline(nodes)))
+        // The answer is repeated, since a terminal shows only the end.
+        writeln!(self.out, "\n{}.", printable(&fleet::headline(fleet)))
     }
 }
 
-/// For a replay whose results alone are wanted.
+/// The view that writes nothing, for a replay of which only the results are wanted.
 pub struct Silent;
 
 impl View for Silent {
@@ -101,23 +113,24 @@ impl View for Silent {
     }
 }
 
-pub struct Json<W>(pub W);
+pub struct Json<W> {
+    pub out: W,
+}
 
 impl<W: Write> View for Json<W> {
     fn news(&mut self, news: &[Finding], detector: &Detector) -> io::Result<()> {
-        news.iter()
-            .try_for_each(|finding| json::finding(&mut self.0, detector.header(), finding))
+        json::findings(&mut self.out, detector.header(), news)
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        json::summary(
-            &mut self.0,
-            &run.detector.summary(),
-            run.kernel_log.as_ref(),
-        )
+        let summary = run.detector.summary();
+        json::summary(&mut self.out, &summary, run.kernel_log.as_ref())
     }
 
     fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
-        fleet.map_or(Ok(()), |nodes| fleet::json(&mut self.0, nodes))
+        match fleet {
+            Some(fleet) => fleet::json(&mut self.out, fleet),
+            None => Ok(()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Columns of text.
+//! Lays out a table as columns of text. A table's first row is its heading.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -6,60 +6,78 @@ use unicode_width::UnicodeWidthStr;
 
 use super::terminal::printable;
 
-/// That of standard output, if it is a terminal.
+const COLUMN_GAP: &str = "  ";
+
+/// Returns the width of standard output, if that is a terminal which knows its size.
 pub fn terminal_width() -> Option<usize> {
-    let size = io::stdout()
-        .is_terminal()
-        .then(ratatui::crossterm::terminal::window_size)?;
-    Some(size.ok()?.columns.into()).filter(|width| *width > 0)
+    if !io::stdout().is_terminal() {
+        return None;
+    }
+    let columns = ratatui::crossterm::terminal::window_size().ok()?.columns;
+    (columns > 0).then_some(columns.into())
 }
 
-/// Leaves out columns until the table fits, in the order of `spare`, which has their titles.
-pub fn fit(rows: &mut [Vec<String>], width: Option<usize>, spare: &[&str]) {
+/// Removes columns until the table fits in `width`. `spare` has the titles of the columns that may
+/// go, in the order in which they go.
+pub fn fit(rows: &mut [Vec<String>], width: usize, spare: &[&str]) {
     for title in spare {
-        let needed: usize = widths(rows).iter().flatten().map(|width| width + 2).sum();
-        if width.is_none_or(|width| needed <= width + 2) {
+        if total_width(rows) <= width {
             return;
         }
-        if let Some(column) = rows
-            .first()
-            .and_then(|row| row.iter().position(|cell| cell == title))
-        {
-            rows.iter_mut()
-                .filter(|row| column < row.len())
-                .for_each(|row| drop(row.remove(column)));
-        }
+        remove_column(rows, title);
     }
 }
 
-/// `None` for a column that holds nothing but dashes.
-fn widths(rows: &[Vec<String>]) -> Vec<Option<usize>> {
+fn remove_column(rows: &mut [Vec<String>], title: &str) {
+    let position_in = |heading: &Vec<String>| heading.iter().position(|cell| cell == title);
+    let Some(column) = rows.first().and_then(position_in) else {
+        return;
+    };
+    for row in rows.iter_mut().filter(|row| column < row.len()) {
+        row.remove(column);
+    }
+}
+
+fn total_width(rows: &[Vec<String>]) -> usize {
+    let with_gaps: usize = column_widths(rows)
+        .iter()
+        .flatten()
+        .map(|width| width + COLUMN_GAP.len())
+        .sum();
+    with_gaps.saturating_sub(COLUMN_GAP.len())
+}
+
+/// Returns the width of each column, or `None` for a column that holds nothing but dashes.
+fn column_widths(rows: &[Vec<String>]) -> Vec<Option<usize>> {
     let width = |column: usize| {
         let cells = || rows.iter().filter_map(|row| row.get(column));
-        let has_content = cells().skip(1).any(|cell| cell != "-");
-        (cells().map(|cell| printable(cell).width()).max()).filter(|_| has_content)
+        if cells().skip(1).all(|cell| cell == "-") {
+            return None;
+        }
+        cells().map(|cell| printable(cell).width()).max()
     };
     (0..rows.first().map_or(0, Vec::len)).map(width).collect()
 }
 
-/// The first row is the heading. Columns from `first_number` on are aligned to the right, and one
-/// that holds nothing but dashes is left out.
+/// Writes a table. The columns from `first_number` on are aligned to the right, and a column that
+/// holds nothing but dashes is left out.
 pub fn table(out: &mut impl Write, rows: &[Vec<String>], first_number: usize) -> io::Result<()> {
-    let widths = widths(rows);
+    let widths = column_widths(rows);
     for row in rows {
-        let cells = row
-            .iter()
-            .map(|cell| printable(cell))
-            .zip(&widths)
-            .enumerate()
-            .filter_map(|(column, (cell, &width))| {
-                let padding = " ".repeat(width? - cell.width());
-                Some(match column < first_number {
-                    true => format!("{cell}{padding}"),
-                    false => format!("{padding}{cell}"),
-                })
-            });
-        writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+        let mut cells = Vec::new();
+        for (column, (cell, width)) in row.iter().zip(&widths).enumerate() {
+            let Some(width) = width else {
+                continue;
+            };
+            let cell = printable(cell);
+            let padding = " ".repeat(width - cell.width());
+            if column < first_number {
+                cells.push(format!("{cell}{padding}"));
+            } else {
+                cells.push(format!("{padding}{cell}"));
+            }
+        }
+        writeln!(out, "{}", cells.join(COLUMN_GAP).trim_end())?;
     }
     Ok(())
 }

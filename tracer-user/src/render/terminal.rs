@@ -10,8 +10,11 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
     }
     let mut safe = String::with_capacity(text.len() + 8);
     for c in text.chars() {
+        if !is_unsafe(c) {
+            safe.push(c);
+            continue;
+        }
         match u32::from(c) {
-            _ if !is_unsafe(c) => safe.push(c),
             0x09 => safe.push(' '),
             code @ ..=0xff => safe.push_str(&format!("\\x{code:02x}")),
             code => safe.push_str(&format!("\\u{{{code:x}}}")),
@@ -23,7 +26,7 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
 fn is_unsafe(c: char) -> bool {
     c.is_control()
         || matches!(c,
-            // Zero-width characters, direction marks, line separators, embeddings and isolates.
+            // These are zero-width characters, direction marks, line separators, embeddings and isolates.
             '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 

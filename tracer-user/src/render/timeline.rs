@@ -1,277 +1,187 @@
-//! What a plot needs: each affected queue's ring from a little before its trouble to a little
-//! after, gathered in one pass and in bounded memory.
+//! Gathers what the plots need: each affected queue's ring, from a little before its trouble to a
+//! little after. The trace is read once, and memory is bounded.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+mod lead_in;
+mod plot;
+
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use qptrace_detect::{Detector, Finding, FindingId, Outcome, Verdict};
+use qptrace_detect::{Detector, Finding, Outcome, Verdict};
 use qptrace_trace::{BootTime, QueueId, Record, Ring, Sample};
 use rustc_hash::FxHashMap;
 
+use self::lead_in::LeadIn;
+pub use self::plot::Plot;
 use crate::render::moments::{Moment, Moments};
 
 /// All queues' lead-ins share this many points.
-const LEAD_IN_POINTS: usize = 1 << 18;
-const LONGEST_LEAD_IN: usize = 400;
-const PLOT_POINTS: usize = 800;
-const PLOTS: usize = 12;
-/// Queues that the watchdog names are plotted even then, up to this many more.
-const WATCHDOG_PLOTS: usize = 4;
-const MOMENTS: usize = 200;
-/// How much a plot shows on either side.
+const ALL_LEAD_IN_POINTS: usize = 1 << 18;
+const MOST_LEAD_IN_POINTS: usize = 400;
+const MOST_PLOTS: usize = 12;
+/// A queue that the watchdog names may have one of this many further plots.
+const EXTRA_WATCHDOG_PLOTS: usize = 4;
+/// This many of the latest moments are kept for plots that are yet to begin.
+const RECENT_MOMENTS: usize = 200;
+/// A plot shows this much time on either side of the trouble.
 const MARGIN: Duration = Duration::from_secs(10);
-/// How far back a second, coarser plot reaches.
+/// A second, coarser plot reaches this far back.
 const LEAD_IN: Duration = Duration::from_secs(600);
 
-/// The ring holds these values until the next point.
+/// A reading of a ring. The ring holds these values until the next point.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
     pub t: BootTime,
     /// How far the tail has moved since the first sample, with its wraps undone.
     pub travel: u64,
-    /// `None` where it could not be read.
+    /// The ring, or `None` if it could not be read.
     pub ring: Option<Ring>,
-    /// Sends since the run began.
+    /// The number of sends since the run began.
     pub posted: Option<u64>,
 }
 
-#[derive(Default)]
-pub struct Plot {
-    pub queue: QueueId,
-    pub findings: BTreeSet<FindingId>,
-    /// When each stall began, and when it ended. A finding that comes back tells only of its last.
-    pub stalls: BTreeMap<BootTime, Option<BootTime>>,
-    /// The most that any of those has had.
-    gravity: u8,
-    pub from: BootTime,
-    /// `None` while a finding goes on.
-    pub until: Option<BootTime>,
-    pub closed: Option<BootTime>,
-    pub points: Vec<Point>,
-    pub moments: Vec<Moment>,
-    pub moments_left_out: u64,
-    /// The minutes before, if the trace has them.
-    pub earlier: Option<Box<Plot>>,
+/// Returns the time that lies `duration` before `t`.
+pub fn before(t: BootTime, duration: Duration) -> BootTime {
+    BootTime(t.0.saturating_sub(duration.as_nanos() as u64))
 }
 
-#[derive(Default)]
-struct LeadIn {
-    points: VecDeque<Point>,
-    last_read: Option<(Ring, u32)>,
-}
-
-fn before(t: BootTime, by: Duration) -> BootTime {
-    BootTime(t.0.saturating_sub(by.as_nanos() as u64))
-}
-
-impl LeadIn {
-    /// When it is full, its newest quarter stays, and of the rest the last point of each slice of time.
-    fn push(&mut self, point: Point, room: usize) {
-        self.points.push_back(point);
-        if self.points.len() <= room {
-            return;
-        }
-        let newest = self.points.split_off(self.points.len() - (room / 4).max(2));
-        let (from, slices) = (
-            before(point.t, LEAD_IN + MARGIN).0,
-            (room as u64 / 2).max(2) - 1,
-        );
-        let slice = ((LEAD_IN + MARGIN).as_nanos() as u64).div_ceil(slices);
-        let slice_of = |point: Point| (point.t.0 >= from).then_some(point.t.0 / slice);
-        let last_of_each: BTreeMap<_, _> = (self.points.drain(..))
-            .map(|point| (slice_of(point), point))
-            .collect();
-        self.points.extend(last_of_each.into_values().chain(newest));
-        (self.points).drain(..self.points.len().saturating_sub(room));
-    }
-}
-
+/// Follows one run, and makes a plot for each queue that gets a finding.
 #[derive(Default)]
 pub struct Timeline {
     lead_ins: FxHashMap<QueueId, LeadIn>,
     moments: Moments,
-    recent: VecDeque<Moment>,
-    /// Closed in this pass, which may yet bring a finding about them.
-    closing: Vec<(QueueId, BootTime)>,
+    recent_moments: VecDeque<Moment>,
+    /// The queues that closed in this pass, and when. The pass may yet bring a finding about them.
+    closing: FxHashMap<QueueId, BootTime>,
     pub plots: Vec<Plot>,
 }
 
 impl Timeline {
     pub fn record(&mut self, record: &Record) {
         match record {
-            Record::Sample { t, id, sample } => self.sample(*id, *t, sample),
-            Record::Closed { t, id } => self.closing.push((*id, *t)),
+            Record::Sample { t, id, sample } => self.add_sample(*id, *t, sample),
+            Record::Closed { t, id } => {
+                self.closing.insert(*id, *t);
+            }
             _ => {
-                let Some(moment) = self.moments.of(record) else {
-                    return;
-                };
-                self.plots.iter_mut().for_each(|plot| plot.note(&moment));
-                if self.recent.len() == MOMENTS {
-                    self.recent.pop_front();
+                if let Some(moment) = self.moments.of(record) {
+                    self.add_moment(moment);
                 }
-                self.recent.push_back(moment);
             }
         }
     }
 
-    fn sample(&mut self, id: QueueId, t: BootTime, sample: &Sample) {
-        let room = (LEAD_IN_POINTS / (self.lead_ins.len() + 1)).clamp(2, LONGEST_LEAD_IN);
+    fn add_moment(&mut self, moment: Moment) {
+        for plot in &mut self.plots {
+            plot.add_moment(&moment);
+        }
+        if self.recent_moments.len() == RECENT_MOMENTS {
+            self.recent_moments.pop_front();
+        }
+        self.recent_moments.push_back(moment);
+    }
+
+    fn add_sample(&mut self, id: QueueId, t: BootTime, sample: &Sample) {
+        let fair_share = ALL_LEAD_IN_POINTS / (self.lead_ins.len() + 1);
+        let room = fair_share.clamp(2, MOST_LEAD_IN_POINTS);
         let lead_in = self.lead_ins.entry(id).or_default();
-        let last = lead_in.points.back().copied();
-        if last.is_some_and(|last| last.ring == sample.ring) {
+        let Some(point) = lead_in.add_sample(t, sample, room) else {
             return;
-        }
-        let moved = match (lead_in.last_read, sample.ring) {
-            (Some((before, resets)), Some(ring)) if resets == sample.resets => {
-                ring.tail_moved_since(&before)
+        };
+        for plot in &mut self.plots {
+            if plot.queue == id && plot.reaches(t) {
+                plot.push(point);
             }
-            _ => 0,
-        };
-        lead_in.last_read = sample
-            .ring
-            .map(|ring| (ring, sample.resets))
-            .or(lead_in.last_read);
-        let point = Point {
-            t,
-            travel: last.map_or(0, |last| last.travel) + u64::from(moved),
-            ring: sample.ring,
-            posted: sample.counts.posted(),
-        };
-        lead_in.push(point, room);
-        for plot in self
-            .plots
-            .iter_mut()
-            .filter(|plot| plot.queue == id && plot.reaches(t))
-        {
-            plot.push(point);
         }
     }
 
+    /// Takes the findings that a pass made or changed, and ends that pass.
     pub fn news(&mut self, news: &[Finding], detector: &Detector) {
         for finding in news {
             let Some(plot) = self.plot_for(finding, detector.first_pass()) else {
                 continue;
             };
-            plot.findings.insert(finding.id);
-            if finding.stalled_ms.is_some() {
-                plot.stalls.insert(finding.latest_onset(), finding.ended);
-            }
-            if plot.stalls.len() > PLOT_POINTS {
-                plot.stalls.pop_first();
-            }
-            plot.gravity = plot.gravity.max(finding.gravity());
+            plot.add_finding(finding);
             let mut findings = plot.findings.iter().filter_map(|id| detector.finding(*id));
             let is_over = findings.all(|finding| finding.outcome != Outcome::Ongoing);
             plot.until = is_over.then(|| detector.now() + MARGIN);
         }
-        for (id, t) in self.closing.drain(..) {
+        for (id, t) in std::mem::take(&mut self.closing) {
             self.lead_ins.remove(&id);
-            let plots = self.plots.iter_mut().filter(|plot| plot.queue == id);
-            plots.for_each(|plot| plot.closed = Some(t));
+            for plot in self.plots.iter_mut().filter(|plot| plot.queue == id) {
+                plot.closed = Some(t);
+            }
         }
     }
 
-    fn plot_for(&mut self, finding: &Finding, started: BootTime) -> Option<&mut Plot> {
+    /// Returns the plot that shows a queue's finding. A new plot is begun if there is room for it.
+    fn plot_for(&mut self, finding: &Finding, run_began: BootTime) -> Option<&mut Plot> {
         let queue = finding.queue()?;
         let onset = finding.latest_onset();
         let fits = |plot: &Plot| plot.queue == queue && plot.reaches(finding.found.max(onset));
         if let Some(index) = self.plots.iter().position(fits) {
             return self.plots.get_mut(index);
         }
-        let limit = PLOTS + WATCHDOG_PLOTS * usize::from(finding.verdict == Verdict::TxTimeout);
-        if self.plots.len() >= limit {
-            // The first trouble stays. Another gives way to a graver one, or once over to an equal.
-            let claim = |plot: &Plot| (plot.gravity, plot.until.is_none());
-            let later = self.plots.iter().map(claim).enumerate().skip(1);
-            let weakest = later.min_by_key(|(_, claim)| *claim);
-            let (spare, _) = weakest.filter(|(_, claim)| *claim < (finding.gravity(), true))?;
-            self.plots.remove(spare);
+        if !self.has_room_for(finding) {
+            let index = self.plot_that_gives_way_to(finding)?;
+            self.plots.remove(index);
         }
-        let points = &self.lead_ins.get(&queue)?.points;
-        let begins = started.max(points.front()?.t.min(onset));
-        let plot_of = |from: BootTime, until: Option<BootTime>| {
-            let first = points
-                .partition_point(|point| point.t <= from)
-                .saturating_sub(1);
-            let mut plot = Plot {
-                queue,
-                from,
-                until,
-                ..Plot::default()
-            };
-            plot.points = points
-                .range(first..)
-                .filter(|point| plot.reaches(point.t))
-                .copied()
-                .collect();
-            self.recent.iter().for_each(|moment| plot.note(moment));
-            plot
-        };
-        let earlier = (onset.since(begins) > 2 * MARGIN)
-            .then(|| Box::new(plot_of(before(onset, LEAD_IN).max(begins), Some(onset))));
-        let plot = Plot {
-            earlier,
-            ..plot_of(before(onset, MARGIN).max(begins), None)
-        };
+        let plot = self.begin_plot(queue, onset, run_began)?;
         self.plots.push(plot);
         self.plots.last_mut()
     }
-}
 
-impl Plot {
-    /// Sends a second, from its first point to its first stall or else its end.
-    pub fn rate(&self) -> Option<f64> {
-        let end = self.stalls.keys().next().copied().or(self.until)?;
-        let (first, last) = (
-            self.points.first()?,
-            self.points.iter().rfind(|point| point.t < end)?,
-        );
-        let span = end.since(first.t.max(self.from)).as_secs_f64();
-        (span >= 1.0).then_some(last.posted?.saturating_sub(first.posted?) as f64 / span)
-    }
-
-    fn reaches(&self, t: BootTime) -> bool {
-        self.until.is_none_or(|until| t <= until)
-    }
-
-    fn note(&mut self, moment: &Moment) {
-        if moment.t < self.from
-            || !self.reaches(moment.t)
-            || moment.queue.is_some_and(|id| id != self.queue)
-        {
-            return;
-        }
-        // A chatty log must not crowd out what happens to the queue itself.
-        match self.moments.len() < MOMENTS * (1 + usize::from(moment.queue.is_some())) {
-            true => self.moments.push(moment.clone()),
-            false => self.moments_left_out += 1,
+    fn has_room_for(&self, finding: &Finding) -> bool {
+        if finding.verdict == Verdict::TxTimeout {
+            self.plots.len() < MOST_PLOTS + EXTRA_WATCHDOG_PLOTS
+        } else {
+            self.plots.len() < MOST_PLOTS
         }
     }
 
-    /// When full it keeps the last point of each slice of time, so a standstill keeps its value.
-    fn push(&mut self, point: Point) {
-        self.points.push(point);
-        if self.points.len() <= PLOT_POINTS {
-            return;
-        }
-        let from = self.from.0;
-        let slice = point.t.0.saturating_sub(from) / (PLOT_POINTS as u64 / 2) + 1;
-        let slice_of = |point: &Point| {
-            point
-                .t
-                .0
-                .clamp(from, from.max(self.points[PLOT_POINTS].t.0))
-                .saturating_sub(from)
-                .div_ceil(slice)
+    /// The first plot always stays. Another plot gives way to a graver finding or, once its trouble
+    /// is over, to an equally grave finding.
+    fn plot_that_gives_way_to(&self, finding: &Finding) -> Option<usize> {
+        let later_plots = self.plots.iter().enumerate().skip(1);
+        let (index, weakest) =
+            later_plots.min_by_key(|(_, plot)| (plot.gravity, plot.until.is_none()))?;
+        let is_over = weakest.until.is_some();
+        let gives_way = weakest.gravity < finding.gravity()
+            || (is_over && weakest.gravity == finding.gravity());
+        gives_way.then_some(index)
+    }
+
+    /// Begins a plot from the queue's lead-in. Returns `None` if the queue was never sampled.
+    fn begin_plot(&self, queue: QueueId, onset: BootTime, run_began: BootTime) -> Option<Plot> {
+        let lead_in = self.lead_ins.get(&queue)?;
+        let earliest = run_began.max(lead_in.points.front()?.t.min(onset));
+        let plot_of = |reach: Duration, until: Option<BootTime>| {
+            let mut plot = Plot {
+                queue,
+                from: before(onset, reach).max(earliest),
+                until,
+                ..Plot::default()
+            };
+            plot.points = lead_in
+                .points_from(plot.from)
+                .filter(|point| plot.reaches(point.t))
+                .collect();
+            for moment in &self.recent_moments {
+                plot.add_moment(moment);
+            }
+            plot
         };
-        let mut last_of_each = BTreeMap::new();
-        last_of_each.extend(self.points.iter().map(|point| (slice_of(point), *point)));
-        self.points = last_of_each.into_values().collect();
+        let mut plot = plot_of(MARGIN, None);
+        if onset.since(earliest) > 2 * MARGIN {
+            plot.earlier = Some(Box::new(plot_of(LEAD_IN, Some(onset))));
+        }
+        Some(plot)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::plot::MOST_POINTS;
     use super::*;
 
     #[test]
@@ -283,10 +193,10 @@ mod tests {
             posted: None,
         };
         let mut plot = Plot::default();
-        (0..=5_000)
-            .chain(50_000..60_000)
-            .for_each(|second| plot.push(point(second, second)));
-        assert!(plot.points.len() <= PLOT_POINTS);
+        for second in (0..=5_000).chain(50_000..60_000) {
+            plot.push(point(second, second));
+        }
+        assert!(plot.points.len() <= MOST_POINTS);
         assert!(plot.points.contains(&point(5_000, 5_000)));
     }
 

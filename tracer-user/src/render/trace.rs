@@ -1,4 +1,5 @@
-//! A replay as a trace again: what was selected of one run, and redacted if that was asked for.
+//! Writes a replay as a trace again. The copy holds the selected part of one run, redacted if the
+//! user asked for that.
 
 use std::io::{self, Write};
 
@@ -9,7 +10,7 @@ use qptrace_trace::{Header, Record};
 
 use super::view::{Replayed, View};
 
-/// It is written once and sent far, so this is more than a live run can afford.
+/// The copy is written once and sent far, so it is compressed harder than a live run can afford.
 const ZSTD_LEVEL: i32 = 9;
 
 pub struct Trace<W: Write> {
@@ -19,15 +20,15 @@ pub struct Trace<W: Write> {
 
 enum Out<W: Write> {
     Plain(W),
-    Packed(zstd::Encoder<'static, W>),
+    Compressed(zstd::Encoder<'static, W>),
 }
 
 impl<W: Write> Trace<W> {
-    pub fn new(out: W, is_packed: bool) -> io::Result<Self> {
-        let out = if is_packed {
+    pub fn new(out: W, is_compressed: bool) -> io::Result<Self> {
+        let out = if is_compressed {
             let mut encoder = zstd::Encoder::new(out, ZSTD_LEVEL)?;
             encoder.include_checksum(true)?;
-            Out::Packed(encoder)
+            Out::Compressed(encoder)
         } else {
             Out::Plain(out)
         };
@@ -40,7 +41,7 @@ impl<W: Write> Trace<W> {
         self.lines.append(&mut text, record)?;
         match &mut self.out {
             Out::Plain(out) => out.write_all(&text),
-            Out::Packed(out) => out.write_all(&text),
+            Out::Compressed(out) => out.write_all(&text),
         }
     }
 }
@@ -61,22 +62,22 @@ impl<W: Write> View for Trace<W> {
         }
     }
 
-    /// The copy of a run that goes on has not broken off.
+    /// Ends the copy of a run that is still being recorded, so that the copy does not look cut off.
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
-        match run.digest.is_growing {
-            true => self.write(&Record::End {
+        if run.digest.is_growing {
+            self.write(&Record::End {
                 t: run.detector.now(),
                 command_status: None,
                 cpu_ms: None,
-            }),
-            false => Ok(()),
+            })?;
         }
+        Ok(())
     }
 
     fn finish(&mut self, _: Option<&Fleet>) -> io::Result<()> {
         match &mut self.out {
             Out::Plain(_) => Ok(()),
-            Out::Packed(out) => out.do_finish(),
+            Out::Compressed(out) => out.do_finish(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What one of `report`'s formats is shown of a replay.
+//! Defines how a replay is shown to one of `report`'s formats.
 
 use std::cmp::Reverse;
 use std::io;
@@ -11,76 +11,86 @@ use qptrace_trace::{Header, Record};
 use super::names::counted;
 use super::{prose, text};
 
-/// A format. Runs come one after another, and none may keep more than a bounded part of one.
+/// An output format. Runs come one after another, and a view may keep only a bounded part of a run
+/// in memory.
 pub trait View {
+    /// Is called before a run's first record.
     fn begin(&mut self, _header: &Header) -> io::Result<()> {
         Ok(())
     }
 
-    /// The detector has already taken the record.
+    /// Is called for each record, after the detector has taken it.
     fn record(&mut self, _record: &Record, _detector: &Detector) -> io::Result<()> {
         Ok(())
     }
 
-    /// After each pass, with the findings that it made or changed.
+    /// Is called after each pass, with the findings that the pass made or changed.
     fn news(&mut self, _news: &[Finding], _detector: &Detector) -> io::Result<()> {
         Ok(())
     }
 
+    /// Is called after a run's last record.
     fn end(&mut self, run: &Replayed) -> io::Result<()>;
 
-    /// After the last run. There is a fleet if there were several traces, readable or not.
+    /// Is called after the last run. There is a fleet if there were several traces, readable or not.
     fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()>;
 }
 
+/// The results of one run's replay.
 pub struct Replayed {
     pub detector: Detector,
     pub node: Node,
     pub digest: Digest,
+    /// The diagnosis of the kernel's messages in the trace, or of the crash's log.
     pub kernel_log: Option<Explanation>,
-    /// What was wrong with the kernel's log.
+    /// The warnings about the kernel's log.
     pub warnings: Vec<String>,
-    /// A crash log was read, and it shows an RDMA incident.
+    /// True if a crash's log was read and shows an RDMA incident.
     pub has_crashed: bool,
+    /// True if a crash's log was given and could not be read.
     pub is_crash_log_unread: bool,
 }
 
 impl Replayed {
-    /// The answer in one line.
+    /// Returns the answer in one line.
     pub fn headline(&self, summary: &Summary) -> String {
-        let crash = self.kernel_log.as_ref().filter(|_| self.has_crashed);
-        match (gravest_first(summary).first(), crash) {
-            (Some(gravest), _) => prose::headline(gravest),
-            (None, Some(log)) => format!(
-                "The kernel's log shows an RDMA incident: {}",
-                log.diagnosis.summary
-            ),
-            _ if summary.is_complete() => "No findings".to_owned(),
-            _ => "No findings, but not everything could be observed".to_owned(),
+        if let Some(gravest) = gravest_first(summary).first() {
+            prose::headline(gravest)
+        } else if self.has_crashed
+            && let Some(log) = &self.kernel_log
+        {
+            let incident = &log.diagnosis.summary;
+            format!("The kernel's log shows an RDMA incident: {incident}")
+        } else if summary.is_complete() {
+            "No findings".to_owned()
+        } else {
+            "No findings, but not everything could be observed".to_owned()
         }
     }
 
-    /// The answer, with the number of findings.
+    /// Returns the answer as a sentence, with the number of findings.
     pub fn conclusion(&self, summary: &Summary) -> String {
-        match (summary.finding_count(), self.headline(summary)) {
-            (0, headline) => format!("{headline}."),
-            (count, headline) => format!("{}; the gravest: {headline}.", counted(count, "finding")),
+        let headline = self.headline(summary);
+        match summary.finding_count() {
+            0 => format!("{headline}."),
+            count => format!("{}; the gravest: {headline}.", counted(count, "finding")),
         }
     }
 
-    /// What could be seen, and what could not.
+    /// Returns the lines that say what could be seen, and what could not.
     pub fn coverage(&self, summary: &Summary) -> Vec<String> {
         [text::coverage(summary), self.warnings.clone()].concat()
     }
 }
 
+/// Returns the findings, the gravest first. Among equals, the earliest comes first.
 pub fn gravest_first<'a>(summary: &Summary<'a>) -> Vec<&'a Finding> {
     let mut findings = summary.findings.clone();
     findings.sort_by_key(|finding| (Reverse(finding.gravity()), finding.since, finding.id));
     findings
 }
 
-/// One for a test to change.
+/// Returns a finding for a test to change.
 #[cfg(test)]
 pub fn any_finding() -> Finding {
     let mut detector = Detector::new(Header::default());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
@@ -33,36 +33,49 @@ pub struct Choice {
     lqpns: Vec<Qpn>,
 }
 
+/// A time that the user gave to `--since` or `--until`.
 #[derive(Clone, Copy)]
 struct Time {
     at: Timestamp,
-    /// It was given as so long ago.
+    /// True if the user said how long ago, as in `12h`, and gave no date.
     is_relative: bool,
 }
 
 fn time(text: &str) -> Result<Time, &'static str> {
-    let in_utc = || {
-        TimeZone::UTC
-            .to_timestamp(text.parse::<DateTime>().ok()?)
-            .ok()
-    };
-    let ago = || {
-        let ago = arguments::duration(text.trim_end_matches("ago").trim()).ok()?;
-        Timestamp::now().checked_sub(ago).ok()
-    };
-    let absolute = text.parse().ok().or_else(in_utc);
-    let is_relative = absolute.is_none();
-    (absolute.or_else(ago).map(|at| Time { at, is_relative }))
-        .ok_or("write a time as in \"2027-01-15 03:10\" or 2027-01-15T03:10:00Z, or how long ago, as in 12h")
+    let absolute = absolute_time(text);
+    let at = absolute.or_else(|| time_ago(text)).ok_or(
+        "write a time as in \"2027-01-15 03:10\" or 2027-01-15T03:10:00Z, or how long ago, as in 12h",
+    )?;
+    Ok(Time {
+        at,
+        is_relative: absolute.is_none(),
+    })
+}
+
+/// Parses a date with or without a time of day. Without an offset, it is in UTC.
+fn absolute_time(text: &str) -> Option<Timestamp> {
+    if let Ok(with_offset) = text.parse() {
+        return Some(with_offset);
+    }
+    let without_offset: DateTime = text.parse().ok()?;
+    TimeZone::UTC.to_timestamp(without_offset).ok()
+}
+
+/// Parses `12h` or `12h ago`.
+fn time_ago(text: &str) -> Option<Timestamp> {
+    let ago = arguments::duration(text.trim_end_matches("ago").trim()).ok()?;
+    Timestamp::now().checked_sub(ago).ok()
 }
 
 impl Choice {
+    /// Whether the user narrowed nothing down.
     pub fn is_all(&self) -> bool {
         let names_time = self.incident.is_some() || self.since.is_some() || self.until.is_some();
         !names_time && self.devices.is_empty() && self.lqpns.is_empty()
     }
 
-    /// `--since 12h` asks about the last twelve hours, and so about all of the time until `now`.
+    /// Returns what the flags ask about. `--since 12h` asks about the last twelve hours, and so
+    /// about all of the time until `now`.
     pub fn question(&self, history: Option<&History>, now: Timestamp) -> Result<Question> {
         let reaches_present = self.since.is_some_and(|since| since.is_relative);
         let until = self.until.map(|until| until.at);
@@ -74,19 +87,23 @@ impl Choice {
         })
     }
 
-    /// `--since` and `--until` move the ends of an incident.
+    /// Returns the part of the traces to replay. With `--incident`, `--since` and `--until` move
+    /// the ends of that incident.
     fn selection(&self, history: Option<&History>) -> Result<Selection> {
-        let around = self.incident.zip(history).map(|(number, history)| {
-            history.around(number).with_context(|| {
+        let mut since = self.since.map(|since| since.at);
+        let mut until = self.until.map(|until| until.at);
+        if let Some(number) = self.incident
+            && let Some(history) = history
+        {
+            let (from, to) = history.around(number).with_context(|| {
                 let count = counted(history.count, "incident");
                 format!(
                     "there is no incident {number}: these traces have {count}, which --list shows"
                 )
-            })
-        });
-        let (from, to) = around.transpose()?.unzip();
-        let since = self.since.map(|since| since.at).or(from);
-        let until = self.until.map(|until| until.at).or(to);
+            })?;
+            since = since.or(Some(from));
+            until = until.or(Some(to));
+        }
         if let Some((since, until)) = since.zip(until) {
             ensure!(
                 since <= until,
@@ -102,28 +119,30 @@ impl Choice {
     }
 }
 
-/// A list replays nothing, so only this can tell a mistyped device from one that had no incident.
+/// Fails if no run knows a selected device. A list replays nothing, so only this check can tell a
+/// mistyped device from a device that had no incident.
 pub fn check_devices(selection: &Selection, history: &History, runs: &[Run]) -> Result<()> {
     let adapters = || runs.iter().flat_map(|run| &run.header.adapters);
     for name in &selection.devices {
-        let alone = Selection {
+        let only_device = Selection {
             devices: vec![name.clone()],
             ..Selection::default()
         };
-        let is_it = |adapter: &Adapter| {
-            alone.has_place(&adapter.device, None, None) || adapter.ipoib.contains_key(name)
+        let has_name = |adapter: &Adapter| {
+            only_device.has_place(&adapter.device, None, None) || adapter.ipoib.contains_key(name)
         };
         let has_incident = |run: &Digest| {
-            (run.parts.iter()).any(|part| run.selected_spells(part, &alone).next().is_some())
+            run.parts
+                .iter()
+                .any(|part| run.selected_spells(part, &only_device).next().is_some())
         };
-        ensure!(
-            adapters().any(is_it) || history.runs.iter().any(has_incident),
-            "no run began with a device {name}, and no incident is about one; they have {}",
-            Vec::from_iter(BTreeSet::from_iter(
-                adapters().map(|adapter| &*adapter.device)
-            ))
-            .join(", ")
-        );
+        if !adapters().any(has_name) && !history.runs.iter().any(has_incident) {
+            let known: BTreeSet<_> = adapters().map(|adapter| adapter.device.as_str()).collect();
+            bail!(
+                "no run began with a device {name}, and no incident is about one; they have {}",
+                Vec::from_iter(known).join(", ")
+            );
+        }
     }
     Ok(())
 }

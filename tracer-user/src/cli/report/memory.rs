@@ -1,5 +1,5 @@
-//! Ends a report that runs out of memory with a message and status 2. Rust would abort, or the
-//! kernel would kill some process of a node that is sick already.
+//! Ends a report that runs out of memory with a message and status 2. Otherwise Rust would
+//! abort, or the kernel would kill some process of a node that is sick already.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -9,11 +9,12 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use crate::cli::Status;
 
-/// Set once a report has begun. It is made ahead, as nothing can be allocated when it is needed.
-static LAST_WORDS: OnceLock<String> = OnceLock::new();
+/// The message for a failed allocation, which is set once a report has begun. The message is made
+/// ahead, as nothing can be allocated when it is needed.
+static OUT_OF_MEMORY: OnceLock<String> = OnceLock::new();
 
-/// Limits the process to half of the machine's memory, unless the user has set a limit of their own.
-pub fn bound() {
+/// Limits the process to half of the machine's memory, unless the user has already set a limit.
+pub fn set_limit() {
     if let Ok(machine) = nix::sys::sysinfo::sysinfo()
         && let Ok((RLIM_INFINITY, hard)) = getrlimit(Resource::RLIMIT_DATA)
     {
@@ -23,7 +24,7 @@ pub fn bound() {
     let limits = [Resource::RLIMIT_DATA, Resource::RLIMIT_AS].map(getrlimit);
     let limit = limits.into_iter().flatten().map(|(soft, _)| soft).min();
     let limit = bytesize::ByteSize(limit.unwrap_or(RLIM_INFINITY));
-    LAST_WORDS.get_or_init(|| {
+    OUT_OF_MEMORY.get_or_init(|| {
         format!(
             "qptrace: out of memory (the limit is {limit}), so the report is incomplete; \
              name fewer traces, narrow them with --device or --lqpn, or raise the limit with ulimit\n"
@@ -31,18 +32,20 @@ pub fn bound() {
     });
 }
 
-fn unless_exhausted(memory: *mut u8) -> *mut u8 {
+/// Returns `memory`, or ends the process if the allocation failed during a report.
+fn exit_if_null(memory: *mut u8) -> *mut u8 {
     if memory.is_null()
-        && let Some(words) = LAST_WORDS.get()
+        && let Some(message) = OUT_OF_MEMORY.get()
     {
-        let _ = nix::unistd::write(std::io::stderr(), words.as_bytes());
-        // SAFETY: it takes no pointer and never returns. Unlike `exit`, it runs no handler that
-        // might allocate.
+        let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
+        // SAFETY: `_exit` takes no pointer and never returns. Unlike `exit`, it runs no handler
+        // that might allocate.
         unsafe { libc::_exit(Status::BadInput as i32) }
     }
     memory
 }
 
+/// The system's allocator, with a check of each result.
 struct Allocator;
 
 #[global_allocator]
@@ -52,17 +55,17 @@ static ALLOCATOR: Allocator = Allocator;
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        unless_exhausted(unsafe { System.alloc(layout) })
+        exit_if_null(unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        unless_exhausted(unsafe { System.alloc_zeroed(layout) })
+        exit_if_null(unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller keeps the same contract, and the memory is the system's.
-        unless_exhausted(unsafe { System.realloc(memory, layout, size) })
+        exit_if_null(unsafe { System.realloc(memory, layout, size) })
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {

@@ -1,4 +1,4 @@
-//! What a report is written as, and where to.
+//! Chooses a report's format, and checks that its file may be written.
 
 use std::fs::File;
 use std::io::Write;
@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use qptrace_detect::fleet::{Account, History};
 use qptrace_trace::OutputPath;
 use qptrace_trace::reader::Reader;
 
 use crate::render::csv::Csv;
+use crate::render::history::IncidentList;
 use crate::render::html::Html;
 use crate::render::perfetto::Perfetto;
 use crate::render::report::{Json, Text};
@@ -35,6 +35,7 @@ fn suffix(path: &Path) -> String {
 }
 
 impl Format {
+    /// Returns the format that a file's name asks for, or `None` if the name does not say.
     pub fn of_name(path: &Path) -> Result<Option<Self>> {
         Ok(Some(match &*suffix(path) {
             "html" | "htm" => Self::Html,
@@ -50,79 +51,93 @@ impl Format {
     }
 }
 
+/// All that decides how a replay is written.
 pub struct Style<'a> {
     pub format: Format,
+    /// The file that is written, or `None` for standard output.
     pub path: Option<&'a Path>,
     pub all_rows: bool,
     pub is_fleet: bool,
     pub is_redacted: bool,
-    /// Of one node, to lead a page with.
-    pub history: Option<(&'a History, &'a Account)>,
+    /// One node's list of incidents, for an HTML page to begin with.
+    pub list: Option<IncidentList<'a>>,
 }
 
 impl Style<'_> {
+    /// Returns the view that writes this style to `out`.
     pub fn view<'a>(&self, out: &'a mut dyn Write) -> Result<Box<dyn View + 'a>> {
         Ok(match self.format {
-            Format::Json => Box::new(Json(out)),
+            Format::Json => Box::new(Json { out }),
             Format::Text => {
-                let width = table::terminal_width().filter(|_| self.path.is_none());
+                let width = match self.path {
+                    Some(_) => None,
+                    None => table::terminal_width(),
+                };
                 Box::new(Text::new(out, self.all_rows, width, self.is_fleet))
             }
-            Format::Html => Box::new(Html::new(out, self.is_redacted, self.history)),
+            Format::Html => Box::new(Html::new(out, self.is_redacted, self.list)),
             Format::Csv => Box::new(Csv::new(out)),
             Format::Perfetto => Box::new(Perfetto::new(out)),
             Format::Trace => {
-                let is_packed = self.path.is_some_and(|path| suffix(path) == "zst");
-                Box::new(Trace::new(out, is_packed)?)
+                let is_compressed = self.path.is_some_and(|path| suffix(path) == "zst");
+                Box::new(Trace::new(out, is_compressed)?)
             }
         })
     }
 }
 
-/// A file that may be written.
-pub struct Vacancy {
+/// A path at which a file may be written with no loss.
+pub struct CheckedOutput {
     path: PathBuf,
-    place: OutputPath,
+    resolved: OutputPath,
 }
 
-impl Vacancy {
-    pub fn at<'a>(
+impl CheckedOutput {
+    /// Fails if the file is a trace or an input, or if it has content and `force` is false.
+    pub fn new<'a>(
         path: &Path,
         force: bool,
         mut inputs: impl Iterator<Item = &'a Path>,
     ) -> Result<Self> {
         let name = path.display();
-        let place = OutputPath::resolve(path).with_context(|| format!("cannot create {name}"))?;
-        if let Some(old) = place.file() {
-            let is_old = |input: &Path| {
-                (input.metadata())
-                    .is_ok_and(|input| (input.dev(), input.ino()) == (old.dev(), old.ino()))
+        let resolved =
+            OutputPath::resolve(path).with_context(|| format!("cannot create {name}"))?;
+        if let Some(existing) = resolved.file() {
+            let is_same_file = |input: &Path| {
+                input.metadata().is_ok_and(|input| {
+                    input.dev() == existing.dev() && input.ino() == existing.ino()
+                })
             };
             ensure!(
-                Reader::open(path).is_err() && !inputs.any(is_old),
+                Reader::open(path).is_err() && !inputs.any(is_same_file),
                 "-o would overwrite {name}, which is a trace or an input; name another file"
             );
             // `mktemp` leaves an empty file, in which there is nothing to lose.
             ensure!(
-                force || old.len() == 0,
+                force || existing.len() == 0,
                 "cannot create {name}: it exists; choose another name, or overwrite it with --force"
             );
         }
-        let path = path.to_owned();
-        Ok(Self { path, place })
+        Ok(Self {
+            path: path.to_owned(),
+            resolved,
+        })
     }
 
     pub fn create(self) -> Result<File> {
-        (self.place.create(true)).with_context(|| format!("cannot create {}", self.path.display()))
+        self.resolved
+            .create(true)
+            .with_context(|| format!("cannot create {}", self.path.display()))
     }
 }
 
-/// `x.jsonl.zst`, then `x-2.jsonl.zst`.
+/// Returns the name of one of several files: `x.jsonl.zst`, then `x-2.jsonl.zst`, and so on.
 pub fn numbered(path: &Path, number: usize) -> PathBuf {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let dot = (name.find(".jsonl").or(name.rfind('.'))).unwrap_or(name.len());
-    match number {
-        1 => path.to_owned(),
-        _ => path.with_file_name(format!("{}-{number}{}", &name[..dot], &name[dot..])),
+    if number == 1 {
+        return path.to_owned();
     }
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let dot = name.find(".jsonl").or(name.rfind('.'));
+    let (stem, ending) = name.split_at(dot.unwrap_or(name.len()));
+    path.with_file_name(format!("{stem}-{number}{ending}"))
 }

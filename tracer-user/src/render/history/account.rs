@@ -1,14 +1,15 @@
-//! What a report was asked about, and what it cannot vouch for, in words and as JSON.
+//! Says what a report was asked about, and what it cannot vouch for, in words and as JSON.
 
 use qptrace_detect::fleet::{Account, Gap, Unshown, gap};
 use serde_json::{Value, json};
 
-use super::time;
+use super::{json_time, time};
 use crate::render::names::{self, counted};
 
-/// Of each kind of gap, only the latest are told.
-const GAPS: usize = 5;
+/// Only this many gaps of each kind are told, and they are the latest.
+const GAPS_OF_A_KIND: usize = 5;
 
+/// Returns the sentence that says which nodes, files, time and devices were asked about.
 pub fn asked(account: &Account) -> String {
     let question = &account.question;
     let mut line = format!(
@@ -19,7 +20,11 @@ pub fn asked(account: &Account) -> String {
     if let Some((since, until)) = account.span {
         line += &format!(", from {} to {}", time(since), time(until));
     }
-    let lqpns = (question.selection.lqpns.iter()).map(|lqpn| format!("lqpn {lqpn}"));
+    let lqpns = question
+        .selection
+        .lqpns
+        .iter()
+        .map(|lqpn| format!("lqpn {lqpn}"));
     let devices = question.selection.devices.iter().cloned();
     let chosen: Vec<_> = devices.chain(lqpns).collect();
     if !chosen.is_empty() {
@@ -30,28 +35,36 @@ pub fn asked(account: &Account) -> String {
 
 pub fn asked_json(account: &Account) -> Value {
     let question = &account.question;
-    let (since, until) = (account.span)
-        .map(|(since, until)| (format!("{since:.3}"), format!("{until:.3}")))
-        .unzip();
-    json!({"files": question.files, "nodes": account.nodes, "since": since, "until": until,
-           "devices": question.selection.devices, "lqpns": question.selection.lqpns})
+    json!({
+        "files": question.files,
+        "nodes": account.nodes,
+        "since": account.span.map(|(since, _)| json_time(since)),
+        "until": account.span.map(|(_, until)| json_time(until)),
+        "devices": question.selection.devices,
+        "lqpns": question.selection.lqpns,
+    })
 }
 
-/// With no capital and no full stop, as the reason of something unobserved.
+/// Returns ` on HOST`, or nothing if the report is about a single node.
+pub(super) fn on_host(account: &Account, host: &str) -> String {
+    if account.nodes > 1 {
+        format!(" on {host}")
+    } else {
+        String::new()
+    }
+}
+
+/// Returns a gap as a reason why something was not observed, with no capital and no full stop.
 fn reason(account: &Account, missing: &Gap) -> String {
-    let on = |host: &str| {
-        if account.nodes > 1 {
-            format!(" on {host}")
-        } else {
-            String::new()
-        }
-    };
     let lasted = |from, to| names::duration(gap(from, to));
     match missing {
-        Gap::NoRun { host } => format!("nothing was recorded{} at that time", on(host)),
+        Gap::NoRun { host } => format!(
+            "nothing was recorded{} at that time",
+            on_host(account, host)
+        ),
         Gap::NotRecorded { host, from, to } => format!(
             "nothing was recorded{} for {} from {}",
-            on(host),
+            on_host(account, host),
             lasted(*from, *to),
             time(*from)
         ),
@@ -65,7 +78,7 @@ fn reason(account: &Account, missing: &Gap) -> String {
             time(*from),
             time(*to),
             lasted(*from, *to),
-            on(host)
+            on_host(account, host)
         ),
         Gap::NotSeen {
             host,
@@ -75,33 +88,51 @@ fn reason(account: &Account, missing: &Gap) -> String {
         } => format!(
             "the run of {}{} was not wholly observed: {reason}",
             time(*run_began),
-            on(host)
+            on_host(account, host)
         ),
     }
 }
 
-fn latest(account: &Account, gaps: Vec<&Gap>) -> Vec<String> {
-    let left_out = gaps.len().saturating_sub(GAPS);
-    let told = gaps[left_out..].iter().map(|gap| reason(account, gap));
-    let rest = (left_out > 0).then(|| format!("and so {} more", counted(left_out, "time")));
-    told.chain(rest).collect()
+/// Returns the reasons of the latest gaps, and a count of the others.
+fn latest_reasons(account: &Account, gaps: &[&Gap]) -> Vec<String> {
+    let left_out = gaps.len().saturating_sub(GAPS_OF_A_KIND);
+    let latest = &gaps[left_out..];
+    let mut reasons: Vec<_> = latest.iter().map(|gap| reason(account, gap)).collect();
+    if left_out > 0 {
+        reasons.push(format!("and so {} more", counted(left_out, "time")));
+    }
+    reasons
 }
 
-/// The gaps, as reasons. Those that a replay tells itself are left out, unless `with_replays`.
-pub fn gaps(account: &Account, with_replays: bool) -> Vec<String> {
-    let mut kinds: [Vec<&Gap>; 3] = Default::default();
-    for gap in &account.gaps {
+fn reasons_by_kind<'a>(account: &Account, gaps: impl Iterator<Item = &'a Gap>) -> Vec<String> {
+    let mut unrecorded = Vec::new();
+    let mut unseen_spans = Vec::new();
+    let mut unseen_runs = Vec::new();
+    for gap in gaps {
         match gap {
-            Gap::NoRun { .. } | Gap::NotRecorded { .. } => kinds[0].push(gap),
-            Gap::NotSeen { is_in_replay, .. } if *is_in_replay && !with_replays => {}
-            Gap::NotSeen { span: Some(_), .. } => kinds[1].push(gap),
-            Gap::NotSeen { span: None, .. } => kinds[2].push(gap),
+            Gap::NoRun { .. } | Gap::NotRecorded { .. } => unrecorded.push(gap),
+            Gap::NotSeen { span: Some(_), .. } => unseen_spans.push(gap),
+            Gap::NotSeen { span: None, .. } => unseen_runs.push(gap),
         }
     }
-    let kinds = kinds.into_iter();
-    kinds.flat_map(|gaps| latest(account, gaps)).collect()
+    [unrecorded, unseen_spans, unseen_runs]
+        .iter()
+        .flat_map(|gaps| latest_reasons(account, gaps))
+        .collect()
 }
 
+/// Returns the account's gaps as reasons.
+pub fn all_gaps(account: &Account) -> Vec<String> {
+    reasons_by_kind(account, account.gaps.iter())
+}
+
+/// Returns the account's gaps as reasons, without the gaps that a replay tells by itself.
+pub fn gaps_outside_replays(account: &Account) -> Vec<String> {
+    let is_told = |gap: &Gap| matches!(gap, Gap::NotSeen { is_in_replay, .. } if *is_in_replay);
+    reasons_by_kind(account, account.gaps.iter().filter(|gap| !is_told(gap)))
+}
+
+/// Returns the reason that names a finding which the replays do not show.
 pub fn unshown(host: &str, finding: &Unshown) -> String {
     format!(
         "{host} had a finding of scope {} from {}, which the records replayed here do not show; --list does",
@@ -110,7 +141,7 @@ pub fn unshown(host: &str, finding: &Unshown) -> String {
     )
 }
 
-/// A reason as a line of its own.
+/// Returns a reason with a capital and a full stop, to stand on a line alone.
 pub fn sentence(reason: &str) -> String {
     let mut letters = reason.chars();
     let first = letters.next().unwrap_or_default().to_ascii_uppercase();

@@ -1,69 +1,109 @@
-//! One page for a ticket. It has no script and loads nothing, and its policy forbids both.
+//! Writes one HTML page for a ticket. The page has no script and loads nothing, and its content
+//! security policy forbids both.
+//!
+//! The templates escape markup. Text from outside also goes through [`printable`], which disarms
+//! the characters that hide or reorder text.
 
+mod axis;
 mod facts;
+mod fleet_plot;
 mod node;
 mod onset_log;
-mod plot;
+mod queue;
+mod ring_plot;
+mod versions;
 mod waits;
 
-use std::borrow::Cow;
 use std::io::{self, Write};
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use qptrace_detect::fleet::{Account, Fleet, History, Node};
+use qptrace_detect::fleet::{Fleet, Node};
 use qptrace_detect::{Detector, Finding};
 use qptrace_trace::Record;
 
 use self::onset_log::OnsetLog;
+use super::fleet;
+use super::history::{self, IncidentList};
 use super::terminal::printable;
-use super::{fleet, history};
-use crate::render::timeline::Timeline;
-use crate::render::view::{Replayed, View};
+use super::timeline::Timeline;
+use super::view::{Replayed, View};
 
-/// Of a fleet, the gravest node and those that stopped first are shown in full, and the rest have a row each.
-const NODES_IN_FULL: usize = 10;
+/// This many runs get a section: the gravest, and those that stopped first. Any further node of a
+/// fleet has only its row in the overview.
+const MOST_SECTIONS: usize = 10;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
-/// Templates escape markup. This also disarms characters that hide or reorder text.
-fn plain(text: &str) -> Cow<'_, str> {
-    printable(text)
-}
-
+/// Returns a table. With no `columns`, the table has no heading.
 fn table<R: AsRef<[String]>>(columns: &[&str], rows: impl IntoIterator<Item = R>) -> Markup {
     html! { div.scroll { table {
         @if !columns.is_empty() { tr { @for column in columns { th { (column) } } } }
-        @for row in rows { tr { @for cell in row.as_ref() { td { (plain(cell)) } } } }
+        @for row in rows { tr { @for cell in row.as_ref() { td { (printable(cell)) } } } }
     } } }
 }
 
 fn list(lines: &[String]) -> Markup {
-    html! { @if !lines.is_empty() { ul { @for line in lines { li { (plain(line)) } } } } }
+    html! { @if !lines.is_empty() { ul { @for line in lines { li { (printable(line)) } } } } }
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+/// Returns the CSS class of an answer that has no finding's severity to go by.
+fn tone(has_trouble: bool, is_complete: bool) -> &'static str {
+    if has_trouble {
+        "error"
+    } else if is_complete {
+        "clean"
+    } else {
+        "warning"
+    }
+}
+
+/// One run's part of the page.
+struct Section {
+    node: Node,
+    title: String,
+    body: Markup,
 }
 
 pub struct Html<W> {
     out: W,
     is_redacted: bool,
-    /// The list of one node's incidents, where it says more than the one run that follows.
-    history: Option<Markup>,
+    /// The list of one node's incidents, if the list says more than the run that follows.
+    incidents: Option<Markup>,
     timeline: Timeline,
-    log: OnsetLog,
-    sections: Vec<(Node, node::Section)>,
+    onset_log: OnsetLog,
+    /// The sections that matter most so far, in the order in which they are to be read.
+    sections: Vec<Section>,
 }
 
 impl<W> Html<W> {
-    pub fn new(out: W, is_redacted: bool, history: Option<(&History, &Account)>) -> Self {
-        let says_more = |(history, account): &(&History, &Account)| {
-            history.shown_runs().count() > 1
-                || history.incidents.len() > 1
-                || !account.is_complete()
-        };
+    pub fn new(out: W, is_redacted: bool, list: Option<IncidentList>) -> Self {
         Self {
             out,
             is_redacted,
-            history: history.filter(says_more).map(incidents),
+            incidents: list.filter(says_more_than_one_run).map(incidents),
             timeline: Timeline::default(),
-            log: OnsetLog::default(),
+            onset_log: OnsetLog::default(),
             sections: Vec::new(),
+        }
+    }
+
+    /// Sorts the sections, and drops the least important so that memory stays bounded.
+    fn keep_first_sections(&mut self) {
+        let nodes = self.sections.iter().map(|section| section.node.clone());
+        let order = Fleet::in_order(nodes.collect()).reading_order();
+        self.sections
+            .sort_by_key(|section| order.iter().position(|index| *index == section.node.index));
+        self.sections.truncate(MOST_SECTIONS);
+    }
+
+    fn title(&self, fleet: Option<&Fleet>) -> String {
+        match (fleet, self.sections.first()) {
+            (Some(fleet), _) => fleet::headline(fleet),
+            (None, Some(section)) => section.title.clone(),
+            (None, None) => String::new(),
         }
     }
 }
@@ -71,50 +111,46 @@ impl<W> Html<W> {
 impl<W: Write> View for Html<W> {
     fn record(&mut self, record: &Record, _: &Detector) -> io::Result<()> {
         self.timeline.record(record);
-        self.log.record(record);
+        self.onset_log.record(record);
         Ok(())
     }
 
     fn news(&mut self, news: &[Finding], detector: &Detector) -> io::Result<()> {
         self.timeline.news(news, detector);
-        self.log.news(news);
+        self.onset_log.news(news);
         Ok(())
     }
 
     fn end(&mut self, run: &Replayed) -> io::Result<()> {
         let plots = std::mem::take(&mut self.timeline).plots;
-        let section = node::section(run, &plots, &std::mem::take(&mut self.log))?;
-        self.sections.push((run.node.clone(), section));
-        let kept = self.sections.iter().map(|(node, _)| node.clone()).collect();
-        let order = Fleet::in_order(kept).reading_order();
-        (self.sections)
-            .sort_by_key(|(node, _)| order.iter().position(|index| *index == node.index));
-        self.sections.truncate(NODES_IN_FULL);
+        let onset_log = std::mem::take(&mut self.onset_log);
+        self.sections.push(node::section(run, &plots, &onset_log)?);
+        self.keep_first_sections();
         Ok(())
     }
 
-    fn finish(&mut self, nodes: Option<&Fleet>) -> io::Result<()> {
-        let first = self
-            .sections
-            .first()
-            .map(|(_, section)| section.title.clone());
-        let title = nodes.map(fleet::headline).or(first).unwrap_or_default();
+    fn finish(&mut self, fleet: Option<&Fleet>) -> io::Result<()> {
+        let title = self.title(fleet);
+        let has_overview = fleet.is_some() || self.incidents.is_some();
         let page = html! { (DOCTYPE) html lang="en" {
             head {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 link rel="icon" href="data:,";
-                title { (plain(&title)) }
+                title { (printable(&title)) }
                 style { (PreEscaped(include_str!("style.css"))) }
             }
             body {
-                @if let Some(nodes) = nodes { (overview(nodes)) }
-                @if let Some(history) = &self.history { (history) }
-                @for (_, section) in &self.sections { section.node[nodes.is_some() || self.history.is_some()] { (section.body) } }
+                @if let Some(fleet) = fleet { (overview(fleet)) }
+                @if let Some(incidents) = &self.incidents { (incidents) }
+                @for section in &self.sections { section.node[has_overview] { (section.body) } }
                 p.soft {
                     "Made by qptrace " (env!("CARGO_PKG_VERSION")) ". Times are UTC."
-                    @if self.is_redacted { " Log lines are cut down to the values read from them, and names and addresses are replaced with aliases." }
+                    @if self.is_redacted {
+                        " Log lines are cut down to the values read from them, "
+                        "and names and addresses are replaced with aliases."
+                    }
                 }
             }
         } };
@@ -122,34 +158,51 @@ impl<W: Write> View for Html<W> {
     }
 }
 
-fn incidents((history, account): (&History, &Account)) -> Markup {
-    let without_node = |row: &[String]| [&row[..3], &row[4..]].concat();
-    let columns = without_node(&history::COLUMNS.map(str::to_owned));
-    let columns: Vec<_> = columns.iter().map(String::as_str).collect();
+fn says_more_than_one_run(list: &IncidentList) -> bool {
+    list.history.shown_runs().count() > 1
+        || list.history.incidents.len() > 1
+        || !list.account.is_complete()
+}
+
+fn without_node<T>(mut row: Vec<T>) -> Vec<T> {
+    row.remove(history::NODE_COLUMN);
+    row
+}
+
+/// Returns the list of one node's incidents.
+fn incidents(incidents: IncidentList) -> Markup {
+    let columns = without_node(history::COLUMNS.to_vec());
+    let rows = incidents.rows().into_iter().map(without_node);
     html! {
-        h2 { (plain(&history::headline(history, account))) }
-        @if !history.incidents.is_empty() { (table(&columns, history::rows(history).iter().map(|row| without_node(row)))) }
-        (list(&history::caveats(history, account)))
-        @if history.shown_runs().count() > NODES_IN_FULL {
-            p.soft { "The " (NODES_IN_FULL) " runs that matter most follow in full. For another, report with --incident." }
+        h2 { (printable(&incidents.headline())) }
+        @if !incidents.history.incidents.is_empty() { (table(&columns, rows)) }
+        (list(&incidents.caveats()))
+        @if incidents.history.shown_runs().count() > MOST_SECTIONS {
+            p.soft {
+                "The " (MOST_SECTIONS) " runs that matter most follow in full. "
+                "For another, report with --incident."
+            }
         }
     }
 }
 
-fn overview(nodes: &Fleet) -> Markup {
-    let tone = match nodes.stopped().next() {
-        Some(_) => "error",
-        None if nodes.is_complete() => "clean",
-        None => "warning",
-    };
+/// Returns the top of a fleet's page: the answer, who waits on whom, and a row for each node.
+fn overview(fleet: &Fleet) -> Markup {
+    let tone = tone(fleet.stopped().next().is_some(), fleet.is_complete());
     html! {
-        p.soft { "qptrace report of " (nodes.nodes.len() + nodes.unreadable().len()) " traces" }
-        div.verdict.(tone) { h1 { (plain(&fleet::headline(nodes))) } (list(&fleet::reasons(nodes))) }
-        (waits::draw(&nodes.jobs))
-        (plot::fleet(nodes))
-        (table(&fleet::COLUMNS, fleet::rows(nodes)))
-        @if nodes.nodes.len() > NODES_IN_FULL {
-            p.soft { "The " (NODES_IN_FULL) " that matter most" " follow in full. For another, report on its trace alone." }
+        p.soft { "qptrace report of " (fleet.nodes.len() + fleet.unreadable().len()) " traces" }
+        div.verdict.(tone) {
+            h1 { (printable(&fleet::headline(fleet))) }
+            (list(&fleet::reasons(fleet)))
+        }
+        (waits::draw(&fleet.jobs))
+        (fleet_plot::draw(fleet))
+        (table(&fleet::COLUMNS, fleet::rows(fleet)))
+        @if fleet.nodes.len() > MOST_SECTIONS {
+            p.soft {
+                "The " (MOST_SECTIONS) " that matter most follow in full. "
+                "For another, report on its trace alone."
+            }
         }
     }
 }

@@ -1,99 +1,93 @@
-//! One node's part of the page: the verdict, then the evidence for it.
+//! Makes one run's section of the page: the verdict, and then the evidence for it.
 
 use std::collections::BTreeSet;
 use std::io;
 
 use maud::{Markup, html};
-use qptrace_detect::{Detector, Finding, Summary};
+use qptrace_detect::{Finding, Summary};
 use qptrace_explain::Explanation;
 
-use super::onset_log::{OnsetLog, onset_log};
-use super::{facts, list, plain, plot, table, waits};
+use super::onset_log::OnsetLog;
+use super::{Section, facts, list, or_dash, queue, table, tone, versions, waits};
 use crate::render::explain::{self, Detail};
-use crate::render::moments::Source;
 use crate::render::names::{self, counted};
+use crate::render::terminal::printable;
 use crate::render::timeline::Plot;
 use crate::render::view::{Replayed, gravest_first};
-use crate::render::{json, prose, recorder, text};
+use crate::render::{json, prose, text};
 
-const TOLD_IN_FULL: usize = 3;
-const LISTED: usize = 200;
+/// This many findings are shown with their evidence.
+const MOST_IN_FULL: usize = 3;
+/// The table of all findings has at most this many rows.
+const MOST_ROWS: usize = 200;
 
-pub struct Section {
-    pub title: String,
-    pub body: Markup,
-}
-
-pub fn section(run: &Replayed, plots: &[Plot], log: &OnsetLog) -> io::Result<Section> {
-    let (detector, summary) = (&run.detector, run.detector.summary());
+pub(super) fn section(run: &Replayed, plots: &[Plot], onset_log: &OnsetLog) -> io::Result<Section> {
+    let summary = run.detector.summary();
     let header = summary.header;
-    let mut told = BTreeSet::new();
-    let mut roots = gravest_first(&summary);
-    roots.retain(|finding| {
-        (told.is_empty() || finding.parent.is_none()) && told.insert(finding.verdict)
-    });
-    let headline = run.headline(&summary);
-    let tone = match roots.first() {
-        Some(lead) => lead.severity.name(),
-        None if run.has_crashed => "error",
-        None if summary.is_complete() => "clean",
-        None => "warning",
-    };
+    let leading = leading_findings(&summary);
+    let gravest = leading.first().copied();
     let caveats = [text::unobserved(&summary), run.warnings.clone()].concat();
-    let mut plots: Vec<_> = plots.iter().collect();
-    let has_timeout = |plot: &Plot| {
-        plot.moments
-            .iter()
-            .any(|moment| moment.source == Source::Watchdog)
-    };
-    plots.sort_by_key(|plot| {
-        (
-            roots
-                .first()
-                .is_none_or(|lead| !plot.findings.contains(&lead.id)),
-            !has_timeout(plot),
-        )
-    });
-    let affected: BTreeSet<_> = summary
-        .findings
-        .iter()
-        .filter_map(|finding| finding.queue())
-        .collect();
-    let unplotted = affected
-        .iter()
-        .filter(|id| plots.iter().all(|plot| plot.queue != **id))
-        .count();
-    let kernel_log = run.kernel_log.as_ref().map(kernel_log).transpose()?;
     let jobs = qptrace_detect::fleet::waits::of_node(&summary);
     let body = html! {
         p.soft {
-            "qptrace on " b { (plain(&header.host)) } ", from " (json::time(header, header.started))
+            "qptrace on " b { (printable(&header.host)) }
+            ", from " (json::time(header, header.started))
             " for " (names::duration(summary.observed_for))
         }
-        div.verdict.(tone) {
-            h1 { (plain(&headline)) }
-            @if let Some(lead) = roots.first() { (evidence(&summary, lead)) }
-        }
-        @for finding in roots.iter().take(TOLD_IN_FULL).skip(1) {
-            div.verdict.(finding.severity.name()) { h3 { (plain(&prose::headline(finding))) } (evidence(&summary, finding)) }
-        }
-        p { b { (plain(&prose::decision(&summary))) } }
+        (verdicts(run, &summary, &leading))
+        p { b { (printable(&prose::decision(&summary))) } }
         @if !caveats.is_empty() { div.verdict.warning { (list(&caveats)) } }
-        (list(&prose::job::holdups(&jobs))) (waits::draw(&jobs))
-        @if !affected.is_empty() { h2 { "Affected queues" } }
-        @for plot in &plots { (queue(detector, plot)) }
-        @if unplotted > 0 { p.soft { "Not plotted: " (counted(unplotted, "more queue")) ". --format perfetto has them all." } }
-        @if let Some(lead) = roots.first() { (onset_log(header, log.around(lead))) }
+        (list(&prose::job::holdups(&jobs)))
+        (waits::draw(&jobs))
+        (queue::affected_queues(&run.detector, &summary, plots, gravest))
+        @if let Some(gravest) = gravest { (onset_log.show(header, gravest)) }
         @if summary.finding_count() > 1 { h2 { "All findings" } (all_findings(&summary)) }
-        @if let Some(log) = kernel_log { h2 { "What the kernel's log says" } (log) }
-        (facts::waits(&summary))
+        @if let Some(log) = &run.kernel_log { h2 { "What the kernel's log says" } (kernel_log(log)?) }
+        (facts::slowest_queues(&summary))
         h2 { "Coverage" } (facts::coverage(&summary)?)
-        h2 { "Versions" } (facts::versions(&summary))
+        h2 { "Versions" } (versions::tables(&summary))
     };
     Ok(Section {
-        title: format!("{}: {headline}", header.host),
+        node: run.node.clone(),
+        title: format!("{}: {}", header.host, run.headline(&summary)),
         body,
     })
+}
+
+/// Returns the findings to show in full: the gravest, and then the gravest of each other verdict
+/// that no other finding explains.
+fn leading_findings<'a>(summary: &Summary<'a>) -> Vec<&'a Finding> {
+    let mut verdicts = BTreeSet::new();
+    let mut leading = Vec::new();
+    for finding in gravest_first(summary) {
+        let may_lead = leading.is_empty() || finding.parent.is_none();
+        if may_lead && !verdicts.contains(&finding.verdict) {
+            verdicts.insert(finding.verdict);
+            leading.push(finding);
+        }
+    }
+    leading.truncate(MOST_IN_FULL);
+    leading
+}
+
+/// Returns a box with the run's answer, and a box for each further leading finding.
+fn verdicts(run: &Replayed, summary: &Summary, leading: &[&Finding]) -> Markup {
+    let tone = match leading.first() {
+        Some(gravest) => gravest.severity.name(),
+        None => tone(run.has_crashed, summary.is_complete()),
+    };
+    html! {
+        div.verdict.(tone) {
+            h1 { (printable(&run.headline(summary))) }
+            @if let Some(gravest) = leading.first() { (evidence(summary, gravest)) }
+        }
+        @for finding in leading.iter().skip(1) {
+            div.verdict.(finding.severity.name()) {
+                h3 { (printable(&prose::headline(finding))) }
+                (evidence(summary, finding))
+            }
+        }
+    }
 }
 
 fn evidence(summary: &Summary, finding: &Finding) -> Markup {
@@ -105,100 +99,50 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
     } else {
         "since"
     };
-    let is_alike = |other: &&&Finding| other.verdict == finding.verdict && other.parent.is_none();
-    let alike = summary
+    let with_same_verdict = summary
         .findings
         .iter()
-        .filter(is_alike)
-        .count()
-        .saturating_sub(1);
+        .filter(|other| other.verdict == finding.verdict && other.parent.is_none())
+        .count();
+    let alike = with_same_verdict.saturating_sub(1);
+    let ending = prose::ending(finding).unwrap_or("It had not ended when the trace did".to_owned());
     html! {
         p.soft {
-            span.tag { (finding.verdict.name()) } " · " (finding.severity.name()) " · scope " (finding.scope.name())
-            " · " (since) " " (json::time(summary.header, finding.since)) " · finding " (finding.id.0)
-            @if alike > 0 { ", and " (alike) " more like it" @if summary.findings_left_out > 0 { " among those kept" } }
+            span.tag { (finding.verdict.name()) }
+            " · " (finding.severity.name())
+            " · scope " (finding.scope.name())
+            " · " (since) " " (json::time(summary.header, finding.since))
+            " · finding " (finding.id.0)
+            @if alike > 0 {
+                ", and " (alike) " more like it"
+                @if summary.findings_left_out > 0 { " among those kept" }
+            }
         }
         (list(&prose.evidence))
-        p { (plain(&prose::ending(finding).unwrap_or("It had not ended when the trace did".to_owned()))) "." }
-        p { b { (plain(&prose.next_in_report())) } }
-    }
-}
-
-fn queue(detector: &Detector, plot: &Plot) -> Markup {
-    let findings: Vec<_> = plot
-        .findings
-        .iter()
-        .filter_map(|id| detector.finding(*id))
-        .collect();
-    let (header, Some(first)) = (detector.header(), findings.first()) else {
-        return html! {};
-    };
-    let history = findings
-        .iter()
-        .find_map(|finding| finding.evidence.history.as_deref());
-    let mut moments: Vec<_> = plot.moments.iter().collect();
-    moments.sort_by_key(|moment| moment.t);
-    let moments = moments.iter().map(|moment| {
-        [
-            names::clock(header, moment.t),
-            moment.source.name().to_owned(),
-            moment.text.clone(),
-        ]
-    });
-    html! {
-        h3 { (plain(&names::subject(first))) }
-        p.soft {
-            @for finding in findings.iter().take(TOLD_IN_FULL) {
-                span.tag.(finding.severity.name()) { (finding.verdict.name()) }
-                " (finding " (finding.id.0) ", " (finding.outcome.name()) ") "
-            }
-            @if let Some(ring) = &first.evidence.ring { "· " (names::ring(ring)) }
-            @if let Some(rate) = plot.rate() { " · " (format!("{rate:.digits$}", digits = usize::from(rate < 10.0))) " sends/s until it stopped" }
-            @if let Some(serves) = first.info().and_then(|info| info.serves.as_ref().filter(|_| info.netdev.is_none())) { " · serves " (plain(&prose::serves(serves))) }
-        }
-        div.scroll { (plot::ring(header, detector.now(), plot, &findings)) }
-        @if let Some(earlier) = &plot.earlier {
-            p.soft { "The " (names::duration(earlier.until.unwrap_or_default().since(earlier.from))) " before it stopped:" }
-            div.scroll.earlier { (plot::ring(header, detector.now(), earlier, &[])) }
-        }
-        @if !plot.moments.is_empty() {
-            details open[plot.moments.len() <= TOLD_IN_FULL] {
-                summary { (counted(plot.moments.len(), "event")) " on this axis" }
-                (table(&[], moments))
-                @if plot.moments_left_out > 0 { p.soft { "and " (plot.moments_left_out) " more; --format csv has them all" } }
-            }
-        }
-        @match history.filter(|steps| !steps.is_empty()) {
-            Some(steps) => details {
-                summary { "Flight recorder: the last " (counted(steps.len(), "call")) }
-                (table(&recorder::COLUMNS, steps.iter().map(|step| recorder::row(header, step))))
-            },
-            None => p.soft { (recorder::EMPTY) },
-        }
+        p { (printable(&ending)) "." }
+        p { b { (printable(&prose.next_in_report())) } }
     }
 }
 
 fn all_findings(summary: &Summary) -> Markup {
-    let (count, listed) = (summary.finding_count(), summary.findings.len().min(LISTED));
-    let rows = gravest_first(summary)
-        .into_iter()
-        .take(LISTED)
-        .map(|finding| {
-            [
-                finding.id.0.to_string(),
-                names::clock(summary.header, finding.since),
-                finding.verdict.name().to_owned(),
-                finding
-                    .parent
-                    .map_or("-".to_owned(), |parent| parent.0.to_string()),
-                finding.outcome.name().to_owned(),
-                prose::headline(finding),
-            ]
-        });
+    let count = summary.finding_count();
+    let mut findings = gravest_first(summary);
+    findings.truncate(MOST_ROWS);
+    let left_out = count.saturating_sub(findings.len() as u64);
+    let rows = findings.iter().map(|finding| {
+        [
+            finding.id.0.to_string(),
+            names::clock(summary.header, finding.since),
+            finding.verdict.name().to_owned(),
+            or_dash(finding.parent.map(|parent| parent.0)),
+            finding.outcome.name().to_owned(),
+            prose::headline(finding),
+        ]
+    });
     html! {
         p.soft { (counted(count, "finding")) ", the gravest first." }
         (table(&["#", "Since", "Verdict", "Part of", "Outcome", "Finding"], rows))
-        @if count > listed as u64 { p.soft { "and " (count - listed as u64) " more; --json lists them all" } }
+        @if left_out > 0 { p.soft { "and " (left_out) " more; --json lists them all" } }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The kernel's own lines around the start of the gravest finding, whether or not it has a plot.
+//! Keeps and shows the kernel's lines around the start of the gravest finding, whether or not that
+//! finding has a plot.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -7,39 +8,50 @@ use maud::{Markup, html};
 use qptrace_detect::{Finding, FindingId};
 use qptrace_trace::{BootTime, Header, Record};
 
-use super::plain;
+use crate::render::moments::cut_kernel_message;
 use crate::render::names;
+use crate::render::terminal::printable;
 
-/// On either side of the onset.
+/// Lines are shown from this long before the onset, until this long after it.
 const REACH: Duration = Duration::from_secs(60);
-const LINES: usize = 40;
-/// A scan's finding may have begun long before the last of the messages.
-const RECENT: usize = 4096;
-const LONGEST_LINE: usize = 1024;
+const LINES_ON_EACH_SIDE: usize = 40;
+/// This many of the latest lines are kept, since a scan's finding may have begun long before the
+/// last message.
+const RECENT_LINES: usize = 4096;
 
-type Line = (BootTime, String);
+#[derive(Clone)]
+struct Line {
+    t: BootTime,
+    text: String,
+}
 
 #[derive(Default)]
 pub struct OnsetLog {
     recent: VecDeque<Line>,
-    /// For each gravity, the first finding to reach it: the page leads with one of those.
-    around: BTreeMap<u8, Around>,
+    /// For each gravity, the excerpt of the first finding to reach that gravity. The page will lead
+    /// with one of these findings.
+    excerpts: BTreeMap<u8, Excerpt>,
 }
 
-struct Around {
+/// The lines around one finding's onset.
+#[derive(Clone)]
+struct Excerpt {
     finding: FindingId,
     onset: BootTime,
     lines: Vec<Line>,
 }
 
-impl Around {
-    fn take(&mut self, line: &Line) {
-        let (onset, t) = (self.onset, line.0);
-        let earlier = self.lines.iter().filter(|(t, _)| *t < onset).count();
-        if t.since(onset).max(onset.since(t)) > REACH || self.lines.len() - earlier >= LINES {
+impl Excerpt {
+    /// Adds a line that is near the onset. The last lines before the onset are kept, and the first
+    /// lines after it.
+    fn add(&mut self, line: &Line) {
+        let distance = line.t.since(self.onset).max(self.onset.since(line.t));
+        let lines_before = self.lines.iter().filter(|kept| kept.t < self.onset).count();
+        let lines_after = self.lines.len() - lines_before;
+        if distance > REACH || lines_after >= LINES_ON_EACH_SIDE {
             return;
         }
-        if t < onset && earlier >= LINES {
+        if line.t < self.onset && lines_before >= LINES_ON_EACH_SIDE {
             self.lines.remove(0);
         }
         self.lines.push(line.clone());
@@ -51,14 +63,14 @@ impl OnsetLog {
         let Record::KernelMessage { t, text, .. } = record else {
             return;
         };
-        let line = (
-            *t,
-            text[..text.floor_char_boundary(LONGEST_LINE)].to_owned(),
-        );
-        self.around
-            .values_mut()
-            .for_each(|around| around.take(&line));
-        if self.recent.len() == RECENT {
+        let line = Line {
+            t: *t,
+            text: cut_kernel_message(text),
+        };
+        for excerpt in self.excerpts.values_mut() {
+            excerpt.add(&line);
+        }
+        if self.recent.len() == RECENT_LINES {
             self.recent.pop_front();
         }
         self.recent.push_back(line);
@@ -66,35 +78,42 @@ impl OnsetLog {
 
     pub fn news(&mut self, news: &[Finding]) {
         for finding in news {
-            if !self.around.contains_key(&finding.gravity()) {
-                self.around.insert(finding.gravity(), self.gather(finding));
+            if !self.excerpts.contains_key(&finding.gravity()) {
+                let excerpt = self.excerpt_of_recent(finding);
+                self.excerpts.insert(finding.gravity(), excerpt);
             }
         }
     }
 
-    fn gather(&self, finding: &Finding) -> Around {
-        let mut around = Around {
+    fn excerpt_of_recent(&self, finding: &Finding) -> Excerpt {
+        let mut excerpt = Excerpt {
             finding: finding.id,
             onset: finding.since,
             lines: Vec::new(),
         };
-        self.recent.iter().for_each(|line| around.take(line));
-        around
+        for line in &self.recent {
+            excerpt.add(line);
+        }
+        excerpt
     }
 
-    pub fn around(&self, finding: &Finding) -> Vec<Line> {
-        let known = self
-            .around
-            .values()
-            .find(|around| around.finding == finding.id);
-        known.map_or_else(|| self.gather(finding).lines, |around| around.lines.clone())
+    /// Returns the lines around a finding's onset under a heading, or nothing if there are no lines.
+    pub fn show(&self, header: &Header, finding: &Finding) -> Markup {
+        let mut excerpts = self.excerpts.values();
+        let excerpt = match excerpts.find(|excerpt| excerpt.finding == finding.id) {
+            Some(excerpt) => excerpt.clone(),
+            None => self.excerpt_of_recent(finding),
+        };
+        html! { @if !excerpt.lines.is_empty() {
+            h2 { "The kernel's log around the onset" }
+            p.soft {
+                "Up to " (LINES_ON_EACH_SIDE) " lines of the minute before it, and of the minute after."
+            }
+            pre.onset {
+                @for line in &excerpt.lines {
+                    (names::clock(header, line.t)) " " (printable(&line.text)) "\n"
+                }
+            }
+        } }
     }
-}
-
-pub fn onset_log(header: &Header, lines: Vec<Line>) -> Markup {
-    html! { @if !lines.is_empty() {
-        h2 { "The kernel's log around the onset" }
-        p.soft { "Up to " (LINES) " lines of the minute before it, and of the minute after." }
-        pre.onset { @for (t, text) in &lines { (names::clock(header, *t)) " " (plain(text)) "\n" } }
-    } }
 }

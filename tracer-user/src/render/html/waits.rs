@@ -1,28 +1,32 @@
-//! Who waits on whom: for each job, a row with an arrow for each wait.
+//! Draws who waits on whom, as SVG. Each wait of a job is a row of two boxes and an arrow. All
+//! lengths are in pixels.
 
 use maud::{Markup, html};
 use qptrace_detect::fleet::waits::{Holdup, Party, Wait, WaitEvidence};
 
-use super::plain;
 use crate::render::prose::job;
+use crate::render::terminal::printable;
 
 const WIDTH: usize = 940;
-const BOX: usize = 340;
-const ROW: usize = 76;
-const ROWS: usize = 12;
-const JOBS: usize = 5;
-/// So many characters fit in a box.
-const LINE: usize = 48;
+const BOX_WIDTH: usize = 340;
+const BOX_HEIGHT: usize = 62;
+const ROW_HEIGHT: usize = 76;
+const MOST_ROWS: usize = 12;
+const MOST_JOBS: usize = 5;
+/// This many characters fit on a line in a box.
+const LONGEST_LINE: usize = 48;
 
+/// Cuts a text to fit in a box.
 fn fitted(text: &str) -> String {
-    let text = plain(text);
-    match text.char_indices().nth(LINE) {
+    let text = printable(text);
+    match text.char_indices().nth(LONGEST_LINE) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into_owned(),
     }
 }
 
-fn party(party: &Party, x: usize, y: usize) -> Markup {
+/// Draws the box of one end of a wait: who is there, where that is, and what its trouble is.
+fn draw_party(party: &Party, x: usize, y: usize) -> Markup {
     let peer = party.peer.as_ref().map(ToString::to_string);
     let name = job::members(party)
         .or(peer)
@@ -34,41 +38,51 @@ fn party(party: &Party, x: usize, y: usize) -> Markup {
         "var(--soft)"
     };
     html! {
-        rect x=(x) y=(y) width=(BOX) height=(ROW - 14) rx="6" fill="none" stroke=(tone) {}
+        rect x=(x) y=(y) width=(BOX_WIDTH) height=(BOX_HEIGHT) rx="6" fill="none" stroke=(tone) {}
         text x=(x + 10) y=(y + 19) font-weight="600" { (fitted(&name)) }
         text x=(x + 10) y=(y + 36) { (fitted(&job::place(party).unwrap_or_default())) }
         text.label x=(x + 10) y=(y + 53) { (trouble.unwrap_or_default()) }
     }
 }
 
-fn row(wait: &Wait, y: usize) -> Markup {
-    let (left, right, middle) = (BOX + 1, WIDTH - BOX - 1, y + ROW / 2 - 7);
+fn draw_wait(wait: &Wait, y: usize) -> Markup {
+    // The arrow runs from `left` to `right`, at the height `middle`.
+    let left = BOX_WIDTH + 1;
+    let right = WIDTH - BOX_WIDTH - 1;
+    let middle = y + BOX_HEIGHT / 2;
     let (label, dashes) = match wait.evidence {
         WaitEvidence::Outstanding => ("requests outstanding", "none"),
         WaitEvidence::Inferred => ("inferred to wait", "6 4"),
     };
     html! { g.wait {
-        title { (plain(&job::wait(wait))) }
+        title { (printable(&job::wait(wait))) }
         @if !wait.from.members.is_empty() {
-            (party(&wait.from, 1, y))
+            (draw_party(&wait.from, 1, y))
             path d={ "M" (left) " " (middle) "H" (right - 10) } stroke="var(--ink)" stroke-dasharray=(dashes) {}
             path d={ "M" (right) " " (middle) "l-12 -6v12z" } fill="var(--ink)" {}
             text.middle x=(WIDTH / 2) y=(middle - 8) { (label) }
         }
-        (party(&wait.to, right, y))
+        (draw_party(&wait.to, right, y))
     } }
 }
 
+/// Draws a picture for each job that has waits.
 pub fn draw(holdups: &[Holdup]) -> Markup {
-    html! { @for holdup in holdups.iter().filter(|own| !own.waits.is_empty()).take(JOBS) {
+    let with_waits = holdups.iter().filter(|holdup| !holdup.waits.is_empty());
+    html! { @for holdup in with_waits.take(MOST_JOBS) { (draw_job(holdup)) } }
+}
+
+fn draw_job(holdup: &Holdup) -> Markup {
+    let (shown, left_out) = holdup.waits.split_at(holdup.waits.len().min(MOST_ROWS));
+    let view_box = format!("0 0 {WIDTH} {}", shown.len() * ROW_HEIGHT);
+    html! {
         h2 {
             "Who waits on whom"
-            @if let Some(id) = &holdup.id { " in " (plain(&job::job_name(holdup.scheduler, id))) }
+            @if let Some(id) = &holdup.id { " in " (printable(&job::job_name(holdup.scheduler, id))) }
         }
-        @let rows = holdup.waits.len().min(ROWS);
-        div.scroll { svg.waits viewBox={ "0 0 " (WIDTH) " " (rows * ROW) } role="img" aria-label="Who waits on whom" {
-            @for (place, wait) in holdup.waits.iter().take(ROWS).enumerate() { (row(wait, place * ROW + 1)) }
+        div.scroll { svg.waits viewBox=(view_box) role="img" aria-label="Who waits on whom" {
+            @for (index, wait) in shown.iter().enumerate() { (draw_wait(wait, index * ROW_HEIGHT + 1)) }
         } }
-        @if holdup.waits.len() > ROWS { p.soft { "And " (holdup.waits.len() - ROWS) " more; --json lists them." } }
-    } }
+        @if !left_out.is_empty() { p.soft { "And " (left_out.len()) " more; --json lists them." } }
+    }
 }

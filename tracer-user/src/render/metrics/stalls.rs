@@ -4,92 +4,97 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use qptrace_detect::{Scope, Summary};
+use qptrace_detect::{Finding, Scope, Summary};
 use qptrace_trace::BootTime;
 use strum::VariantArray;
 
-use super::{DEVICES, Metrics, Page, labels};
+use super::page::{DeviceLabels, Page, labels};
 
 #[derive(Default)]
-pub struct Stalls(BTreeMap<(String, Scope), Total>);
+pub struct Stalls {
+    totals: BTreeMap<Key, Total>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    device_label: String,
+    scope: Scope,
+}
+
+impl Key {
+    fn labels(&self) -> String {
+        labels([("device", &self.device_label), ("scope", self.scope.name())])
+    }
+}
 
 #[derive(Default)]
-pub struct Total {
-    pub count: u64,
-    pub time: Duration,
-    /// What lies before this has been counted.
-    until: Option<BootTime>,
+struct Total {
+    count: u64,
+    time: Duration,
+    /// All stalled time before this moment has been counted.
+    counted_until: Option<BootTime>,
 }
 
 impl Stalls {
-    pub fn begin(&mut self, device: &str, scope: Scope) {
-        self.0.entry((device.to_owned(), scope)).or_default();
-    }
-
-    /// A stall that goes on is added again and again.
-    pub fn add(&mut self, device: &str, scope: Scope, from: BootTime, to: BootTime) {
-        let total = self.0.entry((device.to_owned(), scope)).or_default();
-        total.count += u64::from(total.until < Some(from));
-        total.time += to.since(from.max(total.until.unwrap_or_default()));
-        total.until = total.until.max(Some(to));
-    }
-
-    pub fn totals(&self) -> impl Iterator<Item = (&str, Scope, &Total)> {
-        (self.0.iter()).map(|((device, scope), total)| (device.as_str(), *scope, total))
-    }
-}
-
-impl Metrics {
-    pub(super) fn stalls(&mut self, page: &mut Page, summary: &Summary) {
-        let ended = std::mem::take(&mut self.ended);
-        let ongoing = summary
-            .findings
-            .iter()
-            .copied()
-            .filter(|finding| finding.ended.is_none());
-        let mut stalls = Vec::from_iter(
-            ongoing
-                .chain(&ended)
-                .filter(|finding| finding.stalled_ms.is_some()),
-        );
+    /// Adds the stalls that go on, and the stalls among the findings that have just `ended`.
+    pub fn update(
+        &mut self,
+        summary: &Summary,
+        ended: &[Finding],
+        device_labels: &mut DeviceLabels,
+    ) {
+        let mut stalls = summary.findings.clone();
+        stalls.retain(|finding| finding.ended.is_none());
+        stalls.extend(ended);
+        stalls.retain(|finding| finding.stalled_ms.is_some());
         stalls.sort_by_key(|finding| finding.latest_onset());
         for finding in stalls {
-            let device = finding
-                .device()
-                .map_or("none", |device| self.label_of(device));
-            (self.stalls).add(
-                device,
-                finding.scope,
-                finding.latest_onset(),
-                finding.ended.unwrap_or(summary.now),
-            );
+            let label = device_labels.of_finding(finding);
+            let until = finding.ended.unwrap_or(summary.now);
+            self.add(label, finding.scope, finding.latest_onset(), until);
         }
-        // A counter that first appears at 1 has not been seen to increase.
-        let other = (self.devices.len() == DEVICES).then_some("other");
-        for device in self
-            .devices
-            .iter()
-            .map(String::as_str)
-            .chain(["none"])
-            .chain(other)
-        {
-            (Scope::VARIANTS.iter()).for_each(|scope| self.stalls.begin(device, *scope));
+        // Every series begins at 0, since Prometheus sees no increase in a counter that begins at 1.
+        for label in device_labels.all() {
+            for scope in Scope::VARIANTS {
+                self.total_of(label, *scope);
+            }
         }
-        let series = || {
-            (self.stalls.totals()).map(|(device, scope, total)| {
-                (labels([("device", device), ("scope", scope.name())]), total)
-            })
+    }
+
+    /// Returns the total of a device and a scope, and makes that total if it is new.
+    fn total_of(&mut self, device_label: &str, scope: Scope) -> &mut Total {
+        let key = Key {
+            device_label: device_label.to_owned(),
+            scope,
         };
-        page.family(
+        self.totals.entry(key).or_default()
+    }
+
+    /// Adds the part of a stall that was not yet counted. A stall that goes on is added for each page.
+    fn add(&mut self, device_label: &str, scope: Scope, from: BootTime, to: BootTime) {
+        let total = self.total_of(device_label, scope);
+        if total.counted_until.is_none_or(|counted| counted < from) {
+            total.count += 1;
+        }
+        total.time += to.since(from.max(total.counted_until.unwrap_or_default()));
+        total.counted_until = total.counted_until.max(Some(to));
+    }
+
+    pub fn write(&self, page: &mut Page) {
+        page.counter(
             "stalls_total",
             "Times that something stood still. Stalls that overlap are one.",
-            series().map(|(labels, total)| (labels, total.count)),
         );
-        page.family(
+        for (key, total) in &self.totals {
+            page.series(&key.labels(), total.count);
+        }
+        page.counter(
             "stalled_seconds_total",
             "For how long anything stood still.",
-            series().map(|(labels, total)| (labels, total.time.as_secs_f64())),
         );
+        for (key, total) in &self.totals {
+            page.series(&key.labels(), total.time.as_secs_f64());
+        }
     }
 }
 
@@ -105,7 +110,7 @@ mod tests {
         for (from, to) in [(10, 12), (10, 14), (11, 13), (13, 15), (30, 34)] {
             stalls.add("mlx5_0", Scope::Node, at(from), at(to));
         }
-        let (_, _, total) = stalls.totals().next().unwrap();
+        let total = stalls.total_of("mlx5_0", Scope::Node);
         assert_eq!((total.count, total.time.as_secs()), (2, 9));
     }
 }

@@ -1,4 +1,4 @@
-//! What the terminal can show. Nothing is told by colour alone.
+//! Adapts colours, bars and lines of text to the terminal. Nothing is told by colour alone.
 
 use std::env;
 
@@ -8,6 +8,11 @@ use ratatui::text::Line;
 
 use crate::render::terminal::printable;
 
+/// The bars of a sparkline, from zero to full.
+const UNICODE_BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
+const ASCII_BARS: [char; 8] = [' ', '_', '.', '-', '=', '+', '*', '#'];
+
+/// What the terminal can show.
 #[derive(Clone, Copy)]
 pub struct Look {
     pub has_colour: bool,
@@ -16,61 +21,68 @@ pub struct Look {
 
 impl Look {
     pub fn of_environment() -> Self {
-        let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let non_empty = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
             .into_iter()
-            .find_map(set)
+            .find_map(non_empty)
             .unwrap_or_default();
         Self {
-            has_colour: set("NO_COLOR").is_none(),
+            has_colour: non_empty("NO_COLOR").is_none(),
             has_unicode: locale.to_lowercase().replace('-', "").contains("utf8"),
         }
     }
 
+    /// Returns the style of anything that tells of a queue with this status.
     pub fn style(self, status: QueueStatus) -> Style {
-        let (style, colour) = match status {
-            QueueStatus::Stalled | QueueStatus::Error => {
-                (Style::new().bold(), Some(Color::LightRed))
-            }
-            QueueStatus::Unobserved | QueueStatus::Outstanding => {
-                (Style::new(), Some(Color::Yellow))
-            }
-            QueueStatus::Active => (Style::new(), Some(Color::Green)),
-            QueueStatus::Unconfirmed | QueueStatus::Idle | QueueStatus::Closed => {
-                (Style::new(), None)
-            }
-        };
-        colour
-            .filter(|_| self.has_colour)
-            .map_or(style, |colour| style.fg(colour))
+        match status {
+            QueueStatus::Stalled | QueueStatus::Error => self.coloured(Color::LightRed).bold(),
+            QueueStatus::Unobserved | QueueStatus::Outstanding => self.coloured(Color::Yellow),
+            QueueStatus::Active => self.coloured(Color::Green),
+            QueueStatus::Unconfirmed | QueueStatus::Idle | QueueStatus::Closed => Style::new(),
+        }
     }
 
-    /// The last `width` values, the latest at the right. Only zero is blank.
+    fn coloured(self, colour: Color) -> Style {
+        if self.has_colour {
+            Style::new().fg(colour)
+        } else {
+            Style::new()
+        }
+    }
+
+    /// Draws the last `width` values as bars, the latest at the right. Only zero is blank. `full` is
+    /// the value of the tallest bar, and without it the largest value is.
     pub fn sparkline(
         self,
         values: impl ExactSizeIterator<Item = f32> + Clone,
         full: Option<f32>,
         width: usize,
     ) -> String {
-        let levels = match self.has_unicode {
-            true => [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'],
-            false => [' ', '_', '.', '-', '=', '+', '*', '#'],
+        let bars = if self.has_unicode {
+            UNICODE_BARS
+        } else {
+            ASCII_BARS
         };
-        let values = values.clone().skip(values.len().saturating_sub(width));
+        let tallest = bars.len() - 1;
+        let too_old = values.len().saturating_sub(width);
+        let values = values.skip(too_old);
         let full = full.unwrap_or_else(|| values.clone().fold(f32::MIN_POSITIVE, f32::max));
-        let bars: String = values
-            .map(|value| levels[((value / full * 7.0).ceil() as usize).min(7)])
-            .collect();
-        format!("{bars:>width$}")
+        let bar = |value: f32| {
+            let height = (value / full * tallest as f32).ceil() as usize;
+            bars[height.min(tallest)]
+        };
+        let sparkline: String = values.map(bar).collect();
+        format!("{sparkline:>width$}")
     }
 }
 
-/// All text from outside passes through here, or through [`printable`].
+/// Returns a line that is safe to draw. All text from outside passes through this function, or
+/// through [`printable`].
 pub fn line(text: &str, style: Style) -> Line<'static> {
     Line::styled(printable(text).into_owned(), style)
 }
 
-/// Later lines are indented further than the first.
+/// Breaks a text into lines of `width`. The later lines are indented further than the first.
 pub fn wrapped(text: &str, style: Style, width: usize) -> Vec<Line<'static>> {
     let indent = " ".repeat(text.len() - text.trim_start_matches(' ').len() + 2);
     let options = textwrap::Options::new(width)
@@ -81,7 +93,7 @@ pub fn wrapped(text: &str, style: Style, width: usize) -> Vec<Line<'static>> {
     rows.iter().map(|row| line(row, style)).collect()
 }
 
-/// In five characters at most.
+/// Returns a rate in at most five characters, or a dash if the rate is unknown.
 pub fn rate(rate: Option<f64>) -> String {
     match rate {
         None => "-".to_owned(),

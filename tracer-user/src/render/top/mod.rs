@@ -1,5 +1,7 @@
-//! The live view. It has a thread of its own, so a terminal that blocks holds up no sampling.
+//! Shows the live view. The view runs on a separate thread, so that a terminal that blocks holds up
+//! no sampling.
 
+mod columns;
 mod look;
 mod pages;
 mod ports;
@@ -12,6 +14,7 @@ mod tests;
 mod trend;
 
 use std::io;
+use std::ops::ControlFlow;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
@@ -26,48 +29,51 @@ use self::state::State;
 /// How long a snapshot may wait while no key is pressed.
 const POLL: Duration = Duration::from_millis(100);
 
-/// Runs until the user quits, or there are no more snapshots. `snapshots` waits as long as it is told.
-pub fn show(snapshots: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>) -> io::Result<()> {
-    let Ok(first) = snapshots(Duration::MAX) else {
+/// Runs until the user quits, or there are no more snapshots. `next_snapshot` waits for a snapshot
+/// for as long as its argument says.
+pub fn show(
+    next_snapshot: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>,
+) -> io::Result<()> {
+    let Ok(first) = next_snapshot(Duration::MAX) else {
         return Ok(());
     };
     let shown = ratatui::try_init().and_then(|mut terminal| {
-        let shown = follow(&mut terminal, State::new(first), snapshots);
+        let shown = draw_until_quit(&mut terminal, State::new(first), next_snapshot);
         let _ = terminal.show_cursor();
-        // Its destructor would print, and so panic, on a terminal that has hung up.
+        // The terminal's destructor would print, and so panic, on a terminal that has hung up.
         std::mem::forget(terminal);
         shown
     });
     shown.and(ratatui::try_restore())
 }
 
-fn follow(
+fn draw_until_quit(
     terminal: &mut DefaultTerminal,
     mut state: State,
-    snapshots: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>,
+    next_snapshot: impl Fn(Duration) -> Result<Snapshot, RecvTimeoutError>,
 ) -> io::Result<()> {
-    let (mut screen, mut is_stale) = (Screen::new(Look::of_environment()), true);
+    let mut screen = Screen::new(Look::of_environment());
+    let mut needs_drawing = true;
     loop {
-        if std::mem::take(&mut is_stale) {
+        if needs_drawing {
             terminal.draw(|frame| screen.draw(frame, &mut state))?;
+            needs_drawing = false;
         }
         if event::poll(POLL)? {
-            is_stale = true;
-            match event::read()? {
-                // The kernel writes over a console just when things go wrong.
-                Event::Key(key)
-                    if (key.code, key.modifiers) == (KeyCode::Char('l'), KeyModifiers::CONTROL) =>
-                {
+            needs_drawing = true;
+            if let Event::Key(key) = event::read()? {
+                // The kernel writes over a console just when things go wrong, so Ctrl-L draws all anew.
+                if key.code == KeyCode::Char('l') && key.modifiers == KeyModifiers::CONTROL {
                     terminal.resize(terminal.size()?.into())?;
+                } else if let ControlFlow::Break(()) = state.press(key) {
+                    return Ok(());
                 }
-                Event::Key(key) if state.press(key).is_break() => return Ok(()),
-                _ => {}
             }
         }
-        match snapshots(Duration::ZERO) {
+        match next_snapshot(Duration::ZERO) {
             Ok(snapshot) => {
-                state.take(snapshot);
-                is_stale = true;
+                state.take_snapshot(snapshot);
+                needs_drawing = true;
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

@@ -1,17 +1,20 @@
-//! The pages of text: one queue's evidence and history, and all findings.
+//! Makes the pages of text: the keys, all findings, and one queue's evidence and history.
 
 use qptrace_detect::{Finding, Outcome, QueueStatus};
-use qptrace_trace::QueueId;
+use qptrace_trace::{Header, QueueId, Step};
 use ratatui::prelude::*;
 
+use super::columns::{QueueRow, age_of_last_completion};
 use super::look::{Look, line, rate, wrapped};
 use super::snapshot::Snapshot;
 use super::state::State;
-use super::table::last_completion;
+use super::trend::Trend;
 use crate::render::{latency, names, prose, recorder};
 
-const FINDINGS_OF_A_QUEUE: usize = 10;
-const FINDINGS: usize = 100;
+const MOST_FINDINGS_OF_A_QUEUE: usize = 10;
+const MOST_FINDINGS: usize = 100;
+/// The labels on both sides of a sparkline take up to this many columns.
+const SPARKLINE_LABELS: usize = 27;
 
 const HELP: &str = "\
 Up Down, k j   move or scroll; also PgUp, PgDn, Home or g, End or G
@@ -32,172 +35,199 @@ WAIT           the longest wait for a completion, as exact as --interval
 LAST           the time since the last completion; > is longer than top has looked
 A dash is unknown, never zero. A wider terminal shows more columns.";
 
-pub fn help(width: usize) -> Vec<Line<'static>> {
-    (HELP
-        .lines()
-        .flat_map(|text| wrapped(text, Style::new(), width)))
-    .collect()
-}
-
-pub fn style(finding: &Finding, look: Look) -> Style {
+/// Returns the style of a finding's headline.
+pub fn finding_style(finding: &Finding, look: Look) -> Style {
     match finding.outcome {
         Outcome::Recovered => Style::new().bold(),
         _ => look.style(QueueStatus::Stalled),
     }
 }
 
-fn finding(snapshot: &Snapshot, finding: &Finding, look: Look, width: usize) -> Vec<Line<'static>> {
-    let prose = prose::prose(finding);
-    let verdict = format!(
-        "Verdict: {} ({}, scope {}), since {}",
-        finding.verdict.name(),
-        finding.severity.name(),
-        finding.scope.name(),
-        names::clock(&snapshot.header, finding.since)
-    );
-    let mut lines = wrapped(
-        &format!("[{}] {}", finding.id.0, prose.headline),
-        style(finding, look),
-        width,
-    );
-    for text in [verdict]
-        .into_iter()
-        .chain(prose.evidence)
-        .chain(prose::ending(finding))
-        .chain([prose.next])
-    {
-        lines.extend(wrapped(&format!("  {text}"), Style::new(), width));
-    }
-    lines.push(Line::default());
-    lines
+/// A page of text, wrapped to the width of the screen.
+pub struct Page {
+    look: Look,
+    width: usize,
+    pub lines: Vec<Line<'static>>,
 }
 
-pub fn findings(snapshot: &Snapshot, look: Look, width: usize) -> Vec<Line<'static>> {
-    let unobserved = snapshot.unobserved.iter();
-    let mut lines: Vec<_> = unobserved
-        .flat_map(|text| wrapped(text, look.style(QueueStatus::Unobserved), width))
-        .collect();
-    lines.extend(
-        snapshot
+impl Page {
+    /// Begins a page with a rule across the screen.
+    pub fn new(look: Look, width: usize) -> Self {
+        Self {
+            look,
+            width,
+            lines: vec!["-".repeat(width).into()],
+        }
+    }
+
+    fn add(&mut self, text: &str, style: Style) {
+        self.lines.extend(wrapped(text, style, self.width));
+    }
+
+    fn add_indented(&mut self, text: &str) {
+        self.add(&format!("  {text}"), Style::new());
+    }
+
+    fn add_unwrapped(&mut self, text: &str) {
+        self.lines.push(line(text, Style::new()));
+    }
+
+    pub fn add_help(&mut self) {
+        for text in HELP.lines() {
+            self.add(text, Style::new());
+        }
+    }
+
+    /// Adds all that is unobserved, and then the gravest findings.
+    pub fn add_all_findings(&mut self, snapshot: &Snapshot) {
+        for text in &snapshot.unobserved {
+            self.add(text, self.look.style(QueueStatus::Unobserved));
+        }
+        for finding in snapshot.findings.iter().take(MOST_FINDINGS) {
+            self.add_finding(&snapshot.header, finding);
+        }
+        match snapshot.finding_count {
+            0 if snapshot.unobserved.is_empty() => self.add_unwrapped("No findings."),
+            0 => self.add_unwrapped("No findings in what could be observed."),
+            count if count > MOST_FINDINGS as u64 => self.add_unwrapped(&format!(
+                "Only the gravest {MOST_FINDINGS} of {count} are shown."
+            )),
+            _ => {}
+        }
+    }
+
+    fn add_finding(&mut self, header: &Header, finding: &Finding) {
+        let prose = prose::prose(finding);
+        let headline = format!("[{}] {}", finding.id.0, prose.headline);
+        self.add(&headline, finding_style(finding, self.look));
+        self.add_indented(&format!(
+            "Verdict: {} ({}, scope {}), since {}",
+            finding.verdict.name(),
+            finding.severity.name(),
+            finding.scope.name(),
+            names::clock(header, finding.since)
+        ));
+        for evidence in &prose.evidence {
+            self.add_indented(evidence);
+        }
+        if let Some(ending) = prose::ending(finding) {
+            self.add_indented(&ending);
+        }
+        self.add_indented(&prose.next);
+        self.lines.push(Line::default());
+    }
+
+    /// Adds one queue's facts, history, findings and flight recorder.
+    pub fn add_queue(&mut self, state: &State, id: QueueId) {
+        let snapshot = &state.snapshot;
+        let queue = snapshot.queues.iter().find(|queue| queue.id == id);
+        let Some((queue, trend)) = queue.zip(state.trends.get(&id)) else {
+            self.add_unwrapped("The queue has closed.");
+            return;
+        };
+        let name = names::queue_in_full(&queue.info);
+        let title = format!("{name}: {}", queue.status.name());
+        self.add(&title, self.look.style(queue.status).bold());
+        self.add_facts(&QueueRow {
+            queue,
+            trend,
+            now: snapshot.now,
+        });
+        self.add_sparklines(trend);
+        self.lines.push(Line::default());
+        self.add_findings_of_queue(snapshot, id);
+    }
+
+    fn add_facts(&mut self, row: &QueueRow) {
+        let queue = row.queue;
+        if let Some(serves) = &queue.info.serves {
+            self.add_indented(&format!("It serves {}.", prose::serves(serves)));
+        }
+        if let Some(reason) = &queue.why_unobserved {
+            self.add_indented(&format!("Unobserved: {reason}."));
+        }
+        if let Some(ring) = &queue.ring {
+            self.add_indented(&format!("{}.", names::ring(ring)));
+        }
+        if let Some(age) = age_of_last_completion(row) {
+            self.add_indented(&format!("Last completion: {age} ago."));
+        }
+        if let Some(wait) = queue.longest_wait.map(names::duration) {
+            self.add_indented(&format!("Longest wait for a completion: {wait}."));
+        }
+        if let Some(times) = queue.latency {
+            self.add_indented(&format!(
+                "From post to completion: p50 {}, p99 {}, at most {}.",
+                latency::time(times.p50_ns),
+                latency::time(times.p99_ns),
+                latency::time(times.max_ns)
+            ));
+        }
+        let or_dash = |count: Option<u64>| count.map_or("-".to_owned(), |count| count.to_string());
+        let send = &queue.counts.send;
+        self.add_indented(&format!(
+            "Posted {}, signaled {}, refused {}, completed {} ({} failed), received {}.",
+            or_dash(send.posted),
+            or_dash(send.signaled),
+            or_dash(send.post_errors),
+            or_dash(send.completions.completed),
+            or_dash(send.completions.completion_errors),
+            or_dash(queue.counts.recv.completed)
+        ));
+    }
+
+    fn add_sparklines(&mut self, trend: &Trend) {
+        let width = self.width.saturating_sub(SPARKLINE_LABELS);
+        let completions = trend.history.iter().map(|entry| entry.completions);
+        let peak = completions.clone().rev().take(width).fold(0.0, f32::max);
+        let peak = rate(Some(peak.into()));
+        let bars = self.look.sparkline(completions, None, width);
+        self.add_unwrapped(&format!("  completions |{bars}| max {peak}/s"));
+
+        let fills = trend.history.iter().map(|entry| entry.fill);
+        let bars = self.look.sparkline(fills, Some(1.0), width);
+        self.add_unwrapped(&format!("  ring fill   |{bars}| of 100%"));
+    }
+
+    /// Adds the queue's findings, the findings that explain them, and the flight recorder.
+    fn add_findings_of_queue(&mut self, snapshot: &Snapshot, id: QueueId) {
+        let of_queue: Vec<_> = snapshot
             .findings
             .iter()
-            .take(FINDINGS)
-            .flat_map(|one| finding(snapshot, one, look, width)),
-    );
-    match snapshot.finding_count {
-        0 if snapshot.unobserved.is_empty() => lines.push("No findings.".into()),
-        0 => lines.push("No findings in what could be observed.".into()),
-        count if count > FINDINGS as u64 => {
-            lines.push(format!("Only the gravest {FINDINGS} of {count} are shown.").into())
+            .filter(|finding| finding.queue() == Some(id))
+            .take(MOST_FINDINGS_OF_A_QUEUE)
+            .collect();
+        if of_queue.is_empty() {
+            self.add_unwrapped("No findings.");
+            return;
         }
-        _ => {}
-    }
-    lines
-}
-
-pub fn queue(state: &State, id: QueueId, look: Look, width: usize) -> Vec<Line<'static>> {
-    let snapshot = &state.snapshot;
-    let Some((queue, trend)) = snapshot
-        .queues
-        .iter()
-        .find(|queue| queue.id == id)
-        .zip(state.trends.get(&id))
-    else {
-        return vec!["The queue has closed.".into()];
-    };
-    let count = |count: Option<u64>| count.map_or("-".to_owned(), |count| count.to_string());
-    let (send, recv) = (&queue.counts.send, &queue.counts.recv);
-    let facts = [
-        (queue.info.serves.as_ref()).map(|serves| format!("It serves {}.", prose::serves(serves))),
-        queue
-            .why_unobserved
-            .as_ref()
-            .map(|reason| format!("Unobserved: {reason}.")),
-        queue
-            .ring
-            .as_ref()
-            .map(|ring| format!("{}.", names::ring(ring))),
-        last_completion(queue, trend, snapshot.now)
-            .map(|age| format!("Last completion: {age} ago.")),
-        (queue.longest_wait)
-            .map(|wait| format!("Longest wait for a completion: {}.", names::duration(wait))),
-        queue.latency.map(|times| {
-            let [p50, p99, max] = times.map(latency::time);
-            format!("From post to completion: p50 {p50}, p99 {p99}, at most {max}.")
-        }),
-        Some(format!(
-            "Posted {}, signaled {}, refused {}, completed {} ({} failed), received {}.",
-            count(send.posted),
-            count(send.signaled),
-            count(send.post_errors),
-            count(send.completions.completed),
-            count(send.completions.completion_errors),
-            count(recv.completed)
-        )),
-    ];
-    let title = format!(
-        "{}: {}",
-        names::queue_in_full(&queue.info),
-        queue.status.name()
-    );
-    let mut lines = wrapped(&title, look.style(queue.status).bold(), width);
-    lines.extend(
-        facts
+        for finding in &of_queue {
+            self.add_finding(&snapshot.header, finding);
+        }
+        for other in &snapshot.findings {
+            let is_parent = of_queue.iter().any(|child| child.parent == Some(other.id));
+            if is_parent && other.queue() != Some(id) {
+                self.add_finding(&snapshot.header, other);
+            }
+        }
+        let steps = of_queue
             .iter()
-            .flatten()
-            .flat_map(|text| wrapped(&format!("  {text}"), Style::new(), width)),
-    );
-    let bars = width.saturating_sub(27);
-    let series = |index: usize| trend.history.iter().map(move |entry| entry[index]);
-    let peak = series(0).rev().take(bars).fold(0.0, f32::max);
-    lines.extend([
-        format!(
-            "  completions |{}| max {}/s",
-            look.sparkline(series(0), None, bars),
-            rate(Some(peak.into()))
-        )
-        .into(),
-        format!(
-            "  ring fill   |{}| of 100%",
-            look.sparkline(series(1), Some(1.0), bars)
-        )
-        .into(),
-        Line::default(),
-    ]);
-    let own: Vec<_> = snapshot
-        .findings
-        .iter()
-        .filter(|finding| finding.queue() == Some(id))
-        .take(FINDINGS_OF_A_QUEUE)
-        .collect();
-    let explains = |other: &&Finding| {
-        other.queue() != Some(id) && own.iter().any(|finding| finding.parent == Some(other.id))
-    };
-    for one in own
-        .iter()
-        .copied()
-        .chain(snapshot.findings.iter().filter(explains))
-    {
-        lines.extend(finding(snapshot, one, look, width));
-    }
-    let columns = |[time, call, count, head, tail]: [String; 5]| {
-        format!("  {time:16} {call:4} {count:>5} {head:>10} {tail:>10}")
-    };
-    match own
-        .iter()
-        .find_map(|finding| finding.evidence.history.as_ref())
-    {
-        Some(steps) => {
-            lines.push(line("Flight recorder", Style::new().bold()));
-            lines.push(columns(recorder::COLUMNS.map(str::to_owned)).into());
-            lines.extend(
-                steps
-                    .iter()
-                    .map(|step| columns(recorder::row(&snapshot.header, step)).into()),
-            );
+            .find_map(|finding| finding.evidence.history.as_deref());
+        match steps {
+            Some(steps) => self.add_flight_recorder(&snapshot.header, steps),
+            None => self.add(recorder::EMPTY, Style::new()),
         }
-        None if own.is_empty() => lines.push("No findings.".into()),
-        None => lines.extend(wrapped(recorder::EMPTY, Style::new(), width)),
     }
-    lines
+
+    fn add_flight_recorder(&mut self, header: &Header, steps: &[Step]) {
+        let aligned = |[time, call, count, head, tail]: [String; 5]| {
+            format!("  {time:16} {call:4} {count:>5} {head:>10} {tail:>10}")
+        };
+        self.lines
+            .push(line("Flight recorder", Style::new().bold()));
+        self.add_unwrapped(&aligned(recorder::COLUMNS.map(str::to_owned)));
+        for step in steps {
+            self.add_unwrapped(&aligned(recorder::row(header, step)));
+        }
+    }
 }

@@ -1,21 +1,26 @@
-//! A port's link in a few words.
+//! Puts a port's link into a few words, for the line below the table.
 
 use qptrace_detect::PortSummary;
 
 use crate::render::names::{self, counted};
 
-/// Something is configured on it, and it is not active.
-pub fn is_wanting(port: &PortSummary) -> bool {
-    !port.link.state.is_active() && !port.link.configured.is_empty()
+pub struct PortView {
+    /// The port in words, such as `mlx5_0/1 ACTIVE, 100 Gb/s (4X EDR), 2 outages`.
+    pub text: String,
+    /// True if an interface is configured on the port, and the port is not active.
+    pub is_needed_and_down: bool,
 }
 
-/// `mlx5_0/1 ACTIVE, 100 Gb/s (4X EDR), 2 outages`
-pub fn brief(PortSummary { link, outages, .. }: &PortSummary) -> String {
-    let outages = (*outages > 0).then(|| format!(", {}", counted(*outages, "outage")));
-    let port = names::with_port(&link.device, Some(link.port));
-    format!(
-        "{port} {}{}",
-        names::link(link),
-        outages.unwrap_or_default()
-    )
+impl PortView {
+    pub fn of(PortSummary { link, outages, .. }: &PortSummary) -> Self {
+        let name = names::with_port(&link.device, Some(link.port));
+        let mut text = format!("{name} {}", names::link(link));
+        if *outages > 0 {
+            text += &format!(", {}", counted(*outages, "outage"));
+        }
+        Self {
+            text,
+            is_needed_and_down: !link.state.is_active() && !link.configured.is_empty(),
+        }
+    }
 }

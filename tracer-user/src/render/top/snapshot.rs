@@ -1,29 +1,31 @@
-//! What the sampler hands to the screen.
+//! Copies what the screen needs out of the detector, on the sampler's thread.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
-use qptrace_detect::{Detector, Finding, Queue, QueueStatus};
+use qptrace_detect::{Detector, Finding, Queue, QueueStatus, Summary};
 use qptrace_trace::{BootTime, Counts, Header, QueueId, QueueInfo, Ring};
 use rustc_hash::FxHashMap;
 
-use super::ports;
+use super::ports::PortView;
 use crate::render::text;
 
-/// Beyond this many, the least grave findings are not shown.
-const FINDINGS: usize = 4096;
+/// Beyond this many findings, the least grave are left out.
+const MOST_FINDINGS: usize = 4096;
 
+/// The node at one moment.
 pub struct Snapshot {
     pub header: Header,
     pub now: BootTime,
-    /// By device, then by number.
+    /// The queues that are open or have had a finding, by device and then by number.
     pub queues: Vec<QueueView>,
-    /// Those that go on, then those that have ended; each the gravest first, then the latest.
+    /// The findings that go on come first. Then the gravest come first, and then the latest to end.
     pub findings: Vec<Finding>,
     pub finding_count: u64,
     /// What cannot be seen, in words.
     pub unobserved: Vec<String>,
-    /// Each port in words, and whether it is in use and not active. Those come first.
-    pub ports: Vec<(String, bool)>,
+    /// The ports that are needed and down come first.
+    pub ports: Vec<PortView>,
 }
 
 pub struct QueueView {
@@ -35,66 +37,88 @@ pub struct QueueView {
     pub counts: Counts,
     pub last_completion: Option<BootTime>,
     pub longest_wait: Option<Duration>,
-    /// p50, p99 and the longest, in nanoseconds.
-    pub latency: Option<[u64; 3]>,
+    pub latency: Option<LatencyView>,
     pub why_unobserved: Option<String>,
+}
+
+/// The times from post to completion.
+#[derive(Clone, Copy)]
+pub struct LatencyView {
+    pub p50_ns: u64,
+    pub p99_ns: u64,
+    pub max_ns: u64,
 }
 
 impl Snapshot {
     pub fn of(detector: &Detector) -> Self {
-        let (summary, now) = (detector.summary(), detector.now());
-        let shown = summary
-            .queues
-            .iter()
-            .filter(|(queue, _)| !queue.is_closed || queue.has_had_finding);
-        let mut senders = FxHashMap::<_, u32>::default();
-        for (queue, _) in summary.queues.iter().filter(|(queue, _)| !queue.is_closed) {
-            if let Some(cq) = &queue.sample.send_cq_total {
-                *senders.entry((&queue.info.device, cq.cqn)).or_default() += 1;
-            }
+        let summary = detector.summary();
+        let mut findings = summary.findings.clone();
+        findings.sort_by_key(|finding| {
+            Reverse((finding.ended.is_none(), finding.gravity(), finding.ended))
+        });
+        let mut ports: Vec<_> = summary.links.iter().map(PortView::of).collect();
+        ports.sort_by_key(|port| !port.is_needed_and_down);
+        Self {
+            header: summary.header.clone(),
+            now: summary.now,
+            queues: queue_views(&summary),
+            findings: findings.into_iter().take(MOST_FINDINGS).cloned().collect(),
+            finding_count: summary.finding_count(),
+            unobserved: text::unobserved(&summary),
+            ports,
         }
-        // A CQ's completions are a queue's own only if no other sends through it.
-        let counts = |queue: &Queue| {
-            let (mut counts, cq) = (
-                queue.sample.counts.unpack().into_owned(),
-                queue.sample.send_cq_total.as_ref(),
-            );
-            let own = cq.filter(|cq| senders.get(&(&queue.info.device, cq.cqn)) == Some(&1));
-            let completed = &mut counts.send.completions.completed;
-            *completed = completed.or(own.map(|cq| cq.completed));
-            counts
-        };
-        let queues = shown.map(|&(queue, status)| QueueView {
+    }
+}
+
+fn queue_views(summary: &Summary) -> Vec<QueueView> {
+    let mut senders_of_cq = FxHashMap::<_, u32>::default();
+    for (queue, _) in summary.queues.iter().filter(|(queue, _)| !queue.is_closed) {
+        if let Some(cq) = &queue.sample.send_cq_total {
+            let key = (&queue.info.device, cq.cqn);
+            *senders_of_cq.entry(key).or_default() += 1;
+        }
+    }
+    let mut views = Vec::new();
+    for &(queue, status) in &summary.queues {
+        if queue.is_closed && !queue.has_had_finding {
+            continue;
+        }
+        let mut view = QueueView::of(queue, status, summary.now);
+        // A CQ's completions can stand for a queue's only if no other queue sends through that CQ.
+        if let Some(cq) = &queue.sample.send_cq_total
+            && senders_of_cq.get(&(&queue.info.device, cq.cqn)) == Some(&1)
+        {
+            let completions = &mut view.counts.send.completions;
+            completions.completed.get_or_insert(cq.completed);
+        }
+        views.push(view);
+    }
+    views
+}
+
+impl QueueView {
+    fn of(queue: &Queue, status: QueueStatus, now: BootTime) -> Self {
+        let sample = &queue.sample;
+        Self {
             id: queue.id,
             info: QueueInfo::clone(&queue.info),
             status,
-            ring: queue.sample.ring,
-            resets: queue.sample.resets,
-            counts: counts(queue),
-            latency: (queue.sample.latency.as_ref()).map(|it| [it.p50_ns, it.p99_ns, it.max_ns]),
+            ring: sample.ring,
+            resets: sample.resets,
+            counts: sample.counts.unpack().into_owned(),
+            latency: sample.latency.as_ref().map(|latency| LatencyView {
+                p50_ns: latency.p50_ns,
+                p99_ns: latency.p99_ns,
+                max_ns: latency.max_ns,
+            }),
             last_completion: queue.last_completion,
             longest_wait: queue.longest_wait(now),
             why_unobserved: queue.why_unobserved(now).map(str::to_owned),
-        });
-        let mut findings = summary.findings.clone();
-        findings.sort_by_key(|finding| {
-            std::cmp::Reverse((finding.ended.is_none(), finding.gravity(), finding.ended))
-        });
-        let mut ports = Vec::from_iter(
-            summary
-                .links
-                .iter()
-                .map(|port| (ports::brief(port), ports::is_wanting(port))),
-        );
-        ports.sort_by_key(|(_, is_wanting)| !is_wanting);
-        Self {
-            ports,
-            header: summary.header.clone(),
-            now,
-            queues: queues.collect(),
-            findings: findings.into_iter().take(FINDINGS).cloned().collect(),
-            finding_count: summary.finding_count(),
-            unobserved: text::unobserved(&summary),
         }
+    }
+
+    /// Returns how full the send ring is, from 0 to 1. A ring that cannot be read counts as empty.
+    pub fn fill(&self) -> f64 {
+        self.ring.map_or(0.0, |ring| ring.fill())
     }
 }

@@ -4,7 +4,7 @@ use qptrace_trace::{BootTime, Counts, Header, Qpn, QueueId, QueueInfo, Ring};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
-use super::snapshot::QueueView;
+use super::snapshot::{LatencyView, QueueView};
 use super::*;
 
 /// Queue N completes N requests a second, and queue 0 is stalled.
@@ -60,7 +60,7 @@ fn drawn(state: &mut State, width: u16, height: u16) -> Vec<String> {
 #[test]
 fn the_stalled_come_first_and_then_the_busiest() {
     let mut state = State::new(snapshot(1, "nvme_rdma"));
-    state.take(snapshot(3, "nvme_rdma"));
+    state.take_snapshot(snapshot(3, "nvme_rdma"));
     let rows = drawn(&mut state, 80, 24);
     let words = |row: &str| row.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_eq!(
@@ -84,7 +84,7 @@ fn a_ring_that_hides_its_laps_has_a_rate_only_at_rest() {
         snapshot
     };
     let mut state = State::new(lapping(1));
-    state.take(lapping(3));
+    state.take_snapshot(lapping(3));
     let rows = drawn(&mut state, 80, 24);
     let state_and_rates = |row: &str| -> Vec<_> {
         let words = row.split_whitespace().skip(4).take(3);
@@ -97,7 +97,11 @@ fn a_ring_that_hides_its_laps_has_a_rate_only_at_rest() {
 #[test]
 fn latencies_get_columns_only_where_they_are_measured() {
     let mut timed = snapshot(1, "nvme_rdma");
-    timed.queues[0].latency = Some([12_000, 3_400_000, 2_000_000_000]);
+    timed.queues[0].latency = Some(LatencyView {
+        p50_ns: 12_000,
+        p99_ns: 3_400_000,
+        max_ns: 2_000_000_000,
+    });
     let rows = drawn(&mut State::new(timed), 120, 24);
     assert!(
         rows[2].contains(" P99 ") && rows[3].contains("12us 3.4ms"),

@@ -1,15 +1,16 @@
-//! One queue's rates, and their recent history.
+//! Works out one queue's rates from snapshots, and keeps their recent history.
 
 use std::collections::VecDeque;
 
+use qptrace_detect::QueueStatus;
 use qptrace_trace::{BootTime, Ring, RingUnit};
 
 use super::snapshot::QueueView;
 
-/// Rates are taken over at least this long, however often snapshots come.
+/// Rates are taken over at least this many seconds, however often snapshots come.
 const SHORTEST_SPAN_S: f64 = 0.9;
 
-/// Each is per second, and `None` where nothing shows it.
+/// Each rate is per second, and is `None` where nothing shows it.
 #[derive(Clone, Copy, Default)]
 pub struct Rates {
     pub posted: Option<f64>,
@@ -17,38 +18,58 @@ pub struct Rates {
     pub received: Option<f64>,
 }
 
-#[derive(Clone, Copy)]
+impl Rates {
+    pub fn total(&self) -> f64 {
+        let rates = [self.posted, self.completed, self.received];
+        rates.into_iter().flatten().sum()
+    }
+}
+
+/// A queue's counts and ring at one time.
 struct Reading {
     t: BootTime,
-    counts: [Option<u64>; 3],
+    posted: Option<u64>,
+    completed: Option<u64>,
+    received: Option<u64>,
     ring: Option<Ring>,
     resets: u32,
+}
+
+impl Reading {
+    fn of(queue: &QueueView, t: BootTime) -> Self {
+        Self {
+            t,
+            posted: queue.counts.send.posted,
+            completed: queue.counts.send.completions.completed,
+            received: queue.counts.recv.completed,
+            ring: queue.ring,
+            resets: queue.resets,
+        }
+    }
+}
+
+/// One step of a queue's history.
+pub struct HistoryEntry {
+    /// The completions of both sides, per second.
+    pub completions: f32,
+    /// How full the send ring was, from 0 to 1.
+    pub fill: f32,
 }
 
 pub struct Trend {
     last: Reading,
     pub first_seen: BootTime,
     pub rates: Rates,
-    /// Of either side.
+    /// When a send or a receive last completed.
     pub last_completion: Option<BootTime>,
-    /// Completions a second and the ring's fill, the latest last.
-    pub history: VecDeque<[f32; 2]>,
-}
-
-fn reading(queue: &QueueView, t: BootTime) -> Reading {
-    let (send, recv) = (&queue.counts.send, &queue.counts.recv);
-    Reading {
-        t,
-        counts: [send.posted, send.completions.completed, recv.completed],
-        ring: queue.ring,
-        resets: queue.resets,
-    }
+    /// The latest entry comes last.
+    pub history: VecDeque<HistoryEntry>,
 }
 
 impl Trend {
     pub fn new(queue: &QueueView, now: BootTime) -> Self {
         Self {
-            last: reading(queue, now),
+            last: Reading::of(queue, now),
             first_seen: now,
             rates: Rates::default(),
             last_completion: None,
@@ -56,44 +77,54 @@ impl Trend {
         }
     }
 
-    pub fn follow(&mut self, queue: &QueueView, now: BootTime, kept: usize) {
+    /// Takes the queue as a new snapshot shows it. The history keeps `history_length` entries.
+    pub fn update(&mut self, queue: &QueueView, now: BootTime, history_length: usize) {
         self.last_completion = self.last_completion.max(queue.last_completion);
-        let span = now.since(self.last.t).as_secs_f64();
-        if span < SHORTEST_SPAN_S {
+        let seconds = now.since(self.last.t).as_secs_f64();
+        if seconds < SHORTEST_SPAN_S {
             return;
         }
-        let (before, after) = (self.last, reading(queue, now));
-        let [posted, completed, received] = [0, 1, 2].map(|index| {
-            Some(after.counts[index]?.saturating_sub(before.counts[index]?) as f64 / span)
-        });
-        // Where no probe counts, the ring tells how many requests came and went.
-        let rings = before.ring.zip(after.ring);
-        let moved = rings
-            .filter(|(_, ring)| ring.unit == RingUnit::Request && before.resets == after.resets)
-            .filter(|(_, ring)| !ring.hides_laps || queue.last_completion <= Some(before.t))
-            .map(|(old, new)| {
-                let tail = f64::from(new.tail_moved_since(&old));
-                (
-                    (tail + f64::from(new.outstanding) - f64::from(old.outstanding)).max(0.0)
-                        / span,
-                    tail / span,
-                )
-            });
-        self.rates = Rates {
-            posted: posted.or(moved.map(|(head, _)| head)),
-            completed: completed.or(moved.map(|(_, tail)| tail)),
-            received,
+        let reading = Reading::of(queue, now);
+        let rate = |before: Option<u64>, after: Option<u64>| {
+            Some(after?.saturating_sub(before?) as f64 / seconds)
         };
-        if received > Some(0.0) && queue.status != qptrace_detect::QueueStatus::Stalled {
+        // Where no probe counts, the ring tells how many requests came and went.
+        let of_ring = self.rates_of_ring(queue, seconds);
+        self.rates = Rates {
+            posted: rate(self.last.posted, reading.posted).or(of_ring.posted),
+            completed: rate(self.last.completed, reading.completed).or(of_ring.completed),
+            received: rate(self.last.received, reading.received),
+        };
+        self.last = reading;
+
+        let received = self.rates.received.unwrap_or(0.0);
+        if received > 0.0 && queue.status != QueueStatus::Stalled {
             self.last_completion = Some(now);
         }
-        self.last = after;
-        self.history
-            .drain(..(self.history.len() + 1).saturating_sub(kept));
-        let completions = self.rates.completed.unwrap_or(0.0) + received.unwrap_or(0.0);
-        self.history.push_back([
-            completions as f32,
-            queue.ring.map_or(0.0, |ring| ring.fill() as f32),
-        ]);
+        let excess = (self.history.len() + 1).saturating_sub(history_length);
+        self.history.drain(..excess);
+        self.history.push_back(HistoryEntry {
+            completions: (self.rates.completed.unwrap_or(0.0) + received) as f32,
+            fill: queue.fill() as f32,
+        });
+    }
+
+    /// Returns the rates of sends as the ring's movement shows them, if that movement is known.
+    fn rates_of_ring(&self, queue: &QueueView, seconds: f64) -> Rates {
+        let (Some(old), Some(new)) = (self.last.ring, queue.ring) else {
+            return Rates::default();
+        };
+        let was_reset = self.last.resets != queue.resets;
+        let may_have_lapped = new.hides_laps && queue.last_completion > Some(self.last.t);
+        if new.unit != RingUnit::Request || was_reset || may_have_lapped {
+            return Rates::default();
+        }
+        let completed = f64::from(new.tail_moved_since(&old));
+        let posted = completed + f64::from(new.outstanding) - f64::from(old.outstanding);
+        Rates {
+            posted: Some(posted.max(0.0) / seconds),
+            completed: Some(completed / seconds),
+            received: None,
+        }
     }
 }
