@@ -1,4 +1,5 @@
-//! Aliases are numbered in order of appearance. A hash of an address could be undone by trial.
+//! Gives out aliases such as `host-1`. They are numbered in order of appearance, because a hash of
+//! an address could be undone by trial.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -6,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 /// Beyond this many values of a kind, the rest share one alias.
 const LIMIT: usize = 1 << 16;
 
+/// What an alias stands for. The kind is the alias's first word.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Kind {
@@ -19,21 +21,24 @@ pub enum Kind {
     Text,
 }
 
+/// The number that each value has been given, by kind.
 #[derive(Default)]
 pub struct Aliases(BTreeMap<Kind, BTreeMap<String, usize>>);
 
 impl Aliases {
-    /// `value` is in its canonical spelling.
+    /// Returns the alias of `value`, which must be in its canonical spelling.
     pub fn of(&mut self, kind: Kind, value: &str) -> String {
         let numbers = self.0.entry(kind).or_default();
         let next = numbers.len() + 1;
         if next > LIMIT && !numbers.contains_key(value) {
             return format!("{kind}-other");
         }
-        format!("{kind}-{}", numbers.entry(value.to_owned()).or_insert(next))
+        let number = numbers.entry(value.to_owned()).or_insert(next);
+        format!("{kind}-{number}")
     }
 
-    /// An address is one however it is spelled, and whichever field holds it.
+    /// Returns an address's alias if `value` is an IP address, and otherwise an alias of `kind`. So
+    /// an address has the same alias in every spelling and in every field.
     pub fn address_or(&mut self, kind: Kind, value: &str) -> String {
         let address = value
             .parse()
@@ -44,8 +49,8 @@ impl Aliases {
         }
     }
 
-    /// The alias of a host or a device that has been given one.
-    pub fn known(&self, name: &str) -> Option<String> {
+    /// Returns the alias of `name`, if it has already been seen as a host or a device.
+    pub fn of_known_name(&self, name: &str) -> Option<String> {
         [Kind::Host, Kind::Device].into_iter().find_map(|kind| {
             let number = self.0.get(&kind)?.get(&name.to_lowercase())?;
             Some(format!("{kind}-{number}"))

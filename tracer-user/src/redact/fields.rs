@@ -1,5 +1,5 @@
-//! What each field may hold. No field shows a text because of its name alone: the text must also
-//! have a form that cannot spell a site's name. A field that is not named here gets an alias.
+//! Lists what each field may hold. No field shows a text because of its name alone: the text must
+//! also have a form that cannot spell a site's name. A field that is not named here gets an alias.
 
 use std::sync::LazyLock;
 
@@ -7,26 +7,29 @@ use regex::Regex;
 
 use super::vocabulary;
 
+/// What a field holds, and so how its text is redacted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Treatment {
-    /// A tag, or the name of a driver or a counter. It stays if its words are qptrace's own.
+    /// A tag, or the name of a driver or a counter. The text stays if qptrace knows its words.
     Tag,
-    /// The name of a function, a module or a firmware command. It stays if it is an identifier.
+    /// The name of a function, a module or a firmware command. The name stays if it is an identifier.
     Code,
-    /// A number, a version or a place on a bus. It stays up to the first part that is none of these.
+    /// A number, a version or a place on a bus. The text stays up to its first other part.
     Figure,
     /// The name of a process or a thread, which may be named after a server or a project.
     Task,
     /// A host's name or its address.
     Host,
-    /// Stays if the kernel would have chosen it. A site's own may hold anything.
+    /// A device's name. The name stays if the kernel would have chosen it, as a name that a site
+    /// chose may hold anything.
     Device,
-    /// One of qptrace's own, which may hold names, and end in a path or in another's words.
+    /// A sentence that qptrace wrote. It may hold names, and end in a path or in a library's error.
     Sentence,
+    /// Any other text, which always gets an alias.
     Unlisted,
 }
 
-/// A map's keys and values go by the name of the map.
+// These lists name the fields of records. A map's keys and values go by the name of the map.
 const RECORD_TAGS: &str = "\
     counters driver error_statuses event hidden_scopes iommu layout modules name opcode outcome \
     post_errnos probe scope scopes severity signs speed state status type verdict";
@@ -37,6 +40,7 @@ const RECORD_FIGURES: &str = "\
 const RECORD_DEVICES: &str =
     "configured controller dead_legs device disks ipoib netdev others timeouts to";
 
+// These lists name the facts that are parsed from log lines.
 const FACT_CODE: &str = "\
     blocked_in call caller collective command failed_function faulting_function function module \
     rdma_function stalled_function warn_function work work_module";
@@ -51,20 +55,22 @@ const FACT_FIGURES: &str = "\
 const FACT_TAGS: &str = "qp_state tx_queue";
 const FACT_DEVICES: &str = "block_device controller ibdev netdev scsi_host";
 
+// These names mean the same in a record and in a fact.
 const TASKS: &str = "commands owner task";
 const HOSTS: &str = "address addresses host local_gid peer remote_gid server";
 
-fn lists(names: &str, name: &str) -> bool {
-    names.split(' ').any(|listed| listed == name)
+fn is_in(list: &str, name: &str) -> bool {
+    list.split(' ').any(|listed| listed == name)
 }
 
 fn look_up(name: &str, table: &[(&str, Treatment)]) -> Treatment {
     let everywhere = [(TASKS, Treatment::Task), (HOSTS, Treatment::Host)];
     let mut rows = table.iter().chain(&everywhere);
-    rows.find(|(names, _)| lists(names, name))
+    rows.find(|(list, _)| is_in(list, name))
         .map_or(Treatment::Unlisted, |(_, treatment)| *treatment)
 }
 
+/// Returns the treatment of the field that has this name in a record's JSON.
 pub fn of_record_field(name: &str) -> Treatment {
     let table = [
         ("reason unobserved", Treatment::Sentence),
@@ -76,6 +82,7 @@ pub fn of_record_field(name: &str) -> Treatment {
     look_up(name, &table)
 }
 
+/// Returns the treatment of the fact that has this name in a parsed log line.
 pub fn of_fact(name: &str) -> Treatment {
     let table = [
         ("warning", Treatment::Sentence),
@@ -91,7 +98,7 @@ fn form(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is valid")
 }
 
-/// With the endings that a compiler gives to a function's parts.
+/// Whether `text` is a C identifier, with any endings that a compiler gives to a function's parts.
 pub fn is_identifier(text: &str) -> bool {
     static FORM: LazyLock<Regex> = LazyLock::new(|| {
         form(r"^[A-Za-z_][A-Za-z0-9_]*(?:\.(?:cold|isra|part|constprop|llvm)(?:\.[0-9]+)?)*$")
@@ -99,8 +106,8 @@ pub fn is_identifier(text: &str) -> bool {
     FORM.is_match(text)
 }
 
-/// The start of `text` that is numbers and the usual parts of a version. A site that builds its own
-/// kernel or modules puts its name after those.
+/// Returns the start of `text` that is numbers and the usual parts of a version. A site that builds
+/// a kernel or a module puts its name after that start.
 pub fn leading_figure(text: &str) -> &str {
     static PART: LazyLock<Regex> = LazyLock::new(|| {
         form(
@@ -108,10 +115,11 @@ pub fn leading_figure(text: &str) -> &str {
         )
     });
     const WORDS: &str = "GT s PCIe generic default lowlatency cloud aws azure gcp nvidia bpo pve";
+    let is_separator = |c: char| " .:/_+-".contains(c);
     let mut kept = 0;
-    for part in text.split_inclusive(|c: char| " .:/_+-".contains(c)) {
-        let word = part.trim_end_matches(|c: char| " .:/_+-".contains(c));
-        if !PART.is_match(word) && !lists(WORDS, word) {
+    for part in text.split_inclusive(is_separator) {
+        let word = part.trim_end_matches(is_separator);
+        if !PART.is_match(word) && !is_in(WORDS, word) {
             break;
         }
         kept += part.len();
@@ -119,7 +127,8 @@ pub fn leading_figure(text: &str) -> &str {
     &text[..kept]
 }
 
-/// Whether a task's name is one that many machines have. NFS names a thread after its server.
+/// Whether a task's name is common to many machines. Other names may identify a site: NFS, for
+/// example, names a thread after its server.
 pub fn is_common_task_name(name: &str) -> bool {
     static FORM: LazyLock<Regex> = LazyLock::new(|| {
         form(
@@ -127,10 +136,11 @@ pub fn is_common_task_name(name: &str) -> bool {
                      | kswapd[0-9]{1,3} | nfsd | python[23]?(?:\.[0-9]{1,2})? | dd | fio )$",
         )
     });
-    FORM.is_match(name) || (is_identifier(name) && vocabulary::is_own_word(name))
+    FORM.is_match(name) || (is_identifier(name) && vocabulary::is_known_word(name))
 }
 
-/// By number or by place on the bus, and not by address. IPoIB's modes stand beside such names.
+/// Whether the kernel made this name from a number or a place on the bus, and not from an address.
+/// IPoIB's modes pass too, since they are the values of a map whose keys are interfaces.
 pub fn is_kernels_device_name(name: &str) -> bool {
     static FORM: LazyLock<Regex> = LazyLock::new(|| {
         form(

@@ -9,15 +9,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Names;
 use super::fields;
+use super::names::Names;
 
+/// A text that is no variant of any enum and no field of any struct.
 const MARK: &str = "?";
+/// In a place, this step stands for every index of an array and every key of a map.
+const ANY_STEP: &str = "*";
 
 /// Whether each place in a record can hold any text. JSON alone does not tell a map from a struct,
 /// or a string from an enum.
 pub type OpenPlaces = FxHashMap<String, bool>;
 
+/// Returns `item` with each of its texts redacted.
 pub fn redact<T: Serialize + DeserializeOwned>(
     item: T,
     names: &mut Names,
@@ -40,10 +44,13 @@ pub fn redact<T: Serialize + DeserializeOwned>(
     serde_json::from_value(value).context("cannot redact a record")
 }
 
+/// A walk through the JSON of one item.
 struct Visit<'a, T> {
     item: &'a T,
-    /// Where the visit is in this item, and the same without indexes and keys, for all of its type.
+    /// The JSON pointer to the value that is being visited.
     pointer: String,
+    /// The item's type and the pointer without its indexes and keys. All items of a type have the
+    /// same places.
     place: String,
     has_changed: bool,
     names: &'a mut Names,
@@ -51,31 +58,25 @@ struct Visit<'a, T> {
 }
 
 impl<T: Serialize + DeserializeOwned> Visit<'_, T> {
+    /// Redacts `value` in place. `field` is the name of the nearest struct field that holds it.
     fn value(&mut self, field: &str, value: &mut Value) {
         match value {
             Value::String(text) => {
-                let is_variant = text
-                    .bytes()
-                    .all(|b| b.is_ascii_alphabetic() || b"-_".contains(&b))
-                    && !self.is_open(|_| MARK.into());
-                if !is_variant {
+                if !self.is_variant(text) {
                     *text = self.text(field, text);
                 }
             }
             Value::Array(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
-                    self.child(&index.to_string(), "*", field, item);
+                    self.child(&index.to_string(), ANY_STEP, field, item);
                 }
             }
             Value::Object(entries) if entries.is_empty() => {}
-            Value::Object(entries) if self.is_open(with_marked_key) => {
+            Value::Object(entries) if self.is_map() => {
                 for (key, mut entry) in std::mem::take(entries) {
-                    self.child(
-                        &key.replace('~', "~0").replace('/', "~1"),
-                        "*",
-                        field,
-                        &mut entry,
-                    );
+                    // A JSON pointer escapes these two characters.
+                    let step = key.replace('~', "~0").replace('/', "~1");
+                    self.child(&step, ANY_STEP, field, &mut entry);
                     entries.insert(self.text(field, &key), entry);
                 }
             }
@@ -88,13 +89,15 @@ impl<T: Serialize + DeserializeOwned> Visit<'_, T> {
         }
     }
 
-    fn child(&mut self, step: &str, place: &str, field: &str, value: &mut Value) {
-        let lengths = (self.pointer.len(), self.place.len());
-        let _ = write!(self.pointer, "/{step}");
-        let _ = write!(self.place, "/{place}");
+    fn child(&mut self, pointer_step: &str, place_step: &str, field: &str, value: &mut Value) {
+        let pointer_length = self.pointer.len();
+        let place_length = self.place.len();
+        // Writing to a string cannot fail.
+        let _ = write!(self.pointer, "/{pointer_step}");
+        let _ = write!(self.place, "/{place_step}");
         self.value(field, value);
-        self.pointer.truncate(lengths.0);
-        self.place.truncate(lengths.1);
+        self.pointer.truncate(pointer_length);
+        self.place.truncate(place_length);
     }
 
     fn text(&mut self, field: &str, text: &str) -> String {
@@ -103,7 +106,19 @@ impl<T: Serialize + DeserializeOwned> Visit<'_, T> {
         shown
     }
 
-    /// Whether the type takes a made-up text here, and gives it back.
+    /// Whether `text`, the value being visited, names a variant of an enum.
+    fn is_variant(&mut self, text: &str) -> bool {
+        let is_in_name = |byte: u8| byte.is_ascii_alphabetic() || b"-_".contains(&byte);
+        text.bytes().all(is_in_name) && !self.is_open(|_| MARK.into())
+    }
+
+    /// Whether the object being visited is a map, whose keys may be any text, and not a struct.
+    fn is_map(&mut self) -> bool {
+        self.is_open(with_marked_key)
+    }
+
+    /// Whether the item's type takes a made-up text at this place, and gives that text back. `mark`
+    /// puts the text into the value that is there now.
     fn is_open(&mut self, mark: fn(&Value) -> Value) -> bool {
         if let Some(known) = self.open_places.get(&self.place) {
             return *known;
@@ -122,6 +137,7 @@ impl<T: Serialize + DeserializeOwned> Visit<'_, T> {
     }
 }
 
+/// Returns a copy of `object` with one more entry, whose key is [`MARK`].
 fn with_marked_key(object: &Value) -> Value {
     let mut entries = object.as_object().cloned().unwrap_or_default();
     let sample = entries.values().next().cloned().unwrap_or_default();

@@ -1,6 +1,6 @@
-//! The words that qptrace can say by itself. Any other word came from outside, and may be a name.
+//! Knows the words that qptrace can say by itself. Any other word came from outside, and may be a name.
 //!
-//! `build.rs` takes them from the source, so a new tag or sentence needs no entry here.
+//! `build.rs` takes the words from the source, so a new tag or sentence needs no entry here.
 
 use std::io;
 use std::sync::LazyLock;
@@ -8,11 +8,12 @@ use std::sync::LazyLock;
 use rustc_hash::FxHashSet;
 
 const SOURCE_WORDS: &str = include_str!(concat!(env!("OUT_DIR"), "/words.txt"));
-/// What qptrace passes on from sysfs, from the standard library and from its decompressors, and the
-/// usual owners of kernel queues.
+/// The words that qptrace passes on from sysfs, from the standard library and from its
+/// decompressors, and the usual owners of kernel queues.
 const PASSED_ON: &str = "\
     dma fq identity unmanaged blocked sdr ddr qdr fdr fdr10 edr hdr ndr xdr os incomplete corrupt \
     deflate eof isert srpt nvmet rds smc ksmbd cifs rtrs beegfs";
+/// The words of the system's error messages are known, up to this errno.
 const LAST_ERRNO: i32 = 133;
 
 fn parts(text: &str) -> impl Iterator<Item = &str> {
@@ -35,7 +36,7 @@ fn is_listed(part: &str) -> bool {
     WORDS.contains(&part.to_lowercase())
 }
 
-/// A number, in hexadecimal or with its units, as in `1m05s`.
+/// Whether `part` is a number, in hexadecimal or with its units, as in `1m05s`.
 fn is_amount(part: &str) -> bool {
     if let Some(digits) = part.strip_prefix("0x") {
         return digits.len() <= 8 && digits.chars().all(|c| c.is_ascii_hexdigit());
@@ -46,14 +47,15 @@ fn is_amount(part: &str) -> bool {
             .all(|c| c.is_ascii_digit() || "dhmnsuBGKMi".contains(c))
 }
 
-/// Words of qptrace's own with at most one number, since several could spell an address.
-pub fn is_own_phrase(text: &str) -> bool {
+/// Whether `text` is known words with at most one number. Several numbers could spell an address.
+pub fn is_known_tag(text: &str) -> bool {
     let (amounts, words): (Vec<_>, Vec<_>) = parts(text).partition(|part| is_amount(part));
     amounts.len() <= 1 && words.into_iter().all(is_listed) && !text.contains(['/', '.', ':', '@'])
 }
 
-/// One word of a sentence. A number that is joined to a word, as in `node-7`, makes it a name.
-pub fn is_own_word(word: &str) -> bool {
+/// Whether one word of a sentence is known, or is an amount. A word with a number joined to it, as
+/// in `node-7`, is a name.
+pub fn is_known_word(word: &str) -> bool {
     let is_joined = |c: char| c.is_alphanumeric() || "_-'".contains(c);
     is_amount(word.strip_prefix('-').unwrap_or(word))
         || (word.chars().all(is_joined) && parts(word).all(is_listed))
