@@ -8,43 +8,26 @@ use std::fs;
 
 use serde_json::json;
 
+use super::formats::{FORMATS, assert_in_every_format};
 use super::made_up::{assert_says, last_line};
-use super::{Outcome, command, report_among};
+use super::{Outcome, report_among, report_in};
 
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/report/cases");
-pub const FORMATS: [&[&str]; 7] = [
-    &[],
-    &["--list"],
-    &["--list", "--json"],
-    &["--json"],
-    &["--format", "html"],
-    &["--format", "csv"],
-    &["--format", "perfetto"],
-];
 
 fn report(case: &str, flags: &[&str]) -> Outcome {
-    let output = command().arg(case).args(flags).current_dir(CASES).output();
-    output.expect("qptrace runs").into()
-}
-
-#[track_caller]
-fn assert_in_every_format(case: &str, flags: &[&str], status: i32, words: &[&str]) {
-    for format in FORMATS {
-        let outcome = report(case, &[flags, format].concat());
-        assert_eq!(
-            outcome.status,
-            Some(status),
-            "{format:?}: {}",
-            outcome.stdout
-        );
-        assert_says(&outcome.stdout, words);
-    }
+    report_in(CASES, &[&[case], flags].concat())
 }
 
 #[test]
 fn an_index_whose_trace_was_deleted_still_tells_its_incident() {
     let missing = "121108026Z.index is missing";
-    assert_in_every_format("orphan-index", &["--fail-on", "node"], 1, &[missing]);
+    assert_in_every_format(
+        report,
+        "orphan-index",
+        &["--fail-on", "node"],
+        1,
+        &[missing],
+    );
     let redacted = report("orphan-index", &["--redact"]);
     assert!(!(redacted.stdout + &redacted.stderr).contains("zebra"));
 }
@@ -88,13 +71,13 @@ fn an_index_of_the_first_version_opens_whole() {
 
 #[test]
 fn a_whole_index_does_not_hide_that_its_trace_is_cut_short() {
-    assert_in_every_format("cut-older-run", &[], 3, &["ended uncleanly"]);
+    assert_in_every_format(report, "cut-older-run", &[], 3, &["ended uncleanly"]);
 }
 
 #[test]
 fn a_stale_index_does_not_misdate_a_crash() {
     let since = ["--since", "2027-01-02T12:14:32Z"];
-    assert_in_every_format("stale-index", &since, 1, &["2027-01-02T12:14:39"]);
+    assert_in_every_format(report, "stale-index", &since, 1, &["2027-01-02T12:14:39"]);
     let list = report("stale-index", &[&since[..], &["--list"]].concat());
     assert_says(
         &list.stdout,
@@ -104,7 +87,7 @@ fn a_stale_index_does_not_misdate_a_crash() {
 
 #[test]
 fn a_job_that_stood_still_is_dated_though_its_index_claims_that_all_was_seen() {
-    assert_in_every_format("hung-job-cancelled", &[], 3, &[]);
+    assert_in_every_format(report, "hung-job-cancelled", &[], 3, &[]);
     let list = report("hung-job-cancelled", &["--list"]).stdout;
     assert_says(
         &list,
@@ -116,7 +99,7 @@ fn a_job_that_stood_still_is_dated_though_its_index_claims_that_all_was_seen() {
         "--until",
         "2027-01-02 12:19:50.1",
     ];
-    assert_in_every_format("hung-job-cancelled", &last_moment, 3, &[]);
+    assert_in_every_format(report, "hung-job-cancelled", &last_moment, 3, &[]);
 }
 
 #[test]
@@ -135,7 +118,7 @@ fn one_pass_of_a_stall_is_the_stall() {
 #[test]
 fn a_node_whose_trace_is_in_an_archive_is_not_passed_over() {
     let words = ["oss.jsonl.bz2", "packed with bzip2"];
-    assert_in_every_format("bz2-node", &[], 3, &words);
+    assert_in_every_format(report, "bz2-node", &[], 3, &words);
     let text = report("bz2-node", &[]).stdout;
     assert_says(&text, &["\nbz2-node/oss.jsonl.bz2  "]);
 

@@ -1,21 +1,7 @@
 //! Status 0 takes evidence for all that was asked about, whatever the format.
 
-use super::cases::FORMATS;
+use super::formats::assert_in_every_format;
 use super::made_up::*;
-
-#[track_caller]
-fn assert_in_every_format(files: &[(&str, Vec<u8>)], flags: &[&str], status: i32, words: &[&str]) {
-    for format in FORMATS {
-        let outcome = report(files, &[flags, format].concat());
-        assert_eq!(
-            outcome.status,
-            Some(status),
-            "{format:?}: {}",
-            outcome.stdout
-        );
-        assert_says(&outcome.stdout, words);
-    }
-}
 
 /// Two healthy runs of 20 s, the second from this second on.
 fn restarted(second: u64) -> [(&'static str, Vec<u8>); 2] {
@@ -25,11 +11,23 @@ fn restarted(second: u64) -> [(&'static str, Vec<u8>); 2] {
 
 #[test]
 fn the_time_in_which_the_service_was_down_counts() {
-    assert_in_every_format(&restarted(21), &[], 0, &[]);
+    assert_in_every_format(report, &restarted(21)[..], &[], 0, &[]);
     let down = "othing was recorded for 30.0s from 2027-01-15T08:00:20Z";
-    assert_in_every_format(&restarted(50), &[], 3, &[down]);
-    assert_in_every_format(&restarted(50), &["--fail-on", "node"], 3, &[down]);
-    assert_in_every_format(&restarted(50), &["--since", "2027-01-15 08:00:50"], 0, &[]);
+    assert_in_every_format(report, &restarted(50)[..], &[], 3, &[down]);
+    assert_in_every_format(
+        report,
+        &restarted(50)[..],
+        &["--fail-on", "node"],
+        3,
+        &[down],
+    );
+    assert_in_every_format(
+        report,
+        &restarted(50)[..],
+        &["--since", "2027-01-15 08:00:50"],
+        0,
+        &[],
+    );
 }
 
 #[test]
@@ -38,17 +36,29 @@ fn a_peers_fault_in_a_history_with_no_gap_clears_the_node() {
     let consumer = serde_json::json!({"serves": {"kind": "nfs"}, "state": "down", "device": "mlx5_0", "port": 1});
     trace.add("consumer", consumer);
     let files = [("1", trace.known_as("192.0.2.2").end())];
-    assert_in_every_format(&files, &["--fail-on", "peer"], 1, &[]);
-    assert_in_every_format(&files, &["--fail-on", "node"], 0, &[]);
+    assert_in_every_format(report, &files[..], &["--fail-on", "peer"], 1, &[]);
+    assert_in_every_format(report, &files[..], &["--fail-on", "node"], 0, &[]);
 }
 
 #[test]
 fn a_selection_that_reaches_beyond_the_traces_is_not_covered() {
     let files = [("1", Trace::of("a").end())];
     let early = ["--since", "2027-01-15 07:59"];
-    assert_in_every_format(&files, &early, 3, &["othing was recorded for 1m00s"]);
+    assert_in_every_format(
+        report,
+        &files[..],
+        &early,
+        3,
+        &["othing was recorded for 1m00s"],
+    );
     let late = ["--until", "2027-01-15 08:01"];
-    assert_in_every_format(&files, &late, 3, &["othing was recorded for 40.0s"]);
+    assert_in_every_format(
+        report,
+        &files[..],
+        &late,
+        3,
+        &["othing was recorded for 40.0s"],
+    );
 }
 
 #[test]
@@ -57,10 +67,11 @@ fn a_node_that_has_no_trace_of_the_selected_time_is_not_left_out() {
         ("a", Trace::of("a").end()),
         ("b", Trace::of("b").booted(BOOT + 100).end()),
     ];
-    assert_in_every_format(&files, &[], 0, &[]);
+    assert_in_every_format(report, &files[..], &[], 0, &[]);
     let since = ["--since", "2027-01-15 08:01:40"];
     assert_in_every_format(
-        &files,
+        report,
+        &files[..],
         &since,
         3,
         &["othing was recorded on a at that time"],
@@ -70,9 +81,15 @@ fn a_node_that_has_no_trace_of_the_selected_time_is_not_left_out() {
 #[test]
 fn each_selected_queue_and_device_must_have_been_seen() {
     let files = [("1", Trace::of("a").end())];
-    assert_in_every_format(&files, &["--lqpn", "1"], 0, &[]);
+    assert_in_every_format(report, &files[..], &["--lqpn", "1"], 0, &[]);
     let flags = ["--lqpn", "1", "--lqpn", "77"];
-    assert_in_every_format(&files, &flags, 3, &["no queue matched --lqpn 77"]);
+    assert_in_every_format(
+        report,
+        &files[..],
+        &flags,
+        3,
+        &["no queue matched --lqpn 77"],
+    );
     let typo = report(&files, &["--device", "mlx5_0", "--device", "mlx5_O"]);
     assert_eq!(typo.status, Some(3));
 }
@@ -87,7 +104,7 @@ fn the_quiet_time_between_two_stalls_of_an_incident_is_healthy() {
         "--until",
         "2027-01-15 08:00:30",
     ];
-    assert_in_every_format(&files, &quiet, 0, &[]);
+    assert_in_every_format(report, &files[..], &quiet, 0, &[]);
 }
 
 #[test]

@@ -1,12 +1,11 @@
 //! One node's runs: the list of its incidents, selections, and cuts.
 
 use std::fs::{self, File};
-use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::made_up::*;
-use super::{Outcome, command};
+use super::{Outcome, report_in};
 
 /// A quiet run; one with two stalls at 08:15 and one at 08:40, all a week later; and a quiet one.
 fn history() -> [(&'static str, Vec<u8>); 3] {
@@ -30,15 +29,6 @@ fn history() -> [(&'static str, Vec<u8>); 3] {
         ("2", troubled.until(2440).recover().until(2600).end()),
         ("3", run(2).end()),
     ]
-}
-
-fn in_directory(directory: &Path, args: &[&str]) -> Outcome {
-    command()
-        .args(args)
-        .current_dir(directory)
-        .output()
-        .expect("qptrace runs")
-        .into()
 }
 
 /// Holds the history in `logs`.
@@ -172,7 +162,7 @@ fn a_selection_that_holds_nothing_is_never_called_healthy() {
 #[test]
 fn a_cut_is_a_whole_trace_with_the_findings_and_the_log_of_its_incident_alone() {
     let directory = directory();
-    let run = |args: &[&str]| in_directory(directory.path(), args);
+    let run = |args: &[&str]| report_in(directory.path(), args);
     assert_eq!(
         run(&["logs", "--incident", "1", "-o", "cut.jsonl.zst"]).status,
         Some(1)
@@ -202,7 +192,7 @@ fn a_cut_is_a_whole_trace_with_the_findings_and_the_log_of_its_incident_alone() 
 #[test]
 fn a_redacted_cut_names_nobody_and_keeps_its_findings() {
     let directory = directory();
-    let run = |args: &[&str]| in_directory(directory.path(), args);
+    let run = |args: &[&str]| report_in(directory.path(), args);
     run(&["logs", "--incident", "1", "--redact", "-o", "red.jsonl.zst"]);
     let packed = File::open(directory.path().join("red.jsonl.zst")).unwrap();
     let trace = String::from_utf8(zstd::decode_all(packed).unwrap()).unwrap();
@@ -225,7 +215,7 @@ fn a_redacted_cut_names_nobody_and_keeps_its_findings() {
 #[test]
 fn each_run_of_a_selection_gets_a_file_and_none_is_written_if_one_cannot_be() {
     let directory = directory();
-    let run = |args: &[&str]| in_directory(directory.path(), args);
+    let run = |args: &[&str]| report_in(directory.path(), args);
     let exists = |name: &str| directory.path().join(name).exists();
     assert_says(
         &run(&["logs", "-o", "all.jsonl"]).stderr,
@@ -280,11 +270,11 @@ fn a_file_that_its_writer_still_holds_has_not_broken_off() {
         trace.replace(r#""interval_ms":1000"#, r#""interval_ms":60000"#),
     )
     .unwrap();
-    let growing = in_directory(directory.path(), &["."]);
+    let growing = report_in(directory.path(), &["."]);
     assert_eq!((growing.status, &*growing.stderr), (Some(0), ""));
     assert_says(&growing.stdout, &["is still being recorded"]);
     writer.unlock().unwrap();
-    let broken = in_directory(directory.path(), &["."]);
+    let broken = report_in(directory.path(), &["."]);
     assert!(broken.status == Some(3) && broken.stdout.contains("uncleanly"));
 }
 
@@ -292,7 +282,7 @@ fn a_file_that_its_writer_still_holds_has_not_broken_off() {
 fn a_writer_that_has_stopped_writing_vouches_for_nothing_since() {
     let (directory, _writer) = being_recorded(600);
     for flags in [&[][..], &["--list"], &["--json"], &["--since", "1h"]] {
-        let outcome = in_directory(directory.path(), &[&["."], flags].concat());
+        let outcome = report_in(directory.path(), &[&["."], flags].concat());
         assert_eq!(outcome.status, Some(3), "{flags:?}");
         assert_says(&outcome.stdout, &["has recorded nothing since"]);
         assert!(!outcome.stdout.contains("still being recorded"));

@@ -7,6 +7,7 @@
 mod cases;
 mod coverage;
 mod fleet;
+mod formats;
 mod health_check;
 mod history;
 mod jobs;
@@ -16,6 +17,7 @@ mod output;
 
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use proptest::prelude::*;
@@ -47,7 +49,12 @@ fn command() -> Command {
     command
 }
 
-/// Runs it among these files.
+fn report_in(directory: impl AsRef<Path>, args: &[&str]) -> Outcome {
+    let output = command().args(args).current_dir(directory).output();
+    output.expect("qptrace runs").into()
+}
+
+/// Runs `report` in a new directory that holds these files.
 fn report_among(files: &[(&str, &[u8])], args: &[&str]) -> Outcome {
     let directory = tempfile::tempdir().expect("a directory");
     for (name, bytes) in files {
@@ -55,12 +62,7 @@ fn report_among(files: &[(&str, &[u8])], args: &[&str]) -> Outcome {
         fs::create_dir_all(path.with_file_name("")).expect("a directory");
         fs::write(path, bytes).expect("a file");
     }
-    command()
-        .args(args)
-        .current_dir(&directory)
-        .output()
-        .expect("qptrace runs")
-        .into()
+    report_in(&directory, args)
 }
 
 fn report(trace: impl AsRef<[u8]>) -> Outcome {
