@@ -171,6 +171,16 @@ fn a_sentence_keeps_its_own_words_and_no_name_that_was_never_seen_before() {
     );
 }
 
+/// In the product's source, these words are a variable, a type, a placeholder, a variant that is
+/// never printed, and a word of a comment.
+#[test]
+fn a_word_that_the_source_never_prints_is_a_name() {
+    for word in ["tallest", "panel", "typed", "notcreated", "chatty"] {
+        assert_eq!(Names::default().show(Treatment::Task, word), "task-1");
+        assert_eq!(Names::default().sentence(word), "text-1");
+    }
+}
+
 #[test]
 fn a_version_loses_what_a_site_has_added_to_it() {
     let shown = |text| Names::default().show(Treatment::Figure, text);

@@ -1,6 +1,7 @@
 //! Knows the words that qptrace can say by itself. Any other word came from outside, and may be a name.
 //!
-//! `build.rs` takes the words from the source, so a new tag or sentence needs no entry here.
+//! `build.rs` takes the words from the source's strings and enums, so a new tag or sentence needs
+//! no entry here.
 
 use std::io;
 use std::sync::LazyLock;
@@ -13,6 +14,23 @@ const SOURCE_WORDS: &str = include_str!(concat!(env!("OUT_DIR"), "/words.txt"));
 const PASSED_ON: &str = "\
     dma fq identity unmanaged blocked sdr ddr qdr fdr fdr10 edr hdr ndr xdr os incomplete corrupt \
     deflate eof isert srpt nvmet rds smc ksmbd cifs rtrs beegfs";
+/// The plurals that a message may build from a noun of the source.
+const PLURALS: &str = "\
+    ages alignments areas arguments attributes bounds callers calls changes codes consumers \
+    containers contexts controllers cores cqes domains eqs failures generations guids headers ids \
+    instructions layouts lids mappings minutes modes namespaces neighbours netdevs notifications \
+    numbers occurrences oopses overruns owners paths pauses pids programs protocols ranges \
+    readings reasons refusals registers relocations sections segments sessions srqs subnets \
+    threads ticks transports units warnings watchdogs zeros";
+/// The further words of the errors that come from nix, serde_json, object and the decompressors.
+const LIBRARY_ERRORS: &str = "\
+    accepted aligned allows background capabilities chain character column comma compression \
+    contains decode decoder decompress descriptor directly edquot eexist einval eio eloop encode \
+    encoder enoent enomem enospc enough escape etimedout exchange extra facility family feature \
+    field finish finished hex integer interrupted ioctl leading legacy libraries literal lzma \
+    magic member needed padding point position recursion required requires reserved restarted \
+    seek shutdown single stream string structure uncompressed unicode users whitespace window \
+    zlib";
 /// The words of the system's error messages are known, up to this errno.
 const LAST_ERRNO: i32 = 133;
 
@@ -26,7 +44,7 @@ fn is_listed(part: &str) -> bool {
         let errors =
             (1..=LAST_ERRNO).map(|errno| format!("{} ", io::Error::from_raw_os_error(errno)));
         let errors: String = errors.collect();
-        [SOURCE_WORDS, PASSED_ON, &errors]
+        [SOURCE_WORDS, PASSED_ON, PLURALS, LIBRARY_ERRORS, &errors]
             .into_iter()
             .flat_map(parts)
             .filter(|part| !is_amount(part))
