@@ -2,39 +2,16 @@
 /* The objects that the driver creates, by their numbers. */
 #include "vhca.h"
 
-DEFINE_XARRAY_ALLOC(eqs);
-DEFINE_XARRAY_ALLOC(cqs);
-DEFINE_XARRAY_ALLOC(qps);
-DEFINE_XARRAY_ALLOC(srqs);
-DEFINE_XARRAY_ALLOC(mrs);
-u32 key_mask = INDEX_MASK;
-
-void ring_init(struct ring *ring, const __be64 *pages, int page_shift, size_t start, size_t bytes)
+void init_objects(struct hca *hca)
 {
-	int i, count = DIV_ROUND_UP(start + bytes, 1UL << page_shift);
+	struct xarray *tables[] = { &hca->qps, &hca->srqs, &hca->cqs, &hca->eqs, &hca->mrs };
+	int i;
 
-	ring->page_shift = page_shift;
-	ring->start = start;
-	ring->pages = kcalloc(count, sizeof(u64), GFP_CARD);
-	for (i = 0; i < count; i++)
-		ring->pages[i] = be64_to_cpu(pages[i]) & PAGE_MASK;
-}
-
-void *ring_at(const struct ring *ring, size_t offset)
-{
-	offset += ring->start;
-	return phys_to_virt(ring->pages[offset >> ring->page_shift]) +
-	       (offset & ((1UL << ring->page_shift) - 1));
-}
-
-void *send_wqe_at(const struct qp *qp, u32 index)
-{
-	return ring_at(&qp->ring, qp->sq_offset + index % BIT(qp->log_sq) * qp->sq_stride);
-}
-
-struct mr *find_mr(u32 key)
-{
-	return xa_load(&mrs, key >> 8 & key_mask);
+	for (i = 0; i < ARRAY_SIZE(tables); i++)
+		xa_init_flags(tables[i], XA_FLAGS_ALLOC);
+	INIT_LIST_HEAD(&hca->busy_qps);
+	INIT_LIST_HEAD(&hca->unpolled_cqs);
+	INIT_LIST_HEAD(&hca->group_members);
 }
 
 struct cq *new_cq(void)
@@ -45,40 +22,83 @@ struct cq *new_cq(void)
 	return cq;
 }
 
-struct qp *new_qp(void)
+struct qp *new_qp(struct hca *hca)
 {
 	struct qp *qp = NEW(struct qp);
 
+	qp->hca = hca;
+	qp->port = hca->ports;
 	INIT_LIST_HEAD(&qp->busy);
+	xa_init(&qp->initiators);
 	return qp;
 }
 
-void destroy_object(struct xarray *table, u32 number)
+static void release_qp(struct qp *qp)
+{
+	struct responder *responder;
+	unsigned long initiator;
+
+	list_del(&qp->busy);
+	xa_for_each(&qp->initiators, initiator, responder)
+		kfree(responder);
+	xa_destroy(&qp->initiators);
+}
+
+void destroy_object(struct hca *hca, struct xarray *table, u32 number)
 {
 	void *object = xa_erase(table, number);
 
 	if (!object)
 		return;
-	if (table == &cqs)
+	if (table == &hca->cqs)
 		list_del(&((struct cq *)object)->unpolled);
-	if (table == &qps)
-		list_del(&((struct qp *)object)->busy);
+	if (table == &hca->qps)
+		release_qp(object);
 	/* Every other kind starts with its ring. */
-	if (table == &mrs)
+	if (table == &hca->mrs)
 		kfree(((struct mr *)object)->pages);
 	else
 		kfree(((struct ring *)object)->pages);
 	kfree(object);
 }
 
-void destroy_all_objects(void)
+static void remove_member(struct group_member *member)
 {
-	struct xarray *tables[] = { &qps, &srqs, &cqs, &eqs, &mrs };
+	list_del(&member->link);
+	kfree(member);
+}
+
+void leave_group(struct hca *hca, const u8 *gid, u32 qpn)
+{
+	struct group_member *member, *next;
+
+	list_for_each_entry_safe(member, next, &hca->group_members, link)
+		if (member->qpn == qpn && !memcmp(member->gid, gid, GID_SIZE))
+			remove_member(member);
+}
+
+/* A QP that joins a multicast group twice is in it once. */
+void join_group(struct hca *hca, const u8 *gid, u32 qpn)
+{
+	struct group_member *member = NEW(struct group_member);
+
+	leave_group(hca, gid, qpn);
+	memcpy(member->gid, gid, GID_SIZE);
+	member->qpn = qpn;
+	list_add_tail(&member->link, &hca->group_members);
+}
+
+void destroy_all_objects(struct hca *hca)
+{
+	struct xarray *tables[] = { &hca->qps, &hca->srqs, &hca->cqs, &hca->eqs, &hca->mrs };
+	struct group_member *member, *next;
 	unsigned long number;
 	void *object;
 	int i;
 
 	for (i = 0; i < ARRAY_SIZE(tables); i++)
 		xa_for_each(tables[i], number, object)
-			destroy_object(tables[i], number);
+			destroy_object(hca, tables[i], number);
+	list_for_each_entry_safe(member, next, &hca->group_members, link)
+		remove_member(member);
 }

@@ -2,19 +2,30 @@
 /* Making, resetting, draining and destroying a QP. */
 #include "qpload.h"
 
+static u8 timeout = 14, retry_count = 7, rnr_retry_count = 6, rnr_timer;
+module_param(timeout, byte, 0444);
+MODULE_PARM_DESC(timeout, "wait 4.096 us times 2 to this power for an answer; 0: for ever");
+module_param(retry_count, byte, 0444);
+MODULE_PARM_DESC(retry_count, "how often to try again after that");
+module_param(rnr_retry_count, byte, 0444);
+MODULE_PARM_DESC(rnr_retry_count, "how often to try again after an RNR NAK; 7: for ever");
+module_param(rnr_timer, byte, 0444);
+MODULE_PARM_DESC(rnr_timer, "the code of the pause after an RNR NAK; 0: 655 ms");
+
 static int move_to(struct queue *queue, enum ib_qp_state state, int rc_mask, int ud_mask)
 {
 	struct ib_qp_attr attr = {
 		.qp_state = state,
-		.port_num = 1,
+		.port_num = port_number,
 		.qkey = QKEY,
 		.qp_access_flags = IB_ACCESS_REMOTE_WRITE,
 		.path_mtu = IB_MTU_1024,
 		.dest_qp_num = queue->qp->qp_num,
-		.ah_attr = { .type = RDMA_AH_ATTR_TYPE_IB, .port_num = 1, .ib.dlid = queue->peer_lid },
-		.timeout = 14,
-		.retry_cnt = 7,
-		.rnr_retry = 6,
+		.ah_attr = queue->peer,
+		.timeout = timeout,
+		.retry_cnt = retry_count,
+		.rnr_retry = rnr_retry_count,
+		.min_rnr_timer = rnr_timer,
 	};
 
 	return ib_modify_qp(queue->qp, &attr, IB_QP_STATE | (queue->ah ? ud_mask : rc_mask));

@@ -22,7 +22,7 @@ struct queue {
 	struct ib_qp *qp;
 	struct ib_cq *send_cq, *recv_cq;
 	struct ib_ah *ah; /* only a datagram QP has one */
-	int peer_lid;
+	struct rdma_ah_attr peer;
 	unsigned long posted, signaled, no_room, invalid, refused;
 	struct completions sends, recvs;
 	unsigned int pump_ms;
@@ -30,7 +30,7 @@ struct queue {
 };
 
 /* main.c */
-extern int depth;
+extern int depth, port_number;
 extern bool sig_all, receives;
 extern struct ib_pd *pd;
 extern struct ib_srq *srq;

@@ -17,7 +17,7 @@ enum { RQ_SHAPE = 9, SQ_SHAPE = 10, PEER_QPN = 20, SEND_CQN = 124, RECV_CQN = 15
 
 static void store(struct xarray *table, u32 number, void *object)
 {
-	destroy_object(table, number);
+	destroy_object(the_hca, table, number);
 	xa_store(table, number, object, GFP_CARD);
 }
 
@@ -25,7 +25,7 @@ static void store(struct xarray *table, u32 number, void *object)
 static void create_qp(const struct dialect *dialect, u32 qpn, const u8 *context)
 {
 	const u8 datagram = 3, raw = 7, service = context[1] & 7;
-	struct qp *qp = new_qp();
+	struct qp *qp = new_qp(the_hca);
 
 	qp->qpn = qpn;
 	qp->state = QP_INIT;
@@ -40,7 +40,7 @@ static void create_qp(const struct dialect *dialect, u32 qpn, const u8 *context)
 	qp->has_srq = context[SRQN] & 1;
 	qp->srqn = BE32(context, SRQN) & INDEX_MASK;
 	dialect->map_qp(qp, context);
-	store(&qps, qpn, qp);
+	store(&the_hca->qps, qpn, qp);
 }
 
 static void modify_or_query_qp(const struct dialect *dialect, struct command *command, struct qp *qp)
@@ -50,18 +50,18 @@ static void modify_or_query_qp(const struct dialect *dialect, struct command *co
 	switch (command->opcode) {
 	case QP_TO_RTR:
 		qp->peer_qpn = BE32(command->in, QP_CONTEXT + PEER_QPN) & INDEX_MASK;
-		qp->peer_lid = BE16(command->in, QP_CONTEXT + dialect->peer_lid_offset);
+		qp->peer.lid = BE16(command->in, QP_CONTEXT + dialect->peer_lid_offset);
 		return set_qp_state(qp, QP_RTR);
 	case QP_TO_RTS:
 		return set_qp_state(qp, QP_RTS);
 	case QP_TO_ERROR:
 		return set_qp_state(qp, QP_ERROR);
 	case QP_TO_RESET:
-		return destroy_object(&qps, qp->qpn);
+		return destroy_object(the_hca, &the_hca->qps, qp->qpn);
 	case QUERY_QP:
 		answer[0] = qp->state << 4;
 		PUT32(answer, PEER_QPN, qp->peer_qpn);
-		PUT16(answer, dialect->peer_lid_offset, qp->peer_lid);
+		PUT16(answer, dialect->peer_lid_offset, qp->peer.lid);
 	}
 }
 
@@ -79,12 +79,12 @@ static void create_or_destroy(const struct dialect *dialect, u16 opcode, u32 num
 		mr->start = BE64(in, 16);
 		if (!(BE32(in, 0) & BIT(9))) /* not physical */
 			dialect->map_mr(mr, in);
-		return store(&mrs, number, mr);
+		return store(&the_hca->mrs, number, mr);
 	case CREATE_EQ:
 		eq = NEW(struct eq);
 		eq->log_size = in[log_size] & 31;
 		dialect->map_eq(eq, in);
-		return store(&eqs, number, eq);
+		return store(&the_hca->eqs, number, eq);
 	case CREATE_CQ:
 		cq = new_cq();
 		cq->cqn = number;
@@ -92,27 +92,27 @@ static void create_or_destroy(const struct dialect *dialect, u16 opcode, u32 num
 		cq->eqn = in[23];
 		cq->events = 1; /* both drivers number their first arm 1 */
 		dialect->map_cq(cq, in);
-		return store(&cqs, number, cq);
+		return store(&the_hca->cqs, number, cq);
 	case CREATE_SRQ:
 		srq = NEW(struct srq);
 		dialect->map_srq(srq, in);
-		return store(&srqs, number, srq);
+		return store(&the_hca->srqs, number, srq);
 	case QP_TO_INIT:
 		return create_qp(dialect, number, in + QP_CONTEXT);
 	case DESTROY_MR:
-		return destroy_object(&mrs, number);
+		return destroy_object(the_hca, &the_hca->mrs, number);
 	case DESTROY_EQ:
-		return destroy_object(&eqs, number);
+		return destroy_object(the_hca, &the_hca->eqs, number);
 	case DESTROY_CQ:
-		return destroy_object(&cqs, number);
+		return destroy_object(the_hca, &the_hca->cqs, number);
 	case DESTROY_SRQ:
-		return destroy_object(&srqs, number);
+		return destroy_object(the_hca, &the_hca->srqs, number);
 	}
 }
 
 static void route_events(const struct command *command)
 {
-	struct eq *eq = xa_load(&eqs, command->number & INDEX_MASK);
+	struct eq *eq = xa_load(&the_hca->eqs, command->number & INDEX_MASK);
 
 	if (eq && command->number & BIT(31))
 		eq->event_types &= ~command->argument;
@@ -124,7 +124,7 @@ static void route_events(const struct command *command)
 static void run_command(const struct dialect *dialect, struct command *command)
 {
 	u32 number = command->number & INDEX_MASK;
-	struct qp *qp = xa_load(&qps, number);
+	struct qp *qp = xa_load(&the_hca->qps, number);
 
 	switch (command->opcode) {
 	case QUERY_LIMITS:
@@ -134,7 +134,7 @@ static void run_command(const struct dialect *dialect, struct command *command)
 		borrow_memory(command->in, number);
 		break;
 	case START_ADAPTER:
-		key_mask = BIT(command->in[0xfb]) - 1;
+		the_hca->key_mask = BIT(command->in[0xfb]) - 1;
 		break;
 	case ROUTE_EVENTS:
 		route_events(command);
@@ -161,17 +161,17 @@ static void run_command(const struct dialect *dialect, struct command *command)
 
 static void reset_hcr_card(void)
 {
-	destroy_all_objects();
-	return_all_memory();
-	health_syndrome = 0;
-	memset(registers + HCR, 0, HCR_SIZE);
-	memset(registers + ERROR_BUFFER, 0, ERROR_BUFFER_WORDS * 4);
-	PUT32(registers, RESET_REQUEST, 0);
+	destroy_all_objects(the_hca);
+	return_all_memory(the_hca);
+	the_hca->faults.health_syndrome = 0;
+	memset(the_hca->registers + HCR, 0, HCR_SIZE);
+	memset(the_hca->registers + ERROR_BUFFER, 0, ERROR_BUFFER_WORDS * 4);
+	PUT32(the_hca->registers, RESET_REQUEST, 0);
 }
 
-void leave_hcr_bus(void)
+void leave_hcr_bus(struct hca *hca)
 {
-	memset(registers + ERROR_BUFFER, 0xff, ERROR_BUFFER_WORDS * 4);
+	memset(hca->registers + ERROR_BUFFER, 0xff, ERROR_BUFFER_WORDS * 4);
 }
 
 /* For these commands the result field is an answer, and holds no mailbox's address. */
@@ -185,14 +185,14 @@ static bool answers_in_place(u16 opcode)
 bool run_hcr(const struct dialect *dialect)
 {
 	const size_t longest_answer = 0x200;
-	void *hcr = registers + HCR;
+	void *hcr = the_hca->registers + HCR;
 	struct command command;
 	u32 control, token;
 	u64 mailbox;
 
-	if (BE32(registers, RESET_REQUEST))
+	if (BE32(the_hca->registers, RESET_REQUEST))
 		reset_hcr_card();
-	PUT32(registers, ERROR_BUFFER, health_syndrome);
+	PUT32(the_hca->registers, ERROR_BUFFER, the_hca->faults.health_syndrome);
 	control = be32_to_cpu(READ_ONCE(*(__be32 *)(hcr + CONTROL)));
 	if (!(control & GO))
 		return false;
@@ -204,19 +204,19 @@ bool run_hcr(const struct dialect *dialect)
 		.variant = control >> 12 & 15,
 		.number = BE32(hcr, NUMBER),
 		.argument = BE64(hcr, ARGUMENT),
-		.in = phys_to_virt(BE64(hcr, ARGUMENT)),
-		.out = phys_to_virt(mailbox),
+		.in = translate(the_hca, BE64(hcr, ARGUMENT)),
+		.out = translate(the_hca, mailbox),
 	};
-	if (mailbox && !answers_in_place(command.opcode))
+	if (command.out && !answers_in_place(command.opcode))
 		memset(command.out, 0, longest_answer);
-	commands_run++;
+	the_hca->commands++;
 	run_command(dialect, &command);
 	PUT64(hcr, RESULT, command.result);
 	smp_wmb();
 	PUT32(hcr, CONTROL, command.status << 24 | (control & TOGGLE));
 	if (control & WANTS_EVENT)
-		raise_event(&(struct event){ .type = EVENT_COMMAND, .number = token,
-					     .status = command.status, .result = command.result });
+		raise_event(the_hca, &(struct event){ .type = EVENT_COMMAND, .number = token,
+						      .status = command.status, .result = command.result });
 	return true;
 }
 

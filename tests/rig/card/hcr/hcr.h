@@ -42,6 +42,10 @@ enum {
 	LEND_MEMORY = 0xffa,
 };
 
+/* These families have one card, with one function and one port. */
+#define the_hca (hcas[0])
+#define the_port (the_hca->ports)
+
 struct command {
 	u16 opcode;
 	u8 variant, status;
@@ -64,7 +68,7 @@ struct dialect {
 
 /* commands.c */
 bool run_hcr(const struct dialect *dialect);
-void leave_hcr_bus(void);
+void leave_hcr_bus(struct hca *hca);
 void write_hcr_eqe(u8 *eqe, const struct event *event, u8 owner);
 
 /* memory.c */
@@ -73,7 +77,7 @@ void *borrowed(u64 address);
 __be64 *copy_page_list(u64 address, size_t count);
 void read_group(u32 index, void *entry);
 void write_group(u32 index, const void *entry);
-void return_all_memory(void);
+void return_all_memory(struct hca *hca);
 
 /* identity.c */
 void describe_firmware(u8 *out, u16 major, u16 minor, u16 patch);

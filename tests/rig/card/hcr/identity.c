@@ -55,12 +55,12 @@ static void describe_port(struct ib_port_info *port)
 {
 	const u8 active = 4, down = 1, link_up = 5, polling = 2, double_rate = 2;
 
-	port->gid_prefix = cpu_to_be64(0xfe80ULL << 48);
+	port->gid_prefix = cpu_to_be64(GID_PREFIX);
 	port->lid = port->sm_lid = cpu_to_be16(1);
 	port->local_port_num = 1;
 	port->link_width_active = IB_WIDTH_4X;
-	port->linkspeed_portstate = port_up ? active : down;
-	port->portphysstate_linkdown = (port_up ? link_up : polling) << 4;
+	port->linkspeed_portstate = the_port->is_up ? active : down;
+	port->portphysstate_linkdown = (the_port->is_up ? link_up : polling) << 4;
 	port->linkspeedactive_enabled = double_rate << 4;
 	port->neighbormtu_mastersmsl = IB_MTU_2048 << 4;
 	port->inittypereply_mtucap = IB_MTU_2048;
@@ -92,9 +92,9 @@ static void answer_performance_query(struct ib_pma_mad *mad)
 
 	if (mad->mad_hdr.attr_id != IB_PMA_PORT_COUNTERS)
 		return;
-	counters->port_xmit_data = cpu_to_be32(sent_bytes / 4);
-	counters->port_xmit_packets = cpu_to_be32(executed_wqes);
-	counters->port_xmit_wait = cpu_to_be32(port_xmit_wait());
+	counters->port_xmit_data = cpu_to_be32(SATURATED(the_port->counted.sent_bytes / 4, 32));
+	counters->port_xmit_packets = cpu_to_be32(SATURATED(the_port->counted.sent_packets, 32));
+	counters->port_xmit_wait = cpu_to_be32(port_xmit_wait(the_port));
 }
 
 /* The port's own agents, which the driver asks by a command. */

@@ -24,7 +24,7 @@ void *borrowed(u64 address)
 
 	/* The model has misread a context: stop before it writes anywhere. */
 	BUG_ON(!frame);
-	return phys_to_virt(PFN_PHYS(xa_to_value(frame))) + offset_in_page(address);
+	return host_memory(the_hca, PFN_PHYS(xa_to_value(frame)) + offset_in_page(address));
 }
 
 __be64 *copy_page_list(u64 address, size_t count)
@@ -48,7 +48,7 @@ void write_group(u32 index, const void *entry)
 	kfree(xa_store(&groups, index, kmemdup(entry, GROUP_SIZE, GFP_CARD), GFP_CARD));
 }
 
-void return_all_memory(void)
+void return_all_memory(struct hca *hca)
 {
 	unsigned long index;
 	void *entry;

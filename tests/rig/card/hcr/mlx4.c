@@ -25,7 +25,7 @@ static void map_ring(struct ring *ring, const u8 *place, size_t bytes)
 	__be64 *pages = copy_page_list(page_lists + (BE64(place, 0) & GENMASK_ULL(39, 3)),
 				       DIV_ROUND_UP(bytes, BIT(page_shift)));
 
-	ring_init(ring, pages, page_shift, 0, bytes);
+	ring_init(the_hca, ring, pages, page_shift, 0, bytes);
 	kfree(pages);
 }
 
@@ -50,8 +50,13 @@ static void set_pages(struct mr *mr, u64 length, int page_shift, u64 list, bool 
 
 	kfree(mr->pages);
 	mr->page_shift = page_shift;
-	mr->pages = is_lent ? copy_page_list(page_lists + list, count) :
-			      kmemdup(phys_to_virt(list), count * sizeof(u64), GFP_CARD);
+	mr->page_count = count;
+	if (is_lent) {
+		mr->pages = copy_page_list(page_lists + list, count);
+	} else {
+		mr->pages = kcalloc(count, sizeof(u64), GFP_CARD);
+		read_host_memory(the_hca, list, mr->pages, count * sizeof(u64));
+	}
 }
 
 /* A region with no page size yet gets its pages from a request. */
@@ -69,7 +74,7 @@ static void map_eq(struct eq *eq, const u8 *context)
 
 static void map_cq(struct cq *cq, const u8 *context)
 {
-	cq->polled_record = phys_to_virt(BE64(context, 56));
+	cq->polled_record = host_memory(the_hca, BE64(context, 56));
 	cq->arm_record = cq->polled_record + 1;
 	map_entries(&cq->ring, context, cq->log_size);
 }
@@ -77,7 +82,7 @@ static void map_cq(struct cq *cq, const u8 *context)
 static void map_srq(struct srq *srq, const u8 *context)
 {
 	srq->stride = SEGMENT_SIZE << (context[4] & 7);
-	srq->doorbell = phys_to_virt(BE64(context, 40));
+	srq->doorbell = host_memory(the_hca, BE64(context, 40));
 	map_ring(&srq->ring, context + 16, srq->stride << (context[0] & 15));
 }
 
@@ -89,7 +94,7 @@ static void map_qp(struct qp *qp, const u8 *context)
 
 	qp->has_rq = record && !qp->has_srq;
 	if (qp->has_rq) {
-		qp->receive_record = phys_to_virt(record);
+		qp->receive_record = host_memory(the_hca, record);
 		rq_bytes = qp->rq_stride << qp->log_rq;
 	}
 	if (qp->rq_stride > qp->sq_stride)
@@ -116,7 +121,7 @@ static void finish(struct command *command)
 		PUT32(out, 0x98, LOCAL_LKEY);
 		break;
 	case QUERY_PORT:
-		out[0x00] = port_up << 7 | 1; /* InfiniBand only */
+		out[0x00] = the_port->is_up << 7 | 1; /* InfiniBand only */
 		out[0x01] = 4; /* MTU 2048 */
 		out[0x06] = 3; /* widths 1x and 4x */
 		out[0x07] = 3 << 4 | 1; /* logs of the GIDs and the P_Keys */
@@ -127,16 +132,16 @@ static void finish(struct command *command)
 		page_lists = BE64(command->in, 0x100);
 		break;
 	case PLACE_SPECIAL_QPS:
-		gsi_qpn = command->number + 2; /* after each port's QP0 */
+		the_port->gsi_qpn = command->number + 2; /* after each port's QP0 */
 	}
 }
 
-static void show_semaphore(void)
+static void show_semaphore(struct hca *hca)
 {
-	PUT32(registers, RESET_SEMAPHORE, hold_semaphore);
+	PUT32(hca->registers, RESET_SEMAPHORE, hold_semaphore);
 }
 
-static bool run_firmware(void)
+static bool run_firmware(struct hca *hca)
 {
 	static const struct dialect dialect = {
 		.finish = finish,
@@ -148,7 +153,7 @@ static bool run_firmware(void)
 		.peer_lid_offset = 30,
 	};
 
-	show_semaphore();
+	show_semaphore(hca);
 	return run_hcr(&dialect);
 }
 
@@ -158,16 +163,16 @@ static u8 lap_of(u32 index, int log_size)
 }
 
 /* Sends have no doorbell record: a WQE is the card's once it bears the mark of this lap. */
-static bool has_send(const struct qp *qp)
+static bool has_send(const struct qp *qp, u16 index)
 {
-	const u8 *wqe = send_wqe_at(qp, qp->sq_consumed);
+	const u8 *wqe = send_wqe_at(qp, index);
 
-	return (READ_ONCE(wqe[0]) & ODD_LAP) == lap_of(qp->sq_consumed, qp->log_sq);
+	return (READ_ONCE(wqe[0]) & ODD_LAP) == lap_of(index, qp->log_sq);
 }
 
-static void fetch_send(const struct qp *qp, struct work_request *request)
+static void fetch_send(const struct qp *qp, u16 index, struct work_request *request)
 {
-	const u8 *wqe = send_wqe_at(qp, qp->sq_consumed);
+	const u8 *wqe = send_wqe_at(qp, index);
 
 	smp_rmb();
 	request->opcode = wqe[3] & 0x1f;
@@ -178,10 +183,10 @@ static void fetch_send(const struct qp *qp, struct work_request *request)
 	request->to_qpn = BE32(request->wqe, SEGMENT_SIZE + 32) & INDEX_MASK;
 }
 
-static bool register_mr(const struct work_request *request)
+static bool register_mr(struct hca *hca, const struct work_request *request)
 {
 	const u8 *body = request->wqe + SEGMENT_SIZE;
-	struct mr *mr = request->opcode == OP_REGISTER ? find_mr(BE32(body, 4)) : NULL;
+	struct mr *mr = request->opcode == OP_REGISTER ? find_mr(hca, BE32(body, 4)) : NULL;
 
 	if (mr) {
 		mr->start = BE64(body, 16);

@@ -17,9 +17,9 @@ static __be32 *record(u32 owner, u32 slot)
 
 static void map_ring(struct ring *ring, u32 key, size_t bytes)
 {
-	const struct mr *mr = find_mr(key);
+	const struct mr *mr = find_mr(the_hca, key);
 
-	ring_init(ring, mr->pages, mr->page_shift, 0, bytes);
+	ring_init(the_hca, ring, mr->pages, mr->page_shift, 0, bytes);
 }
 
 static void map_mr(struct mr *mr, const u8 *context)
@@ -28,8 +28,8 @@ static void map_mr(struct mr *mr, const u8 *context)
 
 	mr->page_shift = PAGE_SHIFT + BE32(context, 4);
 	page_size = BIT_ULL(mr->page_shift);
-	mr->pages = copy_page_list(BE64(context, 44),
-				   DIV_ROUND_UP(mr->start % page_size + BE64(context, 24), page_size));
+	mr->page_count = DIV_ROUND_UP(mr->start % page_size + BE64(context, 24), page_size);
+	mr->pages = copy_page_list(BE64(context, 44), mr->page_count);
 }
 
 static void map_eq(struct eq *eq, const u8 *context)
@@ -90,11 +90,11 @@ static void finish(struct command *command)
 		break;
 	case PLACE_SPECIAL_QPS:
 		if (command->variant == general_services)
-			gsi_qpn = command->number;
+			the_port->gsi_qpn = command->number;
 	}
 }
 
-static bool run_firmware(void)
+static bool run_firmware(struct hca *hca)
 {
 	static const struct dialect dialect = {
 		.finish = finish,
@@ -114,16 +114,16 @@ static bool run_firmware(void)
  * it refused, the driver links the next one to itself. A real card still has
  * them from the doorbell, which this one cannot watch.
  */
-static void fetch_send(const struct qp *qp, struct work_request *request)
+static void fetch_send(const struct qp *qp, u16 index, struct work_request *request)
 {
-	const u8 *link = send_wqe_at(qp, qp->sq_consumed - 1);
+	const u8 *link = send_wqe_at(qp, index - 1);
 
 	if (!(BE32(link, 4) & 0x3f))
-		link = send_wqe_at(qp, qp->sq_consumed);
+		link = send_wqe_at(qp, index);
 	request->opcode = BE32(link, 0) & 0x1f;
 	request->size = (BE32(link, 4) & 0x3f) * SEGMENT_SIZE;
 	request->slots = 1;
-	memcpy(request->wqe, send_wqe_at(qp, qp->sq_consumed), min(request->size, qp->sq_stride));
+	memcpy(request->wqe, send_wqe_at(qp, index), min(request->size, qp->sq_stride));
 	request->is_signaled = qp->signals_all || BE32(request->wqe, 8) & BIT(3);
 	request->to_qpn = BE32(request->wqe, SEGMENT_SIZE + 32) & INDEX_MASK;
 }
@@ -141,7 +141,7 @@ static u32 place_of(const struct outcome *done)
 	if (done->is_send)
 		return qp->sq_offset + done->index % BIT(qp->log_sq) * qp->sq_stride;
 	if (qp->has_srq)
-		return done->index * ((struct srq *)xa_load(&srqs, qp->srqn))->stride;
+		return done->index * ((struct srq *)xa_load(&the_hca->srqs, qp->srqn))->stride;
 	return done->index % BIT(qp->log_rq) * qp->rq_stride;
 }
 
