@@ -11,7 +11,7 @@ pub const LAYOUT: &str = include_str!("drivers/tests/layout.json");
 /// The address of the core's own handler of a CQ's events.
 pub const POLLING_HANDLER: u64 = 1;
 
-/// `devices` is the RDMA core's table of them.
+/// A target on which the RDMA core and `driver` are loaded. `devices` is the core's table of devices.
 pub fn target(
     memory: &FakeMemory,
     layout: &Layout,
@@ -20,10 +20,12 @@ pub fn target(
 ) -> FakeTarget {
     let namespaces = memory.allocate(16);
     memory.set_pointer(namespaces, namespaces);
-    let [devices, namespaces] = [devices.0, namespaces.0];
+
     let kallsyms = format!(
         "{devices:x} d devices\t[ib_core]\n{namespaces:x} D {NAMESPACES}\n\
-         {POLLING_HANDLER:016x} t ib_cq_completion_softirq\t[ib_core]\n"
+         {POLLING_HANDLER:016x} t ib_cq_completion_softirq\t[ib_core]\n",
+        devices = devices.0,
+        namespaces = namespaces.0,
     );
     FakeTarget {
         memory: memory.clone(),

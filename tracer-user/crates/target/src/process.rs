@@ -53,7 +53,8 @@ impl ProcessMemory {
         let (f, [base, _, vmemmap]) = (&self.fields, self.variables);
         let direct_map = variable(memory, base, FIXED_DIRECT_MAP)?;
         let page_array = variable(memory, vmemmap, FIXED_PAGE_ARRAY)?;
-        let (wanted, mut pages) = (len.div_ceil(PAGE) as usize, Vec::new());
+        let page = memory.platform().page;
+        let (wanted, mut pages) = (page.count(len) as usize, Vec::new());
         if wanted > MAX_PAGES {
             return Err(BAD_LIST);
         }
@@ -68,9 +69,9 @@ impl ProcessMemory {
             // A peer device's memory has bus addresses, and no pages.
             let place = target.checked_sub(page_array.0).ok_or(ReadError::NotRam)?;
             let first = place / u64::from(f.page.size.max(1));
-            let frames = (first..).take(length.div_ceil(PAGE) as usize);
+            let frames = (first..).take(page.count(length) as usize);
             let frames = frames.take(wanted - pages.len());
-            pages.extend(frames.map(|frame| direct_map + frame.wrapping_mul(PAGE)));
+            pages.extend(frames.map(|frame| direct_map + frame.wrapping_mul(page.bytes())));
             if pages.len() == wanted {
                 return Ok(pages.into());
             } else if link & IS_LAST != 0 {

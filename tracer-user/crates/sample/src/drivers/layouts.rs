@@ -14,7 +14,7 @@ use super::{DRIVERS, Sources};
 use crate::rdma::DriverSpec;
 use crate::rdma::discovery::{Host, Miss};
 
-/// A round is followed by this many times its length without one.
+/// A round of searching and checking is followed by a rest that is this many times as long.
 const REST: u32 = 50;
 /// The least rest where only BTF remains to be checked.
 const LONG_REST: Duration = Duration::from_secs(1);
@@ -22,13 +22,13 @@ const LONG_REST: Duration = Duration::from_secs(1);
 pub struct Layouts {
     pub layout: Layout,
     pub modules: Vec<Module>,
-    /// By module: what was searched for in vain, and why.
+    /// What was searched for in vain, and why, for each module.
     pub misses: BTreeMap<String, Vec<Miss>>,
     pub vmlinux: Arc<Btf>,
-    /// fentry needs these.
+    /// The modules' BTF is kept because fentry needs it.
     pub module_btf: BTreeMap<&'static str, Btf>,
     pub resolver: Resolver,
-
+    /// `None` once no round could change anything.
     next_round: Option<BootTime>,
 }
 
@@ -36,9 +36,31 @@ pub struct Layouts {
 pub struct Revision {
     /// The modules for which an offset that may have been in use no longer holds.
     pub corrected: Vec<&'static str>,
-    /// Only the indexes of netdev queues were among those.
+    /// The only offsets that no longer hold are the indexes of netdev queues.
     pub is_only_netdev_indexes: bool,
 }
+
+impl Revision {
+    fn between(old: &Layout, new: &Layout) -> Self {
+        let offset = |layout: &Layout, path| layout.get(path).map(|field| field.offset);
+        let was_wrong = |path: &&'static str| {
+            offset(old, path).is_some_and(|old| offset(new, path) != Some(old))
+        };
+        let mut corrected = super::modules();
+        corrected.retain(|module| super::paths_of(module).any(|path| was_wrong(&path)));
+        let paths = corrected.iter().flat_map(|module| super::paths_of(module));
+        let queues = || DRIVERS.iter().filter_map(DriverSpec::send_queues);
+        let is_index = |path| queues().any(|queues| queues.indexes.contains(&path));
+        let is_only_netdev_indexes = paths.filter(was_wrong).all(is_index);
+        Self {
+            corrected,
+            is_only_netdev_indexes,
+        }
+    }
+}
+
+const NO_KERNEL_BTF: &str =
+    "cannot read /sys/kernel/btf/vmlinux; the kernel must be built with CONFIG_DEBUG_INFO_BTF";
 
 impl Layouts {
     /// Nothing is known of the modules until the first [`Self::revise`].
@@ -48,16 +70,19 @@ impl Layouts {
         sources: &Sources,
         vmlinux: Option<Arc<Btf>>,
     ) -> Result<Self> {
-        let vmlinux = vmlinux.map_or_else(|| target.btf("vmlinux", None).map(Arc::new), Ok);
-        let vmlinux = vmlinux.context(
-"cannot read /sys/kernel/btf/vmlinux; the kernel must be built with CONFIG_DEBUG_INFO_BTF",
-)?;
-        let with_btf = loaded.keys().filter(|_| !sources.no_btf);
-        let read = |&name| Some((name, target.btf(name, Some(vmlinux.clone())).ok()?));
-        let module_btf: BTreeMap<_, _> = with_btf.filter_map(read).collect();
+        let vmlinux = match vmlinux {
+            Some(vmlinux) => vmlinux,
+            None => Arc::new(target.btf("vmlinux", None).context(NO_KERNEL_BTF)?),
+        };
+        let mut module_btf = BTreeMap::new();
+        if !sources.no_btf {
+            let read = |&name| Some((name, target.btf(name, Some(vmlinux.clone())).ok()?));
+            module_btf.extend(loaded.keys().filter_map(read));
+        }
         let kernel = vmlinux.layout(super::paths_of("vmlinux"), false);
         let describe = |name: &&str| {
-            let (module, paths) = (target.module(name), super::paths_of(name));
+            let module = target.module(name);
+            let paths = super::paths_of(name);
             let fields = module_btf
                 .get(name)
                 .map(|btf| btf.layout(paths, module.out_of_tree));
@@ -70,7 +95,6 @@ impl Layouts {
             misses: BTreeMap::new(),
             vmlinux,
             module_btf,
-
             next_round: Some(BootTime::default()),
         })
     }
@@ -78,7 +102,9 @@ impl Layouts {
     /// Searches and checks again if that is due. `None` if nothing changed.
     pub fn revise(&mut self, target: &dyn Target, symbols: &Symbols) -> Option<Revision> {
         let started = target.now();
-        self.next_round.filter(|due| started >= *due)?;
+        if started < self.next_round? {
+            return None;
+        }
         let urgency = self.resolver.settle(Host {
             target,
             symbols,
@@ -93,29 +119,21 @@ impl Layouts {
             Urgency::Soon | Urgency::BeforeEachUse => Some(started),
         };
 
-        let (layout, modules) = (self.resolver.layout(), self.resolver.modules());
+        let layout = self.resolver.layout();
+        let modules = self.resolver.modules();
         let misses = self.resolver.misses();
-        if (&layout, &modules, &misses) == (&self.layout, &self.modules, &self.misses) {
+        if layout == self.layout && modules == self.modules && misses == self.misses {
             return None;
         }
-        let offset = |layout: &Layout, path| layout.get(path).map(|field| field.offset);
-        let was_wrong = |path: &&'static str| {
-            offset(&self.layout, path).is_some_and(|old| offset(&layout, path) != Some(old))
-        };
-        let mut corrected = super::modules();
-        corrected.retain(|module| super::paths_of(module).any(|path| was_wrong(&path)));
-        let paths = corrected.iter().flat_map(|module| super::paths_of(module));
-        let queues = || DRIVERS.iter().filter_map(DriverSpec::send_queues);
-        let is_index = |path| queues().any(|queues| queues.indexes.contains(&path));
-        let is_only_netdev_indexes = paths.filter(was_wrong).all(is_index);
-        (self.layout, self.modules, self.misses) = (layout, modules, misses);
-        Some(Revision {
-            corrected,
-            is_only_netdev_indexes,
-        })
+        let revision = Revision::between(&self.layout, &layout);
+        self.layout = layout;
+        self.modules = modules;
+        self.misses = misses;
+        Some(revision)
     }
 
-    /// Nothing that was known holds any more, and nothing more can be learnt.
+    /// Forgets the modules, and ends the search. This is for when nothing that was known holds any
+    /// more.
     pub fn abandon(&mut self) {
         self.modules.clear();
         self.next_round = None;

@@ -26,7 +26,8 @@ pub use self::resolver::Sources;
 use crate::rdma::hooks::{HookSpec, KERNEL_HOOKS, Role};
 use crate::rdma::{self, DriverSpec, ib_core, netdev};
 
-/// Any other driver has the [`generic`] level. Discovery goes through them in this order.
+/// The drivers that have readers, in the order in which discovery goes through them. Any other
+/// driver has the [`generic`] level.
 pub const DRIVERS: &[DriverSpec] = &[
     mlx5::SPEC,
     mlx4::SPEC,
@@ -37,6 +38,7 @@ pub const DRIVERS: &[DriverSpec] = &[
     mlx5::netdev::SPEC,
 ];
 
+/// The symbols and the modules that a target must be opened for.
 pub fn wanted() -> Wanted {
     let hooks = KERNEL_HOOKS.iter().map(|hook| hook.function);
     let symbols = hooks.chain(process::SYMBOLS).chain([netdev::NAMESPACES]);
@@ -46,8 +48,8 @@ pub fn wanted() -> Wanted {
     }
 }
 
-/// The control path comes first, so that no queue is counted before its end can be seen. Hooks
-/// that count nothing but their own calls come last.
+/// All hooks, in the order in which they are attached. The control path comes first, so that no
+/// queue is counted before its end can be seen. Hooks that count nothing but their calls come last.
 pub fn hooks() -> Vec<HookSpec> {
     let mut hooks = [KERNEL_HOOKS, ib_core::HOOKS].concat();
     hooks.extend(DRIVERS.iter().flat_map(|driver| driver.hooks));
@@ -66,11 +68,11 @@ pub fn modules() -> Vec<&'static str> {
 
 /// Every path that is read of one module's structs.
 pub fn paths_of(module: &str) -> impl Iterator<Item = &'static str> {
-    let own = field_sets(module).filter(move |set| set.module == module);
-    own.flat_map(FieldSet::paths)
+    let sets = field_sets(module).filter(move |set| set.module == module);
+    sets.flat_map(FieldSet::paths)
 }
 
-/// Those of the driver `first` come before the other drivers'.
+/// All sets of fields. Those of the driver whose module is `first` come before the other drivers'.
 fn field_sets(first: &str) -> impl Iterator<Item = &'static FieldSet> + use<> {
     let mut drivers = Vec::from_iter(DRIVERS);
     drivers.sort_by_key(|driver| driver.module != first);

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::Result;
 use qptrace_target::btf::Btf;
 use qptrace_target::{
-    KernelAddress, KernelMemory, LoadedModules, MissingField, ReadResult, Symbols, Target,
+    KernelAddress, KernelMemory, LoadedModules, MissingField, PageSize, ReadResult, Symbols, Target,
 };
 use qptrace_trace::BlindSpot;
 
@@ -18,15 +18,16 @@ use crate::rdma::netdev_state::NetdevStates;
 use crate::rdma::port::Ports;
 use crate::rdma::port_history::PortHistories;
 use crate::rdma::rdma_cm::RdmaCm;
-use crate::rdma::{Driver, DriverKind, DriverSpec, NetdevDriver, UlpDriver, netdev_owners};
+use crate::rdma::{Driver, DriverKind, NetdevDriver, UlpDriver, netdev_owners};
 
-/// By module: its reader, or why there is none although it is loaded.
+/// Each loaded module's reader, or why it has none.
 type ByModule<T> = BTreeMap<&'static str, Result<Box<T>, String>>;
 
 pub struct Readers {
     pub layouts: Layouts,
     pub symbols: Symbols,
-    /// The modules that they were last opened for, whether or not that worked.
+    page: PageSize,
+    /// The modules that the readers were last opened for, whether or not that worked.
     loaded: LoadedModules,
     pub netdev_owners: BTreeMap<KernelAddress, &'static str>,
     pub core: Option<IbCore>,
@@ -41,6 +42,7 @@ pub struct Readers {
     pub blind_spots: Vec<BlindSpot>,
 }
 
+/// Turns a reader's lack of a field into a sentence for the user.
 fn explained<T>(
     layouts: &Layouts,
     module: &str,
@@ -58,6 +60,7 @@ fn explained<T>(
     })
 }
 
+/// Keeps only the modules that the RDMA core's and the drivers' readers depend on.
 fn of_drivers(mut loaded: LoadedModules) -> LoadedModules {
     static OURS: LazyLock<Vec<&str>> = LazyLock::new(super::modules);
     loaded.retain(|module, _| OURS.contains(module));
@@ -67,11 +70,13 @@ fn of_drivers(mut loaded: LoadedModules) -> LoadedModules {
 impl Readers {
     /// `vmlinux` is the kernel's BTF, if that was read before.
     pub fn open(target: &dyn Target, sources: &Sources, vmlinux: Option<Arc<Btf>>) -> Result<Self> {
-        let (loaded, symbols) = (of_drivers(target.loaded_modules()), target.symbols()?);
+        let loaded = of_drivers(target.loaded_modules());
+        let symbols = target.symbols()?;
         let mut readers = Self {
             layouts: Layouts::new(target, &loaded, sources, vmlinux)?,
             netdev_owners: netdev_owners(DRIVERS, &symbols),
             symbols,
+            page: target.platform().page,
             loaded,
             core: None,
             ports: Err(String::new()),
@@ -85,24 +90,29 @@ impl Readers {
             blind_spots: Vec::new(),
         };
         readers.layouts.revise(target, &readers.symbols);
-        readers.make();
+        readers.open_with_current_layout();
         Ok(readers)
     }
 
-    /// Opens them anew if modules have come or gone, and names those.
+    /// Opens the readers anew if modules have come or gone, and returns the names of those modules.
     pub fn follow_modules(
         &mut self,
         target: &dyn Target,
         loaded: LoadedModules,
         sources: &Sources,
     ) -> Option<Vec<&'static str>> {
-        let loaded = Some(of_drivers(loaded)).filter(|loaded| *loaded != self.loaded)?;
+        let loaded = of_drivers(loaded);
+        if loaded == self.loaded {
+            return None;
+        }
         let before = std::mem::replace(&mut self.loaded, loaded);
         match Self::open(target, sources, Some(self.layouts.vmlinux.clone())) {
             Ok(readers) => *self = readers,
             // Nothing that we knew of the modules holds.
             Err(error) => {
-                (self.core, self.netdevs, self.verbs) = (None, None, ByModule::new());
+                self.core = None;
+                self.netdevs = None;
+                self.verbs.clear();
                 self.layouts.abandon();
                 self.blind_spots = vec![blind_spot(None, format!("{error:#}"))];
             }
@@ -115,39 +125,61 @@ impl Readers {
     /// Takes up what has been learnt of the layouts since the last pass, if anything has.
     pub fn revise(&mut self, target: &dyn Target) -> Option<Revision> {
         let revision = self.layouts.revise(target, &self.symbols)?;
-        self.make();
+        self.open_with_current_layout();
         Some(revision)
     }
 
-    fn make(&mut self) {
-        let (layouts, layout, symbols) = (&self.layouts, &self.layouts.layout, &self.symbols);
-        for &DriverSpec {
-            module, ref kind, ..
-        } in DRIVERS
-        {
-            match kind {
-                _ if !self.is_loaded(module) => {}
+    fn open_with_current_layout(&mut self) {
+        self.open_drivers();
+        self.open_common_readers();
+    }
+
+    fn open_drivers(&mut self) {
+        let layouts = &self.layouts;
+        let layout = &layouts.layout;
+        for driver in DRIVERS {
+            let module = driver.module;
+            if !self.is_loaded(module) {
+                continue;
+            }
+            match &driver.kind {
                 DriverKind::Verbs(open) => {
-                    let reader = explained(layouts, module, open(layout, symbols));
-                    self.verbs.insert(module, reader);
+                    let reader = open(layout, &self.symbols, self.page);
+                    self.verbs
+                        .insert(module, explained(layouts, module, reader));
                 }
                 DriverKind::Netdev(spec, _) => {
-                    let reader = explained(layouts, module, (spec.open)(layout, symbols));
-                    self.netdev_drivers.insert(module, reader);
+                    let reader = (spec.open)(layout, &self.symbols, self.page);
+                    self.netdev_drivers
+                        .insert(module, explained(layouts, module, reader));
                 }
                 DriverKind::Ulp(spec) => {
-                    let reader = explained(layouts, module, (spec.open)(layout, symbols));
-                    self.ulps.insert(module, reader);
+                    let reader = (spec.open)(layout, &self.symbols, self.page);
+                    self.ulps.insert(module, explained(layouts, module, reader));
                 }
             }
         }
+    }
+
+    /// Opens the readers of the RDMA core and of the network stack. Without the first two, whole
+    /// devices are out of sight.
+    fn open_common_readers(&mut self) {
+        let layouts = &self.layouts;
+        let layout = &layouts.layout;
+        let symbols = &self.symbols;
         let mut blind_spots = Vec::new();
-        let mut go_without = |reason| blind_spots.push(blind_spot(None, reason));
-        let core = || explained(layouts, ib_core::MODULE, IbCore::new(layout, symbols));
-        let core = self.is_loaded(ib_core::MODULE).then(core);
-        self.core = core.and_then(|core| core.map_err(&mut go_without).ok());
-        let netdevs = explained(layouts, "vmlinux", Netdevs::new(layout, symbols));
-        self.netdevs = netdevs.map_err(go_without).ok();
+        self.core = None;
+        if self.is_loaded(ib_core::MODULE) {
+            match explained(layouts, ib_core::MODULE, IbCore::new(layout, symbols)) {
+                Ok(core) => self.core = Some(core),
+                Err(reason) => blind_spots.push(blind_spot(None, reason)),
+            }
+        }
+        self.netdevs = None;
+        match explained(layouts, "vmlinux", Netdevs::new(layout, symbols)) {
+            Ok(netdevs) => self.netdevs = Some(netdevs),
+            Err(reason) => blind_spots.push(blind_spot(None, reason)),
+        }
         self.ports = explained(layouts, ib_core::MODULE, Ports::resolve(layout));
         self.port_histories = PortHistories::new(layout, symbols);
         self.netdev_states = explained(layouts, "vmlinux", NetdevStates::resolve(layout));
@@ -156,7 +188,10 @@ impl Readers {
     }
 
     pub fn is_loaded(&self, module: &str) -> bool {
-        self.layouts.modules.iter().any(|own| own.name == module)
+        self.layouts
+            .modules
+            .iter()
+            .any(|loaded| loaded.name == module)
     }
 
     pub fn devices(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<Device>> {
@@ -164,6 +199,7 @@ impl Readers {
         core.map_or(Ok(Vec::new()), |core| core.devices(memory))
     }
 
+    /// The reader of a verbs driver, or why there is none.
     pub fn driver(&self, module: Option<&str>) -> Result<&dyn Driver, String> {
         match module.and_then(|module| self.verbs.get(module)) {
             Some(driver) => driver.as_deref().map_err(String::clone),
@@ -174,7 +210,8 @@ impl Readers {
         }
     }
 
-    /// `None` if it has no netdev queues, or none has been open yet to learn their layout from.
+    /// The reader of a module's netdev queues, or why there is none. `None` if the module has no
+    /// such queues, or none has been open yet to learn their layout from.
     pub fn netdev_driver(&self, module: &str) -> Option<Result<&dyn NetdevDriver, String>> {
         let driver = self.netdev_drivers.get(module)?;
         let is_early = driver.is_err() && self.layouts.awaits_objects(module);

@@ -12,16 +12,16 @@ pub struct LayoutReport {
     pub module: String,
     /// As in [`Module::layout`](qptrace_trace::Module::layout).
     pub layout: Option<String>,
-    /// It has met live objects, and fitted them.
+    /// The layout has met live objects, and fitted them.
     pub checked: bool,
     /// Why the search found no more.
     pub gaps: Vec<String>,
-    /// What can be read of its queues. `None` for a module that has no queues of its own.
+    /// What can be read of the module's queues. `None` for a module that has no queues.
     #[serde(skip)]
     pub queues: Option<Queues>,
-    /// For a whole struct, its size.
+    /// The offset of each member, and the size of each whole struct.
     pub offsets: BTreeMap<&'static str, u32>,
-    /// Those of them that no traffic has confirmed yet.
+    /// The offsets that no traffic has confirmed yet.
     pub provisional: BTreeSet<&'static str>,
 }
 
@@ -32,17 +32,20 @@ pub enum Queues {
     Netdev(Visibility),
 }
 
-pub fn of(readers: &Readers) -> Vec<LayoutReport> {
-    let layouts = &readers.layouts;
-    let queues = |module: &str| match readers.verbs.get(module) {
+fn queues_of(readers: &Readers, module: &str) -> Option<Queues> {
+    match readers.verbs.get(module) {
         Some(Ok(driver)) if readers.core.is_some() => Some(Queues::Verbs(driver.visibility())),
         Some(_) => Some(Queues::Unreadable),
-        None => readers.netdev_driver(module).map(|driver| {
-            driver.map_or(Queues::Unreadable, |driver| {
-                Queues::Netdev(driver.visibility())
-            })
-        }),
-    };
+        None => match readers.netdev_driver(module)? {
+            Ok(driver) => Some(Queues::Netdev(driver.visibility())),
+            Err(_) => Some(Queues::Unreadable),
+        },
+    }
+}
+
+/// A report for each module that is loaded.
+pub fn of(readers: &Readers) -> Vec<LayoutReport> {
+    let layouts = &readers.layouts;
     let report = |module: &qptrace_trace::Module| {
         let misses = layouts.misses.get(&module.name).into_iter().flatten();
         let paths = super::paths_of(&module.name);
@@ -51,7 +54,7 @@ pub fn of(readers: &Readers) -> Vec<LayoutReport> {
             layout: module.layout.clone(),
             checked: layouts.resolver.is_tested(&module.name),
             gaps: misses.map(ToString::to_string).collect(),
-            queues: queues(&module.name),
+            queues: queues_of(readers, &module.name),
             provisional: super::paths_of(&module.name)
                 .filter(|path| layouts.resolver.is_provisional(path))
                 .collect(),

@@ -25,12 +25,19 @@ enum Origin {
     Btf,
 }
 
+/// A layout that a module may be read with, if it fits the live objects.
+struct Offer {
+    origin: Origin,
+    layout: Layout,
+}
+
+/// One module, and the state of the search for its layout.
 struct Entry {
     module: Module,
-    /// All that is read of its structs.
+    /// All that is read of the module's structs.
     paths: Vec<&'static str>,
-    /// The first is in use. With none left, the layout is discovered.
-    offers: Vec<(Origin, Layout)>,
+    /// The first offer is in use. With none left, the layout is discovered.
+    offers: Vec<Offer>,
     /// The layout as it was when it last fitted the live objects.
     tested: Option<Layout>,
     /// What was discovered did not pass, and is withheld until the next round.
@@ -38,31 +45,98 @@ struct Entry {
 }
 
 impl Entry {
-    /// The kernel's own BTF leaves nothing to find. A file's offsets are all searched for, to
+    /// `btf` is what the module's BTF says, if it has any.
+    fn new(
+        module: Module,
+        btf: Option<Layout>,
+        sources: &Sources,
+        warnings: &mut Vec<String>,
+    ) -> Self {
+        let file = sources.file.as_ref();
+        let in_file = file.and_then(|file| file.fields(&module.name, module.build_id.as_deref()));
+        let mut entry = Self {
+            paths: drivers::paths_of(&module.name).collect(),
+            module,
+            offers: Vec::new(),
+            tested: None,
+            withheld: false,
+        };
+        match in_file {
+            Some(Ok(fields)) => {
+                // A file speaks only for the module whose build it is tied to.
+                let paths = entry.paths.iter().copied();
+                let layout = paths
+                    .filter_map(|path| Some((path, fields.get(path)?)))
+                    .collect();
+                entry.offers.push(Offer {
+                    origin: Origin::File,
+                    layout,
+                });
+            }
+            Some(Err(reason)) => entry.refuse("the layout file", &reason, warnings),
+            None => {}
+        }
+        if let Some(layout) = btf
+            && !sources.no_btf
+            && !layout.is_empty()
+        {
+            entry.offers.push(Offer {
+                origin: Origin::Btf,
+                layout,
+            });
+        }
+        entry
+    }
+
+    /// Whether discovery should search for a path. All of a file's offsets are searched for, to
     /// check them.
     fn wants(&self, path: &str) -> bool {
-        let is_open = match self.offers.first() {
-            Some((Origin::Btf, given)) => self.module.out_of_tree && given.get(path).is_none(),
-            _ => true,
-        };
-        is_open && self.paths.contains(&path)
+        let is_from_file = self
+            .offers
+            .first()
+            .is_some_and(|offer| offer.origin == Origin::File);
+        (is_from_file || self.lacks(path)) && self.paths.contains(&path)
+    }
+
+    /// Whether the offer in use leaves a path to discovery. The BTF of a module of the kernel's own
+    /// tree leaves nothing.
+    fn lacks(&self, path: &str) -> bool {
+        match self.offers.first() {
+            Some(offer) if offer.origin == Origin::Btf && !self.module.out_of_tree => false,
+            Some(offer) => offer.layout.get(path).is_none(),
+            None => true,
+        }
     }
 
     fn given(&self) -> Layout {
         let offer = self.offers.first();
-        offer.map(|(_, given)| given.clone()).unwrap_or_default()
+        offer.map(|offer| offer.layout.clone()).unwrap_or_default()
     }
 
+    /// The discovered members that are in use.
     fn discovered(&self, discovery: &Discovery) -> Layout {
-        let given = self.offers.first().map(|(_, given)| given);
-        let is_lacking = |path: &&str| match self.offers.first() {
-            _ if self.withheld => false,
-            Some((Origin::Btf, _)) if !self.module.out_of_tree => false,
-            _ => given.is_none_or(|given| given.get(path).is_none()),
-        };
-        let lacking = self.paths.iter().copied().filter(is_lacking);
+        if self.withheld {
+            return Layout::default();
+        }
+        let lacking = self.paths.iter().copied().filter(|path| self.lacks(path));
         let found = lacking.filter_map(|path| Some((path, discovery.get(path)?.field)));
         found.collect()
+    }
+
+    /// Gives up the source that is in use, because the layout does not fit.
+    fn drop_source(&mut self, reason: &str, warnings: &mut Vec<String>) {
+        let source = if self.offers.is_empty() {
+            self.withheld = true;
+            "what was discovered"
+        } else {
+            let dropped = self.offers.remove(0);
+            match dropped.origin {
+                Origin::File => "the layout file",
+                Origin::Btf => "its BTF",
+            }
+        };
+        self.refuse(source, reason, warnings);
+        self.tested = None;
     }
 
     fn layout(&self, discovery: &Discovery) -> Layout {
@@ -88,6 +162,7 @@ pub enum Urgency {
     Eventually,
     /// A step awaits its objects.
     Soon,
+    /// Some offset is provisional.
     BeforeEachUse,
 }
 
@@ -103,30 +178,7 @@ impl Resolver {
     /// `modules` are those that are loaded, each with what its BTF says if it has any.
     pub fn new(kernel: Layout, modules: Vec<(Module, Option<Layout>)>, sources: &Sources) -> Self {
         let mut warnings = Vec::new();
-        let entry = |(module, btf): (Module, Option<Layout>)| {
-            let file = sources.file.as_ref();
-            let filed = file.and_then(|file| file.fields(&module.name, module.build_id.as_deref()));
-            let mut entry = Entry {
-                paths: drivers::paths_of(&module.name).collect(),
-                module,
-                offers: Vec::new(),
-                tested: None,
-                withheld: false,
-            };
-            match filed {
-                Some(Ok(fields)) => {
-                    // A file speaks only for the module whose build it is tied to.
-                    let own = entry.paths.iter().copied();
-                    let own = own.filter_map(|path| Some((path, fields.get(path)?)));
-                    entry.offers.push((Origin::File, own.collect()));
-                }
-                Some(Err(reason)) => entry.refuse("the layout file", &reason, &mut warnings),
-                None => {}
-            }
-            let btf = btf.filter(|btf| !sources.no_btf && !btf.is_empty());
-            entry.offers.extend(btf.map(|btf| (Origin::Btf, btf)));
-            entry
-        };
+        let entry = |(module, btf)| Entry::new(module, btf, sources, &mut warnings);
         let mut entries: Vec<_> = modules.into_iter().map(entry).collect();
         entries.sort_by_key(|entry| entry.module.name != ib_core::MODULE);
         Self {
@@ -144,26 +196,16 @@ impl Resolver {
         }
         loop {
             let mut given = self.kernel.clone();
-            self.entries
-                .iter()
-                .for_each(|entry| given.extend(entry.given().iter()));
+            for entry in &self.entries {
+                given.extend(entry.given().iter());
+            }
             let wanted = |path: &str| self.entries.iter().any(|entry| entry.wants(path));
             let any_due = self.discovery.advance(host, &given, wanted);
             let Some((index, reason)) = self.first_misfit(host) else {
                 return self.urgency(any_due);
             };
-            let entry = &mut self.entries[index];
-            let source = match entry.offers.is_empty() {
-                true => {
-                    entry.withheld = true;
-                    "what was discovered"
-                }
-                false if entry.offers.remove(0).0 == Origin::File => "the layout file",
-                false => "its BTF",
-            };
-            entry.refuse(source, &reason, &mut self.warnings);
-            entry.tested = None;
-            // Later steps may have built on it.
+            self.entries[index].drop_source(&reason, &mut self.warnings);
+            // Later steps may have built on what was dropped.
             self.discovery = Discovery::default();
         }
     }
@@ -180,23 +222,25 @@ impl Resolver {
         }
     }
 
-    /// A contradiction comes first, as it names the very module that is at fault.
+    /// The index of the first module whose layout does not fit, and the reason. Contradictions are
+    /// looked for first, as they name the very module that is at fault.
     fn first_misfit(&mut self, host: Host) -> Option<(usize, String)> {
         for (index, entry) in self.entries.iter().enumerate() {
-            if let Some((Origin::File, fields)) = entry.offers.first()
-                && let Some(reason) = validate::contradiction(fields, &self.discovery)
+            if let Some(offer) = entry.offers.first()
+                && offer.origin == Origin::File
+                && let Some(reason) = validate::contradiction(&offer.layout, &self.discovery)
             {
                 return Some((index, reason));
             }
         }
         let whole = self.layout();
         for (index, entry) in self.entries.iter_mut().enumerate() {
-            let own = entry.layout(&self.discovery);
-            if own.is_empty() || entry.tested.as_ref() == Some(&own) {
+            let of_module = entry.layout(&self.discovery);
+            if of_module.is_empty() || entry.tested.as_ref() == Some(&of_module) {
                 continue;
             }
             entry.tested = match validate::check(host, &entry.module.name, &whole) {
-                Fit::Fits => Some(own),
+                Fit::Fits => Some(of_module),
                 Fit::Untested => None,
                 Fit::Wrong(reason) => return Some((index, reason)),
             };
@@ -215,7 +259,7 @@ impl Resolver {
     /// The modules, each saying where its layout came from.
     pub fn modules(&self) -> Vec<Module> {
         let describe = |entry: &Entry| {
-            let given = entry.offers.first().map(|(origin, _)| origin.into());
+            let given = entry.offers.first().map(|offer| offer.origin.into());
             let discovered = (!entry.discovered(&self.discovery).is_empty()).then_some("discovery");
             let origins: Vec<_> = given.into_iter().chain(discovered).collect();
             Module {
@@ -234,16 +278,20 @@ impl Resolver {
 
     /// Whether the offset in use for `path` is one that only traffic can confirm or correct.
     pub fn is_provisional(&self, path: &str) -> bool {
-        let (found, mut entries) = (self.discovery.get(path), self.entries.iter());
+        let found = self.discovery.get(path);
         found.is_some_and(|found| found.proof == Proof::Provisional)
-            && entries.all(|entry| entry.given().get(path).is_none())
+            && self
+                .entries
+                .iter()
+                .all(|entry| entry.given().get(path).is_none())
     }
 
-    /// By module, why the search did not find what its layout lacks. A step that failed only
+    /// Why the search did not find what each module's layout lacks. A step that failed only
     /// for want of an earlier one is left out.
     pub fn misses(&self) -> BTreeMap<String, Vec<Miss>> {
         let of_entry = |entry: &Entry| {
-            let (layout, mut misses) = (entry.layout(&self.discovery), Vec::new());
+            let layout = entry.layout(&self.discovery);
+            let mut misses = Vec::new();
             let lacking = entry.paths.iter().filter(|path| layout.get(path).is_none());
             for miss in lacking.filter_map(|path| self.discovery.miss(path)) {
                 if !matches!(miss, Miss::Needs(_)) && !misses.contains(&miss) {

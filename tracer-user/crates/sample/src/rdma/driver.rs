@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use qptrace_target::layout::FieldSet;
 use qptrace_target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
+    Field, KernelAddress, KernelMemory, Layout, MissingField, PageSize, ReadError, ReadResult,
+    Symbols,
 };
 use qptrace_trace::DeviceFault;
 use tracer_common::RingOffsets;
@@ -16,28 +17,32 @@ use super::ib_core::{IbCore, Qp};
 use super::netdev::{Netdev, TxQueue};
 use super::{AdapterSpec, CompletionQueue, SendRing, UntrackedQp, Visibility};
 
-/// One kernel module.
+/// All that qptrace knows of one kernel module.
 pub struct DriverSpec {
     pub module: &'static str,
     pub fields: &'static [FieldSet],
     pub hooks: &'static [HookSpec],
-    /// How to find its fields with no BTF. Each step builds on those before it.
+    /// How to find the fields with no BTF. Each step builds on those before it.
     pub discovery: &'static [&'static [Step]],
     pub kind: DriverKind,
     pub adapter: AdapterSpec,
 }
 
 pub enum DriverKind {
+    /// The module has QPs and CQs.
     Verbs(Open<dyn Driver>),
-    /// It has netdev send queues of its own.
+    /// The module has netdev send queues.
     Netdev(InterfaceSpec<dyn NetdevDriver>, SendQueueSpec),
-    /// An upper-layer protocol, whose interfaces run over any RDMA device.
+    /// The module is an upper-layer protocol, whose interfaces run over any RDMA device.
     Ulp(InterfaceSpec<dyn UlpDriver>),
 }
 
-pub type Open<T> = fn(&Layout, &Symbols) -> Result<Box<T>, MissingField>;
+/// Makes a module's reader. The reader keeps the kernel's page size, so that no pass asks for it.
+pub type Open<T> = fn(&Layout, &Symbols, PageSize) -> Result<Box<T>, MissingField>;
 
+/// The reader of a module that has network interfaces.
 pub struct InterfaceSpec<T: ?Sized> {
+    /// Tests a layout against the module's live interfaces.
     pub check: Check,
     pub open: Open<T>,
 }
@@ -57,16 +62,16 @@ pub fn netdev_owners(
     drivers: &[DriverSpec],
     symbols: &Symbols,
 ) -> BTreeMap<KernelAddress, &'static str> {
-    let with_interfaces = drivers
-        .iter()
-        .filter(|driver| !matches!(driver.kind, DriverKind::Verbs(_)));
-    let modules = with_interfaces.map(|driver| driver.module);
-    let tables = modules.flat_map(|module| {
-        symbols
-            .named_with(module, "_ops")
-            .map(move |ops| (ops, module))
-    });
-    tables.collect()
+    let mut owners = BTreeMap::new();
+    for driver in drivers {
+        if matches!(driver.kind, DriverKind::Verbs(_)) {
+            continue;
+        }
+        for table in symbols.named_with(driver.module, "_ops") {
+            owners.insert(table, driver.module);
+        }
+    }
+    owners
 }
 
 impl DriverSpec {
@@ -85,7 +90,7 @@ pub trait Driver {
 
     fn open_qp(&self, memory: &dyn KernelMemory, qp: &Qp) -> ReadResult<OpenedQp>;
 
-    /// A CQ of a QP that `open_qp` could read. `None` if its entries cannot be.
+    /// Opens a CQ of a QP that `open_qp` could read. `None` if the CQ's entries cannot be read.
     fn open_cq(
         &self,
         memory: &dyn KernelMemory,
@@ -98,7 +103,7 @@ pub trait Driver {
         Ok(Health::default())
     }
 
-    /// The same of each PCI function that it drives, RDMA device or not.
+    /// The health of each PCI function that the driver has, with or without an RDMA device.
     fn cards(&self, _: &dyn KernelMemory) -> Vec<Card> {
         Vec::new()
     }
@@ -113,8 +118,9 @@ pub trait Driver {
         None
     }
 
-    /// The device's QPs that the RDMA core does not know of. `domains` are the entries of its
-    /// protection domains. It is asked in each pass, and unless `is_thorough` may look only for news.
+    /// The device's QPs that the RDMA core does not know of. `domains` are the entries of the
+    /// device's protection domains. This is asked in each pass. Unless `is_thorough` is set, the
+    /// driver may look only for what is new.
     fn untracked_qps(
         &self,
         _: &dyn KernelMemory,
@@ -136,29 +142,37 @@ pub trait Driver {
     }
 }
 
+/// What a driver has concluded about an adapter.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     pub fault: Option<DeviceFault>,
     /// The code of an error that the firmware reports while it goes on running.
     pub syndrome: Option<u8>,
-    /// Set if the driver has entered its error state with no error, after it stopped checking the
-    /// adapter: as for an unbind or a firmware reset. It is the jiffies of about that moment.
+    /// About when, in jiffies, the driver stopped checking the adapter and then entered its error
+    /// state with no error. It does that for an unbind or a firmware reset.
     pub stopped_on_purpose: Option<u32>,
 }
 
+/// A PCI function that a driver is bound to.
 pub struct Card {
     pub pci_address: String,
     pub health: Health,
-    /// It is a virtual function, and has a fault or a syndrome.
+    /// The function is a virtual one, and has a fault or a syndrome.
     pub is_unwell_virtual: bool,
 }
 
 impl Health {
+    /// The answer of a driver whose layout lacks the members that tell its adapter's health.
+    pub const UNKNOWN: ReadError = ReadError::Implausible("the offsets of that are not known");
+
+    /// For a driver that only tells whether it is in its error state.
+    pub fn in_error_state_if(has_failed: bool) -> Self {
+        has_failed.then_some(DeviceFault::ErrorState).into()
+    }
+
     pub fn is_unwell(&self) -> bool {
         self.fault.is_some() || self.syndrome.is_some()
     }
-
-    pub const UNKNOWN: ReadError = ReadError::Implausible("the offsets of that are not known");
 }
 
 impl From<Option<DeviceFault>> for Health {
@@ -172,8 +186,9 @@ impl From<Option<DeviceFault>> for Health {
 
 pub enum OpenedQp {
     Ring(Box<dyn SendRing>),
-    /// It only passes its requests on to this QP, which is shown in its place.
+    /// The QP only passes its requests on to the QP at this address, which is shown in its place.
     FrontFor(KernelAddress),
+    /// The QP cannot be read, for this reason.
     Unobserved(&'static str),
 }
 
@@ -202,12 +217,14 @@ impl dyn Driver + '_ {
     }
 }
 
+/// A driver of netdev send queues whose layout is known.
 pub trait NetdevDriver {
     fn ring_offsets(&self) -> RingOffsets;
     /// Where in a send queue its CQ lies.
     fn cq_member(&self) -> Field;
     fn visibility(&self) -> Visibility;
-    /// Those that are open. `offloaded` is a ULP's interface, not one of the driver's own.
+    /// The interface's send queues that are open. `offloaded` says that the interface is a ULP's,
+    /// and not the driver's.
     fn send_queues(
         &self,
         memory: &dyn KernelMemory,
@@ -224,6 +241,7 @@ pub struct SendQueue {
     pub tx_queue: TxQueue,
 }
 
+/// An upper-layer protocol whose layout is known.
 pub trait UlpDriver {
     fn interface(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> ReadResult<UlpInterface>;
     /// The GID that a connected send QP leads to. `connection` is the QP's context.
@@ -241,7 +259,7 @@ pub struct UlpInterface {
     pub client: KernelAddress,
     pub device: KernelAddress,
     pub port: u32,
-    /// It sends through the adapter's netdev queues, and not through verbs QPs.
+    /// The interface sends through the adapter's netdev queues, and not through verbs QPs.
     pub offloaded: bool,
     pub mode: &'static str,
 }
@@ -252,7 +270,7 @@ mod tests {
 
     #[test]
     fn an_interface_is_its_modules_whatever_the_vendor_calls_its_table() {
-        let unused = |_: &Layout, _: &Symbols| Err(MissingField(""));
+        let unused = |_: &Layout, _: &Symbols, _| Err(MissingField(""));
         let kind = DriverKind::Ulp(InterfaceSpec {
             check: |_| Ok(()),
             open: unused,

@@ -3,23 +3,25 @@
 use qptrace_target::{KernelAddress, Symbols};
 use qptrace_trace::codes::IbEvent;
 
+/// A kernel function to put a probe on.
 #[derive(Clone, Copy, Debug)]
 pub struct HookSpec {
     /// `None` for the kernel itself.
     pub module: Option<&'static str>,
     pub function: &'static str,
     pub role: Role,
-    /// Some builds of the module lack it, and that is no cause for a warning.
+    /// Some builds of the module lack the function, and that is no cause for a warning.
     pub optional: bool,
-    /// It is hooked only in a build that lacks that function.
+    /// The hook is used only in a build that lacks the function that is named here.
     pub in_place_of: Option<&'static str>,
-    /// Given only for a function that a device's table of operations led to.
+    /// The address is given only for a function that a device's table of operations led to.
     pub address: Option<KernelAddress>,
 }
 
 /// Translates the hardware's code for an asynchronous event.
 pub type AsyncEvents = fn(u32) -> Option<IbEvent>;
 
+/// What a call of a hooked function means, and so which probe it gets.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     /// `post_send(qp, wr, bad_wr, ...)`
@@ -86,15 +88,15 @@ impl HookSpec {
         }
     }
 
-    /// Whether another of `all` does its work in this build.
+    /// Whether another hook of `all` does this hook's work in the build that is loaded.
     pub fn gives_way(&self, all: &[Self], symbols: &Symbols) -> bool {
-        let has = |function| symbols.address(self.module, function).is_some();
-        let stands_in =
-            |other: &Self| other.in_place_of == Some(self.function) && has(other.function);
-        match self.in_place_of {
-            Some(function) => has(function),
-            None => !has(self.function) && all.iter().any(stands_in),
+        let exists = |function| symbols.address(self.module, function).is_some();
+        if let Some(preferred) = self.in_place_of {
+            return exists(preferred);
         }
+        let stands_in =
+            |other: &Self| other.in_place_of == Some(self.function) && exists(other.function);
+        !exists(self.function) && all.iter().any(stands_in)
     }
 }
 

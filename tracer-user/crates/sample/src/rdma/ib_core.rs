@@ -12,6 +12,7 @@ use qptrace_trace::{Peer, Qpn};
 use tracer_common::{ABSENT, QpOffsets};
 
 use super::hooks::{HookSpec, Role};
+use super::task::TaskFields;
 
 pub const MODULE: &str = "ib_core";
 
@@ -46,19 +47,6 @@ offsets! {
 }
 
 offsets! {
-    struct Tasks in "vmlinux" {
-        pid: "task_struct.tgid",
-        leader: "task_struct.group_leader",
-        command: "task_struct.comm",
-        state: "task_struct.__state|task_struct.state",
-    }
-    optional {
-        job_control: "task_struct.jobctl",
-        flags: "task_struct.flags",
-    }
-}
-
-offsets! {
     /// The path to a peer, as a QP's owner gives it.
     struct PathFields in "ib_core" {
         path: "ib_qp_attr.ah_attr",
@@ -70,7 +58,7 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[
     CoreFields::FIELDS,
-    Tasks::FIELDS,
+    TaskFields::FIELDS,
     PathFields::FIELDS,
     Xarrays::FIELDS,
 ];
@@ -124,9 +112,10 @@ const DRIVER_MODULES: [&str; 21] = [
 
 pub fn driver_module(driver_id: u64) -> Option<&'static str> {
     let name = DRIVER_MODULES.get(driver_id as usize)?;
-    Some(*name).filter(|name| !name.is_empty())
+    (!name.is_empty()).then_some(*name)
 }
 
+/// An `ib_device`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub address: KernelAddress,
@@ -150,6 +139,7 @@ pub struct QpIdentity {
 pub struct Qp {
     pub identity: QpIdentity,
     pub qp_type: QpType,
+    /// The QP is a process's, and not the kernel's.
     pub user: bool,
     pub send_cq: KernelAddress,
     pub recv_cq: KernelAddress,
@@ -160,16 +150,17 @@ pub struct Qp {
 /// When a CQ's entries are taken.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Polling {
-    /// When its consumer likes, which expects no event.
+    /// The consumer polls when it likes, and expects no event.
     Direct,
+    /// The RDMA core polls at each event.
     AtEachEvent,
-    /// Its consumer gets the events, and does with them what it likes.
+    /// The consumer gets the events, and does with them what it likes.
     ByOwnHandler,
 }
 
 pub struct IbCore {
     fields: CoreFields,
-    tasks: Option<Tasks>,
+    tasks: Option<TaskFields>,
     paths: Option<PathFields>,
     xarrays: Xarrays,
     devices: KernelAddress,
@@ -177,12 +168,7 @@ pub struct IbCore {
     polling_handlers: [Option<KernelAddress>; 2],
 }
 
-/// The bits of a task's state for stopped, traced and frozen.
-const TASK_HELD: u64 = 0x4 | 0x8 | 0x8000;
-/// Under cgroup v2 a frozen task only sleeps, and its `jobctl` tells why.
-const CGROUP_FROZEN: u64 = 1 << 23;
-/// The flag of cgroup v1's freezer. Later kernels set it on no process.
-const FROZEN_BEFORE_6_1: u64 = 0x1_0000;
+/// The `rdma_ah_attr_type` of a path that names its peer by a LID.
 const INFINIBAND_PATH: u8 = 1;
 
 const QP_GONE: ReadError = ReadError::Implausible("the QP was freed while it was read");
@@ -192,7 +178,7 @@ impl IbCore {
         let symbol = |name| symbols.address(Some(MODULE), name);
         Ok(Self {
             fields: CoreFields::resolve(layout)?,
-            tasks: Tasks::resolve(layout).ok(),
+            tasks: TaskFields::resolve(layout).ok(),
             paths: PathFields::resolve(layout).ok(),
             xarrays: Xarrays::resolve(layout)?,
             devices: symbol("devices").ok_or(MissingField("ib_core's table of devices"))?,
@@ -244,7 +230,8 @@ impl IbCore {
         self.xarrays.entries(memory, table)
     }
 
-    /// Each QP's index, which is its number and for QP0 and QP1 its port too, and its address.
+    /// The index and the address of each of a device's QPs. The index is the QP's number, and for
+    /// QP0 and QP1 it holds the port too.
     pub fn qps(
         &self,
         memory: &dyn KernelMemory,
@@ -275,17 +262,26 @@ impl IbCore {
         })
     }
 
+    /// Fails if the QP is no longer at its address.
     pub fn confirm(&self, memory: &dyn KernelMemory, qp: &QpIdentity) -> ReadResult<()> {
-        (self.identity(memory, qp.address)? == *qp)
-            .then_some(())
-            .ok_or(QP_GONE)
+        if self.identity(memory, qp.address)? != *qp {
+            return Err(QP_GONE);
+        }
+        Ok(())
     }
 
     pub fn qp(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Qp> {
-        let f = &self.fields;
+        let fields = &self.fields;
         let [pd, send_cq, recv_cq, srq, uobject, qp_type] = memory.fields(
             address,
-            [f.pd, f.send_cq, f.recv_cq, f.srq, f.uobject, f.qp_type],
+            [
+                fields.pd,
+                fields.send_cq,
+                fields.recv_cq,
+                fields.srq,
+                fields.uobject,
+                fields.qp_type,
+            ],
         )?;
         Ok(Qp {
             identity: self.identity(memory, address)?,
@@ -301,7 +297,8 @@ impl IbCore {
     /// `None` until the QP has left its first state.
     pub fn port(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<u32> {
         let port = memory.field(qp.identity.address, self.fields.port?).ok()?;
-        Some(port as u32).filter(|port| *port != 0)
+        let port = port as u32;
+        (port != 0).then_some(port)
     }
 
     /// The module behind a kernel QP. The QP itself often names only the connection manager.
@@ -312,10 +309,13 @@ impl IbCore {
 
     /// The thread that made a user QP.
     pub fn task_of(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<KernelAddress> {
-        memory.follow(qp.identity.address, self.fields.task.filter(|_| qp.user)?)
+        if !qp.user {
+            return None;
+        }
+        memory.follow(qp.identity.address, self.fields.task?)
     }
 
-    /// The same for any resource, by its entry.
+    /// The thread that made the resource with this `rdma_restrack_entry`.
     pub fn task_of_entry(
         &self,
         memory: &dyn KernelMemory,
@@ -329,26 +329,14 @@ impl IbCore {
         self.process(memory, self.task_of(memory, qp)?)
     }
 
+    /// The pid and the command of a thread's process.
     pub fn process(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<(u32, String)> {
-        let tasks = self.tasks?;
-        let pid = memory.field(task, tasks.pid).ok()?;
-        let leader = memory.pointer(task + tasks.leader).ok()?;
-        Some((pid as u32, memory.string(leader + tasks.command, 16).ok()?))
+        self.tasks?.process(memory, task)
     }
 
-    /// Either the thread or its process's first may have exited.
+    /// Whether a thread's process is stopped, traced or frozen.
     pub fn is_task_stopped(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<bool> {
-        let tasks = self.tasks?;
-        let is_held = |task| {
-            let has =
-                |field, bits| Some(memory.optional(task, field).ok()?.unwrap_or(0) & bits != 0);
-            Some(
-                has(Some(tasks.state), TASK_HELD)?
-                    || has(tasks.job_control, CGROUP_FROZEN)?
-                    || has(tasks.flags, FROZEN_BEFORE_6_1)?,
-            )
-        };
-        Some(is_held(task)? || is_held(memory.pointer(task + tasks.leader).ok()?)?)
+        self.tasks?.is_process_stopped(memory, task)
     }
 
     /// Where the path lies in the attributes that a QP is modified with.
@@ -368,7 +356,7 @@ impl IbCore {
         (!gid.is_unspecified()).then(|| Peer::Address(gid.to_canonical()))
     }
 
-    /// What the QP's consumer keeps in it.
+    /// The pointer that a QP's consumer keeps in the QP.
     pub fn qp_context(&self, memory: &dyn KernelMemory, qp: &Qp) -> Option<KernelAddress> {
         memory.follow(qp.identity.address, self.fields.context?)
     }
@@ -381,21 +369,23 @@ impl IbCore {
         memory.follow(cq, self.fields.cq_context)
     }
 
-    /// How many entries its consumer may count on. The number follows the context in every kernel.
+    /// How many entries a CQ's consumer may count on. The number follows the CQ's context in every
+    /// kernel.
     pub fn cq_capacity(&self, memory: &dyn KernelMemory, cq: KernelAddress) -> Option<u64> {
         memory
             .field(cq + self.fields.cq_context, Field::new(8, 4))
             .ok()
     }
 
-    /// Whether the core polls it, and calls a function for each completion.
+    /// Whether the core polls the CQ, and calls a function for each completion.
     pub fn calls_back(&self, memory: &dyn KernelMemory, cq: KernelAddress) -> bool {
         let handler = memory.follow(cq, self.fields.cq_handler);
         handler.is_some()
             && (handler == self.direct_handler || self.polling_handlers.contains(&handler))
     }
 
-    /// The handler of a CQ of `qp` tells this on every kernel; the enum's values have changed.
+    /// When the entries of a CQ of `qp` are taken. The CQ's handler tells this on every kernel,
+    /// whereas the values of `ib_poll_context` have changed.
     pub fn polling(
         &self,
         memory: &dyn KernelMemory,
@@ -409,10 +399,13 @@ impl IbCore {
                 "the QP's CQ belongs to another device",
             ));
         }
-        Ok(match KernelAddress(handler).non_null() {
-            handler if handler.is_none() || handler == self.direct_handler => Polling::Direct,
-            handler if self.polling_handlers.contains(&handler) => Polling::AtEachEvent,
-            _ => Polling::ByOwnHandler,
-        })
+        let handler = KernelAddress(handler).non_null();
+        if handler.is_none() || handler == self.direct_handler {
+            Ok(Polling::Direct)
+        } else if self.polling_handlers.contains(&handler) {
+            Ok(Polling::AtEachEvent)
+        } else {
+            Ok(Polling::ByOwnHandler)
+        }
     }
 }

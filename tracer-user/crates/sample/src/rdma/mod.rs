@@ -15,6 +15,7 @@ pub mod port_history;
 mod queue;
 pub mod rdma_cm;
 pub mod ring_buffer;
+mod task;
 mod untracked;
 
 use qptrace_target::layout::FieldSet;
@@ -24,6 +25,7 @@ pub use self::driver::*;
 pub use self::queue::*;
 pub use self::untracked::*;
 
+/// The members of the kernel's and the RDMA core's structs that are read under any driver.
 pub const FIELDS: [&[FieldSet]; 8] = [
     ib_core::FIELDS,
     netdev::FIELDS,

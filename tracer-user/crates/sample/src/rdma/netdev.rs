@@ -38,26 +38,34 @@ const MAX_LIST: usize = 1 << 16;
 const IFF_SLAVE: u64 = 1 << 11;
 const MAX_QUEUES: u64 = 4096;
 const PRIVATE_ALIGNMENT: u32 = 32;
-/// In `xdp_state`, the program that the driver itself runs, and the link that may hold it instead.
+/// These members of `xdp_state` are the program that the driver itself runs, and the link that may
+/// hold the program instead.
 const NATIVE_XDP: [Field; 2] = [Field::new(16, 8), Field::new(24, 8)];
 
 #[derive(Clone, Debug)]
 pub struct Netdev {
     pub address: KernelAddress,
     pub name: String,
-    /// Its `net_device_ops`, which tells its driver.
+    /// The interface's `net_device_ops`, which tells its driver.
     pub ops: KernelAddress,
-    /// `netdev_priv()`
+    /// The driver's private area, as `netdev_priv()` gives it.
     pub private: KernelAddress,
-    /// It is one leg of a bond.
+    /// The interface is one leg of a bond.
     pub is_enslaved: bool,
     pub queue_count: u32,
-    /// Which of its adapter's ports it is on, from 0.
+    /// Which of the adapter's ports the interface is on, counted from 0.
     pub port_index: u32,
     queues: KernelAddress,
     queue_size: u32,
     timeouts: Field,
-    states: Option<(Field, Field)>,
+    states: Option<StateFields>,
+}
+
+/// Where an interface and each of its queues keep their state.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StateFields {
+    netdev: Field,
+    queue: Field,
 }
 
 /// One transmit queue of an interface.
@@ -65,11 +73,10 @@ pub struct Netdev {
 pub struct TxQueue {
     pub netdev: KernelAddress,
     pub index: u32,
-    /// Its `netdev_queue`.
+    /// The address of the `netdev_queue`.
     pub address: KernelAddress,
     pub timeouts: Field,
-    /// The state of its interface, and its own.
-    pub states: Option<(Field, Field)>,
+    pub states: Option<StateFields>,
 }
 
 impl Netdev {
@@ -85,22 +92,23 @@ impl Netdev {
 }
 
 impl TxQueue {
+    /// How often the watchdog has found the queue stuck.
     pub fn timeouts(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
         Ok(memory.field(self.address, self.timeouts)? as u32)
     }
 
-    /// Whether it has timed out and is still stopped, on an interface that is open. A driver drops
-    /// the carrier before it closes or replaces a ring, so this queue's ring is still there.
+    /// Whether the queue has timed out and is still stopped, on an interface that is open. A driver
+    /// drops the carrier before it closes or replaces a ring, so this queue's ring is still there.
     pub fn is_stuck_after_timeout(&self, memory: &dyn KernelMemory) -> bool {
-        let Some((netdev_state, own_state)) = self.states else {
+        let Some(states) = self.states else {
             return false;
         };
         self.timeouts(memory).is_ok_and(|timeouts| timeouts > 0)
             && memory
-                .field(self.netdev, netdev_state)
+                .field(self.netdev, states.netdev)
                 .is_ok_and(runs_with_carrier)
             && memory
-                .field(self.address, own_state)
+                .field(self.address, states.queue)
                 .is_ok_and(|stopped| stopped != 0)
     }
 }
@@ -156,11 +164,14 @@ impl Netdevs {
             queues: KernelAddress(queues),
             queue_size: fields.queue.size,
             timeouts: fields.timeouts,
-            states: fields.state.zip(fields.queue_state),
+            states: fields
+                .state
+                .zip(fields.queue_state)
+                .map(|(netdev, queue)| StateFields { netdev, queue }),
         })
     }
 
-    /// Whether it is the interface of this port, counted from 1, of this `struct device`.
+    /// Whether the interface is that of `port`, counted from 1, of the `struct device` `function`.
     pub fn is_on(
         &self,
         memory: &dyn KernelMemory,
@@ -171,21 +182,20 @@ impl Netdevs {
             && memory.field(netdev, self.fields.port_index) == Ok(u64::from(port) - 1)
     }
 
-    /// If its driver runs an XDP program: an address that stands for the queues which that sends on.
+    /// An address that stands for the interface's XDP send queues, if its driver runs an XDP
+    /// program.
     pub fn xdp_queues(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> Option<KernelAddress> {
         let programs = netdev.address + self.fields.xdp_programs?;
         (memory.fields(programs, NATIVE_XDP).ok()? != [0, 0]).then_some(programs)
     }
 
-    /// The name of the device that it sits on, which for a card is its PCI address.
+    /// The name of the device that the interface sits on. For a card, that is its PCI address.
     pub fn bus_address(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> Option<String> {
-        self.device_name(
-            memory,
-            memory.pointer(netdev.address + self.fields.parent).ok()?,
-        )
+        let parent = memory.pointer(netdev.address + self.fields.parent).ok()?;
+        self.device_name(memory, parent)
     }
 
-    /// Of any `struct device`.
+    /// The name of any `struct device`.
     pub fn device_name(&self, memory: &dyn KernelMemory, device: KernelAddress) -> Option<String> {
         let name = memory.pointer(device.non_null()? + self.fields.device_name);
         memory.string(name.ok()?, 64).ok()

@@ -41,9 +41,10 @@ pub const FIELDS: &[FieldSet] = &[NetdevStates::FIELDS];
 
 const IFF_UP: u64 = 1;
 const IFF_MASTER: u64 = 1 << 10;
-/// Bits of `net_device.state`.
+// These two are bits of `net_device.state`.
 const RUNNING: u64 = 1;
 const NO_CARRIER: u64 = 1 << 2;
+/// The `operstate` of an interface that can pass packets.
 const OPERATIONAL: u64 = 6;
 
 /// A longer list is read only this far.
@@ -54,18 +55,20 @@ const MAX_STACKED: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct NetdevState {
-    /// An administrator has set it up, and is not setting it down.
+    /// An administrator has set the interface up, and is not setting it down.
     pub is_up: bool,
     pub has_link: bool,
     pub is_bond: bool,
 }
 
-/// Whether a driver of this interface runs it with a carrier at this very moment.
+/// Whether a `net_device.state` says that the interface runs, and has a carrier at this very
+/// moment.
 pub fn runs_with_carrier(state: u64) -> bool {
     state & (RUNNING | NO_CARRIER) == RUNNING
 }
 
-/// The first nodes of a `list_head` ring. The ring may change under the walk, which then ends early.
+/// The first nodes of a `list_head` ring. The ring may change under the walk, which then ends
+/// early.
 fn first_nodes(
     memory: &dyn KernelMemory,
     head: KernelAddress,
@@ -87,7 +90,8 @@ impl NetdevStates {
         netdev: KernelAddress,
     ) -> ReadResult<NetdevState> {
         // An interface that is being set down stops running first, then loses its carrier, and
-        // loses its flag last. One word holds the first two, so no read sees only the second.
+        // loses its flag last. One word holds the first two, so no read sees a lost carrier on an
+        // interface that only seems to run.
         let [state, flags] = memory.fields(netdev, [self.state, self.flags])?;
         let is_up = state & RUNNING != 0 && flags & IFF_UP != 0;
         // A driver drops the carrier while it replaces its rings. The operational state does not
@@ -102,7 +106,8 @@ impl NetdevStates {
         })
     }
 
-    /// Whether it has had a link at any time since it was made. `None` if memory does not tell.
+    /// Whether the interface has had a link at any time since it was made. `None` if memory does
+    /// not tell.
     pub fn has_had_link(&self, memory: &dyn KernelMemory, netdev: KernelAddress) -> Option<bool> {
         let member = |field| memory.field(netdev, field).ok();
         if member(self.carrier_ups)? == 0 {
@@ -116,8 +121,10 @@ impl NetdevStates {
         if member(self.watchdog_due)? == 0 {
             return Some(false);
         }
-        // So does a driver that takes a reset card back, but nothing is sent without a link.
-        let (queues, bytes_queued) = (KernelAddress(member(self.queues)?), self.bytes_queued?);
+        // A driver that takes a reset card back also starts the watchdog, but nothing is sent
+        // without a link.
+        let queues = KernelAddress(member(self.queues)?);
+        let bytes_queued = self.bytes_queued?;
         let has_sent = |index: u64| {
             let queue = queues + index * u64::from(self.queue.size);
             memory
@@ -128,7 +135,8 @@ impl NetdevStates {
         indexes.any(has_sent).then_some(true)
     }
 
-    /// Each interface of one of its two lists of neighbours, and whether that is its master.
+    /// Each interface on `list`, which holds those above `netdev` or those below, and whether that
+    /// interface is the master of `netdev`.
     fn neighbours(
         &self,
         memory: &dyn KernelMemory,
@@ -142,7 +150,8 @@ impl NetdevStates {
         })
     }
 
-    /// The bond, bridge, team or switch that it is a part of. That comes first among its uppers.
+    /// The bond, bridge, team or switch that the interface is a part of. The kernel puts the master
+    /// first in the list of uppers.
     pub fn master(
         &self,
         memory: &dyn KernelMemory,
@@ -152,6 +161,7 @@ impl NetdevStates {
         is_master.then_some(upper)
     }
 
+    /// The interfaces that this interface is stacked on, such as a bond's legs.
     pub fn lowers(&self, memory: &dyn KernelMemory, netdev: KernelAddress) -> Vec<KernelAddress> {
         let lowers = self.neighbours(memory, netdev, self.lowers);
         lowers.map(|(lower, _)| lower).collect()
@@ -187,8 +197,8 @@ impl NetdevStates {
         Some(addresses.map(IpAddr::from).collect())
     }
 
-    /// The nearest interface, of this one and those stacked on it, that shows that somebody means it
-    /// to work: one that is up, and has an address or a master.
+    /// The nearest interface, from `netdev` upwards, that is up and has an address or a master.
+    /// Such an interface shows that somebody means the port to work.
     pub fn nearest_configured(
         &self,
         memory: &dyn KernelMemory,
@@ -196,7 +206,7 @@ impl NetdevStates {
     ) -> Option<KernelAddress> {
         // The kernel gives every interface a link-local IPv6 address by itself.
         let was_given =
-            |address: IpAddr| !matches!(address, IpAddr::V6(own) if own.is_unicast_link_local());
+            |address: IpAddr| !matches!(address, IpAddr::V6(ipv6) if ipv6.is_unicast_link_local());
         let mut stacked = vec![netdev];
         for index in 0..MAX_STACKED {
             let netdev = *stacked.get(index)?;

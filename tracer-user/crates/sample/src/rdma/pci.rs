@@ -1,4 +1,4 @@
-//! Which PCI functions are RDMA cards.
+//! Which PCI functions are RDMA cards, and which of them a driver is bound to.
 
 use qptrace_target::layout::{FieldSet, offsets};
 use qptrace_target::{KernelAddress, KernelMemory, Layout, MissingField, PciFunction};
@@ -33,15 +33,17 @@ const MAX_FUNCTIONS: usize = 1 << 12;
 
 const MELLANOX: u32 = 0x15b3;
 const NETWORK_CLASS: u32 = 0x02;
-/// InfiniBand has a class among the network controllers and one among the buses; then Omni-Path.
+/// These are InfiniBand's classes among the network controllers and among the buses, and
+/// Omni-Path's.
 const RDMA_CLASSES: [u32; 3] = [0x0207, 0x0c06, 0x0208];
 
 fn is_rdma_card(function: &PciFunction) -> bool {
-    RDMA_CLASSES.contains(&(function.class >> 8))
-        || (function.vendor, function.class >> 16) == (MELLANOX, NETWORK_CLASS)
+    let is_mellanox_network = function.vendor == MELLANOX && function.class >> 16 == NETWORK_CLASS;
+    is_mellanox_network || RDMA_CLASSES.contains(&(function.class >> 8))
 }
 
-/// Virtual functions are left out: those often wait for a guest with no driver.
+/// Describes the function if it is an RDMA card with no driver. Virtual functions are left out,
+/// because they often have no driver while they wait for a guest.
 pub fn unbound_card(function: &PciFunction) -> Option<UnboundCard> {
     let is_unbound = is_rdma_card(function) && function.driver.is_none() && !function.is_virtual;
     is_unbound.then(|| UnboundCard {
@@ -60,26 +62,24 @@ pub fn was_let_go(
     fn bus(address: &str) -> Option<&str> {
         Some(address.rsplit_once(':')?.0)
     }
-    match functions
+    let Some(function) = functions
         .iter()
         .find(|function| function.address == address)
-    {
-        Some(function) => {
-            let driver = function.driver.as_deref();
-            function.is_reserved || driver.is_some_and(|driver| !is_rdma_driver(driver))
-        }
-        // A card leaves the bus with all of its functions, so this was a virtual one.
-        None => functions
-            .iter()
-            .any(|other| is_rdma_card(other) && bus(&other.address) == bus(address)),
-    }
+    else {
+        // A card leaves the bus with all of its functions. If some remain, this was a virtual one.
+        let is_sibling =
+            |other: &PciFunction| is_rdma_card(other) && bus(&other.address) == bus(address);
+        return functions.iter().any(is_sibling);
+    };
+    let driver = function.driver.as_deref();
+    function.is_reserved || driver.is_some_and(|driver| !is_rdma_driver(driver))
 }
 
 pub struct BoundFunction {
     pub address: String,
-    /// The driver's own struct for it.
+    /// The driver's struct for the function.
     pub data: KernelAddress,
-    /// Its `struct device`.
+    /// The function's `struct device`.
     device: KernelAddress,
 }
 
@@ -96,11 +96,11 @@ impl BoundDevices {
     }
 
     pub fn list(&self, memory: &dyn KernelMemory) -> Vec<BoundFunction> {
-        let f = &self.fields;
+        let fields = &self.fields;
         let read = |link: KernelAddress| {
-            let device = memory.pointer(link - f.link + f.device).ok()?;
+            let device = memory.pointer(link - fields.link + fields.device).ok()?;
             let [name, data] = memory
-                .fields(device, [f.name, f.data])
+                .fields(device, [fields.name, fields.data])
                 .ok()?
                 .map(KernelAddress);
             Some(BoundFunction {
@@ -109,20 +109,22 @@ impl BoundDevices {
                 device,
             })
         };
-        let private = memory.pointer(self.driver + f.private);
-        let links = private.and_then(|private| memory.list(private + f.devices, MAX_FUNCTIONS));
+        let private = memory.pointer(self.driver + fields.private);
+        let links =
+            private.and_then(|private| memory.list(private + fields.devices, MAX_FUNCTIONS));
         links.into_iter().flatten().filter_map(read).collect()
     }
 
-    /// A virtual function points at its physical one, where that points at a struct of another kind.
+    /// In a virtual function, `physfn` points at the physical function. In a physical function, the
+    /// same word points at a struct that is no PCI device.
     pub fn is_virtual(&self, memory: &dyn KernelMemory, function: &BoundFunction) -> bool {
-        let is_virtual = || {
+        let points_at_pci_device = || {
             let (member, bus_type) = self.fields.whole_device.zip(self.fields.bus_type)?;
             let physical = memory.follow(function.device - member, self.fields.physical?)?;
             let pci = memory.follow(function.device, bus_type)?;
             Some(memory.follow(physical + member, bus_type)? == pci)
         };
-        is_virtual() == Some(true)
+        points_at_pci_device() == Some(true)
     }
 }
 

@@ -15,7 +15,8 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[Ports::FIELDS];
 
-/// By `ib_port_state`. A port that was never asked has the first, which is no state at all.
+/// The state for each `ib_port_state`. A port that the core has never asked has 0, which is no
+/// state.
 pub const STATES: [Option<PortState>; 6] = [
     None,
     Some(PortState::Down),
@@ -24,7 +25,7 @@ pub const STATES: [Option<PortState>; 6] = [
     Some(PortState::Active),
     Some(PortState::ActiveDefer),
 ];
-/// Bits of a port's capabilities.
+// These are bits of a port's capabilities.
 const HAS_QP0: u64 = 1 << 1;
 const HAS_SUBNET_CLIENT: u64 = 1 << 4;
 const SPEAKS_INFINIBAND: u64 = 1 << 20;
@@ -34,10 +35,10 @@ const MAX_PORTS: u32 = 255;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LinkLayer {
     InfiniBand,
-    /// One plane of another device's InfiniBand port. ConnectX-8 shows these on a device of their
-    /// own, which carries nothing but subnet management.
+    /// The port is one plane of another device's InfiniBand port. ConnectX-8 shows the planes on a
+    /// separate device, which carries nothing but subnet management.
     Plane,
-    /// Or anything else.
+    /// Any port that is not InfiniBand counts as Ethernet.
     Ethernet,
 }
 
@@ -58,9 +59,10 @@ pub struct Port {
     pub state: PortState,
     pub link_layer: LinkLayer,
     pub speaks_roce: bool,
-    /// If the core's subnet administration client serves it: how many earlier ports that serves.
+    /// How many of the device's earlier ports the core's subnet administration client serves.
+    /// `None` if the client does not serve this port.
     pub rank_among_managed: Option<usize>,
-    /// Its entry in the device's table.
+    /// The port's entry in the device's table.
     pub entry: Span,
 }
 
@@ -72,7 +74,8 @@ impl Port {
 
 impl Ports {
     pub fn read(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Vec<Port>> {
-        let (table, mut ports) = (memory.pointer(device + self.table)?, Vec::new());
+        let table = memory.pointer(device + self.table)?;
+        let mut ports = Vec::new();
         let mut managed_ports = 0;
         for number in 1..=MAX_PORTS {
             let entry = table + u64::from(number) * u64::from(self.entry.size);
@@ -95,14 +98,16 @@ impl Ports {
                     len: self.entry.size as usize,
                 },
             }));
-            managed_ports += usize::from(is_managed);
+            if is_managed {
+                managed_ports += 1;
+            }
         }
         Ok(ports)
     }
 }
 
 /// Whether the device with these ports is only a second face of another, whose card and cable it
-/// shares. A fault of those is the other device's.
+/// shares. A fault of the card or the cable is reported for the other device.
 pub fn are_planes(ports: &[Port]) -> bool {
     ports.iter().any(|port| port.link_layer == LinkLayer::Plane)
 }

@@ -1,10 +1,10 @@
 //! Whether an InfiniBand port has had any event since its device was registered.
 //!
-//! The RDMA core keeps no such history on purpose. But its subnet administration client has two work
-//! items for each port, and a work item that has once been queued never looks new again. One is
-//! queued at every event of the port. The other is delayed, and is queued only at the events that a
-//! subnet manager causes. Both are recognised by the functions that they point at, so this needs
-//! none of the core's structs but the device's name.
+//! The RDMA core keeps no such history on purpose. But its subnet administration client has two
+//! work items for each port, and a work item that has once been queued never looks new again. One
+//! is queued at every event of the port. The other is delayed, and is queued only at the events
+//! that a subnet manager causes. Both are recognised by the functions that they point at, so this
+//! needs none of the core's structs but the device's name.
 
 use qptrace_target::layout::{FieldSet, offsets};
 use qptrace_target::{Field, KernelAddress, KernelMemory, Layout, Symbols};
@@ -22,23 +22,23 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[WorkFields::FIELDS];
 
-/// From a device's name, over that and an `rcu_head`, to its list of event handlers.
+/// A device's list of event handlers follows its name and an `rcu_head`.
 const NAME_TO_HANDLERS: u64 = 64 + 16;
-/// An event handler is its device, its function, and its node of that list.
+// An event handler consists of its device, its function, and its node of that list.
 const HANDLER_DEVICE: Field = Field::new(0, 8);
 const HANDLER_FUNCTION: Field = Field::new(8, 8);
 const HANDLER_NODE: Field = Field::new(16, 16);
 const MAX_HANDLERS: usize = 256;
-/// The client's entries for the ports follow its handler. None is larger than this.
+/// The client's entries for the ports follow its handler. No entry is larger than this.
 const LARGEST_ENTRY: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PortEvents {
     /// The port is still in the state that its driver found it in.
     None,
-    /// Its link came or went, and no subnet manager was heard of.
+    /// The port's link came or went, and no subnet manager was heard of.
     OfLinkOnly,
-    /// A subnet manager has set it up.
+    /// A subnet manager has set the port up.
     OfManager,
 }
 
@@ -62,8 +62,8 @@ impl PortHistories {
         })
     }
 
-    /// `rank` counts the device's earlier ports that have such a client: only their items are set up.
-    /// `None` if the items are not found.
+    /// Reads the history of one port. `rank` counts the device's earlier ports that the client
+    /// serves, because only those have work items. `None` if the items are not found.
     pub fn read(
         &self,
         memory: &dyn KernelMemory,

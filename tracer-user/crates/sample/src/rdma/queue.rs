@@ -6,38 +6,44 @@ use qptrace_trace::{EqState, Peer, QpState, Qpn, ReceiveRing, Request, Ring, Sid
 
 use super::ring_buffer::RingBuffer;
 
+/// The reader of one queue's send ring.
 pub trait SendRing {
-    /// Called on every pass, so it makes few reads, and the same ones each time.
+    /// Reads the ring's head and tail. This is called on every pass, so it must make few reads, and
+    /// the same reads each time.
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading>;
 
-    /// Looks into the requests that the last `read` found outstanding. `None` if it cannot.
+    /// Counts the requests that the last `read` found outstanding. `None` if they cannot be read.
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>>;
 
-    /// Where its failed or oldest request is bound, if each request names a peer of its own.
+    /// Where the failed request, or else the oldest, is bound. Only a queue whose requests each
+    /// name their own peer knows this.
     fn far_end(&self) -> Option<(Peer, Qpn)> {
         None
     }
 
-    /// All requests ever posted, in 32 bits, for a ring whose head does not count that. Asked when
-    /// the reading has changed.
+    /// How many requests were ever posted, in 32 bits, for a ring whose head does not count that.
+    /// This is asked when the reading has changed.
     fn posted(&mut self, _: &dyn KernelMemory) -> Option<u32> {
         None
     }
 
-    /// The first of the outstanding requests, and the word that its consumer gets back when it completes.
+    /// The first of the outstanding requests, and the word that its consumer gets back when it
+    /// completes.
     fn oldest_request(&mut self, _: &dyn KernelMemory) -> Option<(Request, Option<KernelAddress>)> {
         None
     }
 
-    /// Its QP's receive side, where [`RingReading::recv`] does not tell all. Asked now and then.
+    /// The QP's receive side, where [`RingReading::recv`] does not tell all. This is asked only now
+    /// and then.
     fn receives(&mut self, _: &dyn KernelMemory) -> Option<Receives> {
         None
     }
 }
 
+/// What is known of the buffers that a QP receives into.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Receives {
-    /// Changes whenever a buffer is posted.
+    /// This number changes whenever a buffer is posted.
     pub posted: u32,
     /// The ring, if it has had buffers and has none now.
     pub empty: Option<ReceiveRing>,
@@ -52,11 +58,12 @@ pub struct RingReading {
     /// The ring began anew since the last read. A driver need not say so where its indexes run
     /// free in 32 bits, since they then go backwards.
     pub restarted: bool,
-    /// Changes whenever the queue gets on, for a ring so short that its tail may lap between reads.
+    /// This number changes whenever the queue makes progress. It is given for a ring so short that
+    /// its tail may go a whole lap between two reads.
     pub progress: Option<u32>,
     /// A request leaves the ring once it is done, signaled or not, polled or not.
     pub frees_unsignaled: bool,
-    /// A process's last requests, if no completion is owed for them and none shows them done.
+    /// How many of a process's last requests are owed no completion, and are not shown to be done.
     pub unconfirmed: u32,
     /// Why the ring, though it could be read, does not tell whether the queue is stuck.
     pub doubt: Option<&'static str>,
@@ -79,17 +86,18 @@ impl RingReading {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Outstanding {
-    /// Not counting padding.
+    /// Padding in the ring is not counted.
     pub requests: u32,
     pub signaled: u32,
 }
 
+/// The reader of one CQ.
 pub trait CompletionQueue {
-    /// Changes whenever an entry is taken. Called on every pass.
+    /// A number that changes whenever the consumer takes an entry. This is called on every pass.
     fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32>;
 
-    /// The entries from `consumer_index` on that are written and not taken. Called on every pass
-    /// in which the index stood still, so finding none must be cheap.
+    /// The entries from `consumer_index` on that are written and not taken. This is called on
+    /// every pass in which the index stood still, so finding none must be cheap.
     fn waiting(
         &self,
         memory: &dyn KernelMemory,
@@ -107,26 +115,26 @@ pub trait CompletionQueue {
         Ok(Vec::new())
     }
 
-    /// Its entries, if the last byte of each tells its [`Mark`]. Makes the reads that `waiting`
-    /// begins with.
+    /// The CQ's entries, if the last byte of each tells its [`Mark`]. This makes the reads that
+    /// `waiting` begins with.
     fn marks(&self, _: &dyn KernelMemory) -> Option<(RingBuffer, ReadMark)> {
         None
     }
 
-    /// Asked only of a CQ that bears on a stalled queue.
+    /// This is asked only of a CQ that bears on a stalled queue.
     fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification>;
 }
 
+/// What the last byte of a CQ's entry says of the entry.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark {
-    /// Not in this lap.
+    /// The adapter has not written the entry in this lap.
     Unwritten,
     Succeeded,
     Other,
 }
 
-/// From an entry's last byte, and whether its lap is odd.
-pub type ReadMark = fn(u8, bool) -> Mark;
+pub type ReadMark = fn(last_byte: u8, is_odd_lap: bool) -> Mark;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Completion {
@@ -135,7 +143,7 @@ pub struct Completion {
     pub side: Side,
     /// The entry does not tell its side, and its CQ serves both.
     pub side_is_a_guess: bool,
-    /// The status and the vendor's syndrome, unless it succeeded.
+    /// The status and the vendor's syndrome, unless the request succeeded.
     pub error: Option<(WcStatus, Option<u32>)>,
 }
 
@@ -144,7 +152,7 @@ pub struct Completion {
 pub struct Notification {
     pub cqn: Option<u32>,
     pub armed: Option<bool>,
-    /// Its consumer does not expect an event for every entry.
+    /// The CQ's consumer does not expect an event for every entry.
     pub polled_directly: bool,
     pub eq: Option<EqState>,
 }
@@ -169,9 +177,20 @@ impl Visibility {
         qp_state: true,
         health: true,
     };
+
+    /// For a driver whose CQs, once they can be read, also show their arming and their events.
+    pub fn of_adapter(has_cqs: bool, has_health: bool) -> Self {
+        Self {
+            completions: has_cqs,
+            arming: has_cqs,
+            interrupts: has_cqs,
+            qp_state: true,
+            health: has_health,
+        }
+    }
 }
 
-/// Of a QP that only receives, and so has nothing that could be stuck unseen.
+/// The reader for a QP that only receives, and so has nothing that could be stuck unseen.
 pub struct NoSendRing;
 
 impl SendRing for NoSendRing {

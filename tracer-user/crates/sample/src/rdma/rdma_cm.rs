@@ -22,16 +22,20 @@ pub const FIELDS: &[FieldSet] = &[RdmaCm::FIELDS];
 #[derive(Clone, Copy)]
 pub struct Connection {
     pub peer: IpAddr,
+    /// Whether the peer's address is the local one. `None` if the local address is not known.
     pub loopback: Option<bool>,
 }
 
-/// Our own address is the `sockaddr_storage` before the peer's.
-const SOURCE: Field = Field::new(128, 0);
+/// The size of a `sockaddr_storage`.
+pub const SOCKET_ADDRESS: u32 = 128;
+/// The local address is the `sockaddr_storage` before the peer's.
+const BACK_TO_SOURCE: Field = Field::new(SOCKET_ADDRESS, 0);
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 const AF_IB: u8 = 27;
 
 impl RdmaCm {
+    /// The device's connections, by the numbers of their QPs.
     pub fn peers(
         &self,
         memory: &dyn KernelMemory,
@@ -44,18 +48,18 @@ impl RdmaCm {
     }
 
     fn peer(&self, memory: &dyn KernelMemory, id: KernelAddress) -> Option<(Qpn, Connection)> {
-        let number = memory
-            .field(id, self.qp_num)
-            .ok()
-            .filter(|number| *number != 0)?;
+        let number = memory.field(id, self.qp_num).ok()?;
+        if number == 0 {
+            return None;
+        }
         let peer = socket_address(memory, id + self.destination)?;
-        let own = socket_address(memory, id + self.destination - SOURCE);
-        let loopback = own.map(|own| own == peer);
+        let source = socket_address(memory, id + self.destination - BACK_TO_SOURCE);
+        let loopback = source.map(|source| source == peer);
         Some((Qpn(number as u32), Connection { peer, loopback }))
     }
 }
 
-/// What a `sockaddr` holds.
+/// The IP address or the GID in a `sockaddr`, unless it is all zeros.
 pub fn socket_address(memory: &dyn KernelMemory, socket: KernelAddress) -> Option<IpAddr> {
     let socket: [u8; 24] = memory.array(socket).ok()?;
     let address = match socket[0] {

@@ -1,4 +1,4 @@
-//! QPs that a process has made behind the RDMA core's back.
+//! QPs that a process has made without the RDMA core, so that the core's tables do not list them.
 
 use std::rc::Rc;
 
@@ -11,13 +11,14 @@ use super::{CompletionQueue, SendRing};
 pub struct UntrackedQp {
     pub address: KernelAddress,
     pub number: Qpn,
-    /// The entry of a resource of the same process.
+    /// The `rdma_restrack_entry` of another resource of the same process, which leads to its task.
     pub owner: KernelAddress,
     pub rings: Rc<dyn UntrackedRings>,
 }
 
 pub trait UntrackedRings {
-    /// The CQ shows this QP's completions alone. Once the QP is gone, its ring reads as
+    /// Opens the QP's readers. The CQ's shows only this QP's completions. Once the QP is gone, its
+    /// ring reads as
     /// [`Replaced`](qptrace_target::ReadError::Replaced).
     fn open(self: Rc<Self>) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>);
 }

@@ -1,11 +1,11 @@
-//! `iscsi_cls_session`, and the way to it from an iSER connection. Every step starts from a session.
+//! Finds the members of `iscsi_cls_session`, and the way to it from an iSER connection. Every step
+//! starts from a session.
 
 use qptrace_target::KernelAddress;
 
 use super::TRANSPORT;
 use crate::consumers::discovery::{Search, Step};
-use crate::rdma::discovery::object::{only, some, words};
-use crate::rdma::discovery::validate::demand;
+use crate::rdma::discovery::object::{demand, only, some, words};
 use crate::rdma::discovery::{Found, Miss, beside, pinned};
 
 pub const STEPS: &[Step] = &[
@@ -30,16 +30,17 @@ const CONNECTION_WINDOW: u32 = 8192;
 /// The session's device is named for its number. The state lies between that number and the work
 /// that gives up, after the SCSI target's number, a flag and the creator's process.
 fn device_and_state(search: &Search, address: KernelAddress) -> Found {
-    let (marks, session) = (search.landmarks()?, search.object(address, SESSION_WINDOW));
+    let landmarks = search.landmarks()?;
+    let session = search.object(address, SESSION_WINDOW);
     let release = search.node.symbol(TRANSPORT, "iscsi_session_release")?;
     let release = session.places_of(release).next();
-    let device = release.and_then(|at| at.checked_sub(marks.release.offset));
+    let device = release.and_then(|at| at.checked_sub(landmarks.release.offset));
     let device = device.ok_or(Miss::NoFit("an iSCSI session's device"))?;
     let tree = search.node.anchors.tree()?;
     let name = tree.name(search.node.memory, address + u64::from(device))?;
 
     let work = search.work(&session, TRANSPORT, "session_recovery_timedout")?;
-    let after_work = work + marks.delayed_work.size;
+    let after_work = work + landmarks.delayed_work.size;
     // Newer kernels have a workqueue after the work, and a second state before the number.
     let workqueue = if session.is_pointer(after_work) { 8 } else { 0 };
     let state = after_work + workqueue + 12;
@@ -57,14 +58,14 @@ fn device_and_state(search: &Search, address: KernelAddress) -> Found {
         beside("iscsi_cls_session.recovery_tmo", work.saturating_sub(8), 4),
         pinned(
             "iscsi_cls_session.recovery_work.timer.expires",
-            work + marks.expires.offset,
-            marks.expires.size,
+            work + landmarks.expires.offset,
+            landmarks.expires.size,
         ),
     ])
 }
 
-/// The library's session follows the transport's, and begins with a pointer to it. It and its
-/// connection point at each other, and so do that and iSER's connection.
+/// libiscsi's session follows the transport's session, and begins with a pointer to it. libiscsi's
+/// session and its connection point at each other. So do that connection and iSER's.
 fn connection(search: &Search, address: KernelAddress) -> Found {
     let private_data = address + u64::from(search.offset(DEVICE)?.saturating_sub(8));
     let session = search.object(search.node.memory.pointer(private_data)?, POINTER_WINDOW);

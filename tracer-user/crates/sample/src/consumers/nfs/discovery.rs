@@ -1,5 +1,5 @@
-//! The way from a transport to its RDMA device. RPC's own structs need no search: they are the NFS
-//! module's, which a vendor's RDMA stack does not replace.
+//! Finds the way from a transport to its RDMA device. RPC's own structs need no search: they are
+//! the NFS module's, which a vendor's RDMA stack does not replace.
 
 use qptrace_target::KernelAddress;
 

@@ -1,5 +1,5 @@
-//! `nvme_rdma_ctrl` and its queues. Every step starts from a controller's link in the module's list,
-//! and leans only on what outlasts a lost connection.
+//! Finds the members of `nvme_rdma_ctrl` and its queues. Every step starts from a controller's link
+//! in the module's list, and leans only on what outlasts a lost connection.
 
 use std::net::IpAddr;
 
@@ -7,10 +7,9 @@ use qptrace_target::{Field, KernelAddress};
 
 use super::{CORE, MODULE};
 use crate::consumers::discovery::{Search, Step};
-use crate::rdma::discovery::object::{Object, only, words};
-use crate::rdma::discovery::validate::demand;
+use crate::rdma::discovery::object::{Object, demand, only, words};
 use crate::rdma::discovery::{Found, Miss, beside, pinned};
-use crate::rdma::rdma_cm::socket_address;
+use crate::rdma::rdma_cm::{SOCKET_ADDRESS, socket_address};
 
 pub const STEPS: &[Step] = &[
     Step {
@@ -52,7 +51,6 @@ const CONTROLLER_WINDOW: u32 = 8192;
 /// the transport may lie.
 const HEAD: u32 = 128;
 const QUEUE_WINDOW: u32 = 512;
-const SOCKET_ADDRESS: u32 = 128;
 const QUEUE_IS_LIVE: u8 = 1 << 1;
 
 fn controller(search: &Search, link: KernelAddress) -> Result<Object, Miss> {
@@ -85,10 +83,11 @@ fn start_and_queues(search: &Search, link: KernelAddress) -> Found {
     ])
 }
 
-/// The core's part of a controller holds a device whose private data is that part. It begins with a
-/// word of flags and the state, and has the transport's operations soon after.
+/// The core's part of a controller holds a device whose private data is that part. The part begins
+/// with a word of flags and the state, and has the transport's operations soon after.
 fn device_and_state(search: &Search, link: KernelAddress) -> Found {
-    let (controller, after) = (controller(search, link)?, search.offset(LINK)?);
+    let controller = controller(search, link)?;
+    let link_offset = search.offset(LINK)?;
     let driver_data = search.landmarks()?.driver_data.offset;
     let operations = search.node.symbol(MODULE, "nvme_rdma_ctrl_ops")?;
     let operations = controller.places_of(operations).next();
@@ -96,8 +95,11 @@ fn device_and_state(search: &Search, link: KernelAddress) -> Found {
     let candidates = words(operations..CONTROLLER_WINDOW / 2).filter_map(|device| {
         let data = controller.word(device + driver_data);
         let core = u32::try_from(data.0.checked_sub(controller.address.0)?).ok()?;
-        let is_core = core > after && core < operations && operations - core < HEAD;
-        let tree = search.node.anchors.tree().ok().filter(|_| is_core)?;
+        let is_core = core > link_offset && core < operations && operations - core < HEAD;
+        if !is_core {
+            return None;
+        }
+        let tree = search.node.anchors.tree().ok()?;
         let name = tree.name(search.node.memory, controller.address + u64::from(device));
         name.ok()?.starts_with("nvme").then_some((core, device))
     });
@@ -148,7 +150,8 @@ fn keep_alive(search: &Search, link: KernelAddress) -> Found {
 /// The options begin with a row of strings: the transport, the subsystem, the target's address and
 /// others. The size of a queue, their number and the pause between attempts follow.
 fn options_and_address(search: &Search, link: KernelAddress) -> Found {
-    let (controller, memory) = (controller(search, link)?, search.node.memory);
+    let controller = controller(search, link)?;
+    let memory = search.node.memory;
     let text = |object: &Object, at: u32| memory.string(object.pointer(at)?, 64).ok();
     let options_at = |at: u32| {
         let options = search.object(controller.pointer(at)?, 2 * HEAD);
@@ -156,7 +159,7 @@ fn options_and_address(search: &Search, link: KernelAddress) -> Found {
         let transport = words(0..32).find(is_transport)?;
         Some((at, transport, options))
     };
-    // The nearest is this controller's, and any other is a neighbour's.
+    // The nearest options are this controller's, and any others are a neighbour's.
     let found = words(search.offset(KEEP_ALIVE)?..CONTROLLER_WINDOW).find_map(options_at);
     let (place, transport, options) = found.ok_or(Miss::NoFit("an NVMe controller's options"))?;
     let size = words(transport..HEAD).find(|at| !options.is_null_or_pointer(*at));
@@ -166,7 +169,7 @@ fn options_and_address(search: &Search, link: KernelAddress) -> Found {
     let target = text(&options, transport + 16).unwrap_or_default();
     let without_scope = target.split('%').next().unwrap_or_default();
     let target = without_scope.parse::<IpAddr>().ok();
-    // Our own address comes second, and is the same on a loopback connection.
+    // The local address comes second, and is the same on a loopback connection.
     let address = words(search.offset(LINK)?..search.offset(DEVICE)?).find(|at| {
         let has_family_and_port = controller.u16(*at) != 0 && controller.u16(at + 2) != 0;
         has_family_and_port
@@ -181,10 +184,12 @@ fn options_and_address(search: &Search, link: KernelAddress) -> Found {
     ])
 }
 
-/// The count lies between the options and four values that the target gave: the sizes of a command
-/// and of a response in units of 16 bytes, an offset that RDMA requires to be 0, and a limit.
+/// The count of attempts lies between the options and four values that the target gave: the sizes
+/// of a command and of a response in units of 16 bytes, an offset that RDMA requires to be 0, and a
+/// limit.
 fn attempts(search: &Search, link: KernelAddress) -> Found {
-    let (controller, options) = (controller(search, link)?, search.offset(OPTIONS)?);
+    let controller = controller(search, link)?;
+    let options = search.offset(OPTIONS)?;
     let fits = |at: &u32| {
         controller.u32(*at) >= 4 && controller.u32(at + 4) == 1 && controller.u16(at + 8) == 0
     };

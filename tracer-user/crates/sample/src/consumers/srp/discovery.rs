@@ -1,13 +1,13 @@
-//! `srp_rport`, `srp_target_port` and its channels. Every step starts from a remote port.
+//! Finds the members of `srp_rport`, of `srp_target_port` and of its channels. Every step starts
+//! from a remote port.
 
 use qptrace_target::KernelAddress;
 
 use super::{MODULE, TRANSPORT};
 use crate::consumers::discovery::{Search, Step};
-use crate::rdma::discovery::object::{Object, only, words};
-use crate::rdma::discovery::validate::demand;
+use crate::rdma::discovery::object::{Object, demand, only, words};
 use crate::rdma::discovery::{Found, Miss, beside, pinned};
-use crate::rdma::rdma_cm::socket_address;
+use crate::rdma::rdma_cm::{SOCKET_ADDRESS, socket_address};
 
 pub const STEPS: &[Step] = &[
     Step {
@@ -46,7 +46,7 @@ const TARGET_WINDOW: u32 = 2048;
 /// How far into their structs a target's remote port and a channel's target may lie.
 const HEAD: u32 = 512;
 const CHANNEL_WINDOW: u32 = 2048;
-const SOCKET_ADDRESS: u32 = 128;
+/// The size of a `list_head`.
 const LIST: u32 = 16;
 
 fn target(search: &Search, remote: KernelAddress) -> Result<Object, Miss> {
@@ -54,25 +54,25 @@ fn target(search: &Search, remote: KernelAddress) -> Result<Object, Miss> {
     Ok(search.object(search.node.memory.pointer(pointer)?, TARGET_WINDOW))
 }
 
-/// A remote port and its target point at each other. A mutex follows, and the state, a pause and the
-/// count of attempts fill the gap from that to the work that reconnects.
+/// A remote port and its target point at each other. A mutex follows, and the state, a pause and
+/// the count of attempts fill the gap from that to the work that reconnects.
 fn target_and_state(search: &Search, remote: KernelAddress) -> Found {
-    let marks = search.landmarks()?;
-    let port = search.object(remote, marks.device.size + REMOTE_WINDOW);
+    let landmarks = search.landmarks()?;
+    let port = search.object(remote, landmarks.device.size + REMOTE_WINDOW);
     let reconnect = search.work(&port, TRANSPORT, "srp_reconnect_work")?;
     let fail_fast = search.work(&port, TRANSPORT, "rport_fast_io_fail_timedout")?;
     let give_up = search.work(&port, TRANSPORT, "rport_dev_loss_timedout")?;
     let points_back = |at| Some((at, search.place_behind(&port, at, HEAD, remote)?));
     let is_outside = |at: &u32| port.word(*at).0.wrapping_sub(remote.0) >= reconnect.into();
-    let pointers = words(marks.device.size..reconnect).filter(is_outside);
+    let pointers = words(landmarks.device.size..reconnect).filter(is_outside);
     let candidates = pointers.filter_map(points_back);
     let (target, back) = only("an SRP remote port's target", candidates)?;
-    let state = target + 8 + marks.mutex.size;
+    let state = target + 8 + landmarks.mutex.size;
     let is_enclosed = state + 16 == reconnect;
     let is_state = u64::from(port.u32(state)) <= super::REMOTE_LOST;
     demand(is_enclosed && is_state, "an SRP remote port's state")?;
     // Two timeouts lie between the first two works, in the order of the works that they start.
-    let has_two_timeouts = reconnect + marks.delayed_work.size + 8 == fail_fast;
+    let has_two_timeouts = reconnect + landmarks.delayed_work.size + 8 == fail_fast;
     demand(has_two_timeouts, "an SRP remote port's timeouts")?;
     Ok(vec![
         pinned(TARGET, target, 8),
@@ -82,13 +82,14 @@ fn target_and_state(search: &Search, remote: KernelAddress) -> Found {
         pinned("srp_rport.dev_loss_tmo", fail_fast - 4, 4),
         pinned(
             "srp_rport.dev_loss_work.timer.expires",
-            give_up + marks.expires.offset,
-            marks.expires.size,
+            give_up + landmarks.expires.offset,
+            landmarks.expires.size,
         ),
     ])
 }
 
-/// The flag follows the work that removes the target, and the target's link in its host's list.
+/// The flag of failure follows the work that removes the target, and the target's link in its
+/// host's list.
 fn failure_flag(search: &Search, remote: KernelAddress) -> Found {
     let target = target(search, remote)?;
     let link = search.work(&target, MODULE, "srp_remove_work")? + search.landmarks()?.work.size;
@@ -117,10 +118,11 @@ fn channels(search: &Search, remote: KernelAddress) -> Found {
     ])
 }
 
-/// The second channel points at the same target as the first. Their count follows the pointers to
-/// them and to the network namespace.
+/// The second channel points at the same target as the first. The count of channels follows the
+/// pointers to the channels and to the network namespace.
 fn channel_size(search: &Search, remote: KernelAddress) -> Found {
-    let (target, at) = (target(search, remote)?, search.offset(CHANNELS)?);
+    let target = target(search, remote)?;
+    let at = search.offset(CHANNELS)?;
     if target.u32(at + 16) < 2 {
         return Err(Miss::NoObjects("SRP target with two channels"));
     }
@@ -132,7 +134,8 @@ fn channel_size(search: &Search, remote: KernelAddress) -> Found {
 }
 
 /// A union of the two ways to name the target ends two numbers before the work that handles errors.
-/// The flag that chooses between them comes before it, after a count of retries from 2 to 7.
+/// The flag that chooses between the two ways comes before the union, after a count of retries from
+/// 2 to 7.
 fn addresses(search: &Search, remote: KernelAddress) -> Found {
     const UNION_AND_NUMBERS: u32 = 2 * SOCKET_ADDRESS + 8 + 8;
     let target = target(search, remote)?;
@@ -141,7 +144,8 @@ fn addresses(search: &Search, remote: KernelAddress) -> Found {
     let is_flag = |at: &u32| target.u32(*at) <= 1 && (2..=7).contains(&target.u32(at - 4));
     let places = [union - 8, union - 4].into_iter().filter(is_flag);
     let flag = only("an SRP target's kind of address", places)?;
-    let (gid, address) = (union + 8, union + SOCKET_ADDRESS);
+    let gid = union + 8;
+    let address = union + SOCKET_ADDRESS;
     let is_filled = if target.u8(flag) == 0 {
         !target.word(gid + 8).is_null() && target.word(address).is_null()
     } else {

@@ -22,22 +22,36 @@ pub enum Losses {
     Unknown,
 }
 
+/// A QP's counts in one pass.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Seen {
     signaled: u64,
     completed: u64,
-    /// On either side.
+    /// The failed completions of both sides.
     failed: u64,
     resets: u32,
+}
+
+impl Seen {
+    fn of(counts: &Counts, resets: u32) -> Self {
+        let send = &counts.send;
+        let errors = [&send.completions, &counts.recv].map(|side| side.completion_errors);
+        Self {
+            signaled: send.signaled.unwrap_or(0),
+            completed: send.completions.completed.unwrap_or(0),
+            failed: errors.into_iter().flatten().sum::<u64>() + counts.errors_of_unknown_side,
+            resets,
+        }
+    }
 }
 
 pub struct Backlog {
     is_polled_at_will: bool,
     /// Why owing nothing does not show that nothing is stuck.
     doubt: Option<&'static str>,
-    /// Signaled requests that were not seen, less those that were written off.
+    /// How many signaled requests the probes did not see, less those that were written off.
     unseen: i64,
-    /// In how many passes since the last completion it has posted a signaled request.
+    /// In how many passes since the last completion the QP has posted a signaled request.
     unanswered_passes: u32,
     last: Seen,
 }
@@ -53,60 +67,66 @@ impl Backlog {
         }
     }
 
-    /// Its ring holds only what is owed, and has no capacity. Also tells whether any send completed.
+    /// Takes in one pass's counts. Returns the QP's sample, and whether any send has completed. The
+    /// sample's ring holds only what is owed, and has no capacity.
     pub fn sample(&mut self, counts: &Counts, resets: u32, losses: Losses) -> (Sample, bool) {
-        let send = &counts.send;
-        let errors = [&send.completions, &counts.recv].map(|side| side.completion_errors);
-        let now = Seen {
-            signaled: send.signaled.unwrap_or(0),
-            completed: send.completions.completed.unwrap_or(0),
-            failed: errors.into_iter().flatten().sum::<u64>() + counts.errors_of_unknown_side,
-            resets,
-        };
+        let now = Seen::of(counts, resets);
         let last = std::mem::replace(&mut self.last, now);
-        let (signaled, got_on) = (now.signaled, now.completed != last.completed);
-        // Posts are read before completions, so only the last pass's completions prove any unseen.
-        self.unseen = (self.unseen).max(last.completed.cast_signed() - signaled.cast_signed());
-        let mut owed = (signaled.cast_signed() + self.unseen - now.completed.cast_signed()).max(0);
+        let has_completed = now.completed != last.completed;
+        let owed = self.update_owed(&last, &now, losses);
 
+        // Where misses are not counted, one missed poll would explain all that one pass has posted.
+        let may_be_one_miss = losses == Losses::Unknown && self.unanswered_passes < 2;
+        let why_unobserved = if self.is_polled_at_will {
+            Some(POLLED_AT_WILL)
+        } else if has_completed {
+            None
+        } else if owed > 0 {
+            may_be_one_miss.then_some(MISSED)
+        } else if now.signaled == 0 && counts.send.posted > Some(0) {
+            Some(UNFLAGGED)
+        } else {
+            self.doubt
+        };
+        let mut sample = Sample::default();
+        if let Some(reason) = why_unobserved {
+            sample.unobserved = Some(reason.to_owned());
+        } else {
+            let tail = now.completed as u32;
+            sample.ring = Some(Ring::free_running(tail.wrapping_add(owed as u32), tail, 0));
+            sample.signaled = Some(owed as u32);
+        }
+        (sample, has_completed)
+    }
+
+    /// Returns how many completions are owed, after writing off those that may have been missed.
+    fn update_owed(&mut self, last: &Seen, now: &Seen, losses: Losses) -> i64 {
+        let signaled = now.signaled.cast_signed();
+        // Posts are read before completions, so only the last pass's completions prove any unseen.
+        self.unseen = self.unseen.max(last.completed.cast_signed() - signaled);
+        let owed = (signaled + self.unseen - now.completed.cast_signed()).max(0);
+
+        let has_completed = now.completed != last.completed;
         // A failure flushes every request, and on a shared CQ nothing tells whose the flushes are.
-        let has_ended = (now.failed, now.resets) != (last.failed, last.resets);
-        let may_have_missed = losses == Losses::Some || (losses == Losses::Unknown && got_on);
+        let has_ended = now.failed != last.failed || now.resets != last.resets;
+        let may_have_missed =
+            losses == Losses::Some || (losses == Losses::Unknown && has_completed);
         if may_have_missed && owed > 0 && !has_ended {
             self.doubt = Some(MISSED);
-        } else if got_on || has_ended {
+        } else if has_completed || has_ended {
             self.doubt = None;
         }
-        if got_on || has_ended {
+        if has_completed || has_ended {
             self.unanswered_passes = 0;
         }
         if owed > 0 && now.signaled != last.signaled {
             self.unanswered_passes = self.unanswered_passes.saturating_add(1);
         }
-        // Where misses are not counted, one missed poll would explain all that one pass has posted.
-        let may_be_one_miss = losses == Losses::Unknown && self.unanswered_passes < 2;
         if may_have_missed || has_ended {
-            self.unseen -= std::mem::take(&mut owed);
+            self.unseen -= owed;
+            return 0;
         }
-        let reason = match () {
-            _ if got_on && !self.is_polled_at_will => None,
-            _ if self.is_polled_at_will => Some(POLLED_AT_WILL),
-            _ if owed > 0 && may_be_one_miss => Some(MISSED),
-            _ if owed > 0 => None,
-            _ if signaled == 0 && send.posted > Some(0) => Some(UNFLAGGED),
-            _ => self.doubt,
-        };
-        let (tail, owed) = (now.completed as u32, owed as u32);
-        let ring = reason
-            .is_none()
-            .then(|| Ring::free_running(tail.wrapping_add(owed), tail, 0));
-        let sample = Sample {
-            ring,
-            signaled: ring.map(|_| owed),
-            unobserved: reason.map(str::to_owned),
-            ..Sample::default()
-        };
-        (sample, got_on)
+        owed
     }
 }
 

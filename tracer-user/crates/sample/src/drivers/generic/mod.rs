@@ -1,5 +1,5 @@
-//! The level that any driver has: its kernel QPs are counted at the two functions that its table of
-//! operations names, and no ring is read.
+//! What can be seen under a driver that has no folder here. Its kernel QPs are counted at the two
+//! functions that its table of operations names, and no ring is read.
 
 mod backlog;
 
@@ -10,35 +10,39 @@ use super::DRIVERS;
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::Device;
 
-/// From `post_send` over `post_recv` and the two drains, in every kernel.
+/// In every kernel, `poll_cq` follows `post_send`, `post_recv` and the two drains.
 const TO_POLL: usize = 4;
 
-/// Whether this is all that the device gets.
+/// Whether the device's driver has no reader, so that the device gets only these counts.
 pub fn serves(device: &Device) -> bool {
-    DRIVERS.iter().all(|own| Some(own.module) != device.module)
+    DRIVERS
+        .iter()
+        .all(|driver| Some(driver.module) != device.module)
 }
 
-/// The functions that post and poll, from the start of a table of operations and the names of what
-/// that points at. How the table begins differs between kernels, so the names tell the place; both
-/// must agree with it. A driver with no data path in the kernel has neither.
+/// Finds the functions that post and poll, given the start of a table of operations and the
+/// functions that it points at. How the table begins differs between kernels, so the two are known
+/// by their names and their distance. A driver with no data path in the kernel has neither.
 pub fn data_path<'a>(
     operations: &[KernelAddress],
     functions: &'a [Function],
 ) -> Option<[(&'a Function, Role); 2]> {
     let named = |address: KernelAddress, verb| {
         let mut functions = functions.iter();
-        functions.find(|own| own.address == address && own.name.contains(verb))
+        functions.find(|function| function.address == address && function.name.contains(verb))
     };
     operations.windows(TO_POLL + 1).find_map(|run| {
-        let (post, poll) = (named(run[0], "post_send")?, named(run[TO_POLL], "poll_cq")?);
+        let post = named(run[0], "post_send")?;
+        let poll = named(run[TO_POLL], "poll_cq")?;
         Some([(post, Role::Post), (poll, Role::Poll)])
     })
 }
 
-/// A hook lasts as long as the run, and there is room for only a few.
+/// Makes a hook for one of those functions. Its names are leaked, which does no harm: a hook lasts
+/// as long as the run, and there is room for only a few.
 pub fn hook(function: &Function, role: Role) -> HookSpec {
     HookSpec {
-        module: (function.module.clone()).map(|module| &*module.leak()),
+        module: function.module.clone().map(|module| &*module.leak()),
         address: Some(function.address),
         ..HookSpec::new("", function.name.clone().leak(), role)
     }
@@ -55,8 +59,9 @@ mod tests {
             name: (*name).to_owned(),
         });
         let functions: Vec<_> = functions.collect();
-        let operations: Vec<_> = functions.iter().map(|own| own.address).collect();
-        data_path(&operations, &functions).map(|both| both.map(|(own, _)| own.name.clone()))
+        let operations: Vec<_> = functions.iter().map(|function| function.address).collect();
+        data_path(&operations, &functions)
+            .map(|both| both.map(|(function, _)| function.name.clone()))
     }
 
     #[test]

@@ -1,12 +1,11 @@
-//! IPoIB: `rdma_netdev`, the interface's flags, and the peer of a connection.
+//! Finds IPoIB's struct offsets: `rdma_netdev`, an interface's flags, and the peer of a connection.
 
 use qptrace_target::KernelAddress;
 
 use super::{Ipoib, MODULE};
-use crate::rdma::discovery::object::{Object, Samples, most, only, some, words};
-use crate::rdma::discovery::validate::demand;
+use crate::rdma::discovery::object::{Object, Samples, demand, most, only, some, words};
 use crate::rdma::discovery::{Found, Link, Miss, Search, Step, beside, pinned};
-use crate::rdma::ib_core::QpType;
+use crate::rdma::ib_core::{Qp, QpType};
 use crate::rdma::{UlpDriver, UlpInterface};
 
 pub const STEPS: &[Step] = &[
@@ -19,25 +18,32 @@ pub const STEPS: &[Step] = &[
 const WINDOW: u32 = 128;
 const PRIVATE_LEAST_SIZE: u32 = 4096;
 const ADMIN_UP: u64 = 1 << 2;
-/// In the first byte of a link address.
+/// This flag is in the first byte of a link address.
 const CONNECTED_MODE: u8 = 0x80;
 
-/// It starts the private area. It points at IPoIB's own struct, which points back at the
-/// interface; at the RDMA device; and at the function that sends.
+/// An `rdma_netdev` starts the interface's private area. It points at the RDMA device, at the
+/// function that sends, and at IPoIB's struct for the interface, which points back at the
+/// interface.
 fn rdma_netdev(search: &Search) -> Found {
     let private = |link: &Link| search.object(link.netdev.private, WINDOW);
     let read = |link: &Link| (link.netdev.address, private(link));
     let all: Vec<_> = links(search)?.into_iter().take(8).map(read).collect();
     let find = |what, fits: &dyn Fn(KernelAddress, &Object, u32) -> bool| {
-        let in_any = |at: &u32| all.iter().any(|(netdev, own)| fits(*netdev, own, *at));
+        let in_any = |at: &u32| {
+            all.iter()
+                .any(|(netdev, private)| fits(*netdev, private, *at))
+        };
         only(what, words(0..WINDOW).filter(in_any))
     };
     let devices = search.device_addresses()?;
-    let device = find("an interface's device", &|_, own, at| {
-        devices.contains(&own.word(at))
+    let device = find("an interface's device", &|_, private, at| {
+        devices.contains(&private.word(at))
     })?;
-    let client = find("an interface's IPoIB part", &|netdev, own, at| {
-        let client = own.pointer(at).filter(|_| at < device);
+    let client = find("an interface's IPoIB part", &|netdev, private, at| {
+        if at >= device {
+            return false;
+        }
+        let client = private.pointer(at);
         client.is_some_and(|client| search.object(client, WINDOW).places_of(netdev).count() > 0)
     })?;
     let mut senders = search.functions(MODULE, &["ipoib_send"]);
@@ -45,8 +51,8 @@ fn rdma_netdev(search: &Search) -> Found {
         let offloaded = driver.send_queues().map(|queues| queues.offloaded_send);
         senders.extend(search.functions(driver.module, offloaded.as_slice()));
     }
-    let send = find("an interface's send function", &|_, own, at| {
-        senders.contains(&own.word(at))
+    let send = find("an interface's send function", &|_, private, at| {
+        senders.contains(&private.word(at))
     })?;
     Ok(vec![
         pinned("rdma_netdev.clnt_priv", client, 8),
@@ -56,20 +62,26 @@ fn rdma_netdev(search: &Search) -> Found {
 }
 
 fn links<'a>(search: &'a Search) -> Result<Vec<&'a Link>, Miss> {
-    let own = search.links()?.iter().filter(|link| link.module == MODULE);
-    some("IPoIB interface", own)
+    let of_ipoib = search.links()?.iter().filter(|link| link.module == MODULE);
+    some("IPoIB interface", of_ipoib)
 }
 
+/// Reads an interface with the layout that is known so far, if the interface is IPoIB's.
 pub fn interface(search: &Search, link: &Link) -> Option<UlpInterface> {
-    let reader = (link.module == MODULE).then(|| Ipoib::new(&search.layout, search.host.symbols));
-    reader?.ok()?.interface(search.memory, &link.netdev).ok()
+    if link.module != MODULE {
+        return None;
+    }
+    let reader = Ipoib::new(&search.layout, search.host.symbols).ok()?;
+    reader.interface(search.memory, &link.netdev).ok()
 }
 
+/// A layout fits if most interfaces, read with it, are on an RDMA device.
 pub fn check(search: &Search) -> Result<(), Miss> {
     Ipoib::new(&search.layout, search.host.symbols)?;
     let links = links(search)?;
     let devices = search.device_addresses()?;
-    let fits = |link| interface(search, link).is_some_and(|own| devices.contains(&own.device));
+    let fits =
+        |link| interface(search, link).is_some_and(|interface| devices.contains(&interface.device));
     demand(most(links, fits), "the IPoIB interfaces")
 }
 
@@ -80,13 +92,11 @@ fn classic(search: &Search) -> Result<impl Iterator<Item = UlpInterface>, Miss> 
     Ok(interfaces.filter(|interface| !interface.offloaded))
 }
 
-/// They follow the receive side's NAPI, and say that the interface is up.
+/// The flags follow the receive side's NAPI, and say that the interface is up.
 fn flags(search: &Search) -> Found {
-    let (marks, polls) = (
-        search.landmarks()?,
-        search.functions(MODULE, &["ipoib_rx_poll"]),
-    );
-    let past_napi = marks.napi.size - marks.napi_poll.offset;
+    let landmarks = search.landmarks()?;
+    let polls = search.functions(MODULE, &["ipoib_rx_poll"]);
+    let past_napi = landmarks.napi.size - landmarks.napi_poll.offset;
     let clients = classic(search)?.map(|interface| interface.client).take(8);
     let kind = "classic IPoIB interface that is up";
     let samples = Samples::new(search.memory, kind, PRIVATE_LEAST_SIZE, clients)?;
@@ -98,40 +108,58 @@ fn flags(search: &Search) -> Found {
     Ok(vec![pinned("ipoib_dev_priv.flags", at, 8)])
 }
 
-/// A sending QP's context points back at it, and at a neighbour that points back at the context.
-/// The neighbour's link address comes next.
+/// The offsets of the pointers between a connection, its QP and its neighbour.
+#[derive(PartialEq)]
+struct ConnectionPointers {
+    to_qp: u32,
+    to_neighbour: u32,
+    /// This offset is in the neighbour.
+    to_connection: u32,
+}
+
+/// A sending QP's context is its connection. That points back at the QP, and at a neighbour which
+/// points back at the connection. The neighbour's link address follows that pointer.
+fn pointers_of(search: &Search, qp: &Qp, context: KernelAddress) -> Vec<ConnectionPointers> {
+    let connection = search.object(context, WINDOW);
+    let Some(to_qp) = connection.places_of(qp.identity.address).next() else {
+        return Vec::new();
+    };
+    let through = |to_neighbour| {
+        let neighbour = search.object(connection.pointer(to_neighbour)?, WINDOW);
+        // The connection's id and its QP point back at it as well, but they hold a device.
+        if neighbour.places_of(qp.identity.device).next().is_some() {
+            return None;
+        }
+        let to_connection = neighbour.places_of(context).next()?;
+        let is_connected = neighbour.u8(to_connection + 8) & CONNECTED_MODE != 0;
+        is_connected.then_some(ConnectionPointers {
+            to_qp,
+            to_neighbour,
+            to_connection,
+        })
+    };
+    words(0..WINDOW).filter_map(through).collect()
+}
+
 fn connection(search: &Search) -> Found {
     const KIND: &str = "IPoIB connection";
     let connected = classic(search)?.filter(|interface| interface.mode == "connected");
     let clients = some(KIND, connected.map(|interface| interface.client))?;
-    let (core, mut candidates) = (search.core()?, Vec::new());
+    let core = search.core()?;
+    let mut candidates = Vec::new();
     let qps = search.qps()?.iter().map(|(_, qp)| qp);
     for qp in qps.filter(|qp| qp.qp_type == QpType::RC) {
         let client = core.cq_context(search.memory, qp.send_cq);
-        let is_ipoib = client.is_some_and(|client| clients.contains(&client));
-        let Some(context) = core.qp_context(search.memory, qp).filter(|_| is_ipoib) else {
-            continue;
-        };
-        let connection = search.object(context, WINDOW);
-        let Some(own_qp) = connection.places_of(qp.identity.address).next() else {
-            continue;
-        };
-        for at in words(0..WINDOW) {
-            let neighbour = connection.pointer(at).map(|to| search.object(to, WINDOW));
-            // The connection's id and its QP point back at it as well, but hold a device.
-            let neighbour = neighbour.filter(|own| own.places_of(qp.identity.device).count() == 0);
-            let back = neighbour.and_then(|own| {
-                let back = own.places_of(context).next()?;
-                (own.u8(back + 8) & CONNECTED_MODE != 0).then_some(back)
-            });
-            candidates.extend(back.map(|back| (own_qp, at, back)));
+        if client.is_some_and(|client| clients.contains(&client))
+            && let Some(context) = core.qp_context(search.memory, qp)
+        {
+            candidates.extend(pointers_of(search, qp, context));
         }
     }
-
-    let (qp, neighbour, back) = only("a connection's neighbour", some(KIND, candidates)?)?;
+    let pointers = only("a connection's neighbour", some(KIND, candidates)?)?;
     Ok(vec![
-        pinned("ipoib_cm_tx.qp", qp, 8),
-        pinned("ipoib_cm_tx.neigh", neighbour, 8),
-        beside("ipoib_neigh.daddr", back + 8, 20),
+        pinned("ipoib_cm_tx.qp", pointers.to_qp, 8),
+        pinned("ipoib_cm_tx.neigh", pointers.to_neighbour, 8),
+        beside("ipoib_neigh.daddr", pointers.to_connection + 8, 20),
     ])
 }

@@ -1,4 +1,4 @@
-//! IPoIB. In its classic modes it posts to verbs QPs, which this ties to their interface. In
+//! IPoIB. In its classic modes it posts to verbs QPs, which this reader ties to their interface. In
 //! enhanced mode it hands its packets to mlx5's netdev queues, and no verbs hook sees them.
 
 pub mod discovery;
@@ -41,7 +41,7 @@ pub const SPEC: DriverSpec = DriverSpec {
     discovery: &[discovery::STEPS],
     kind: DriverKind::Ulp(InterfaceSpec {
         check: discovery::check,
-        open: |layout, symbols| Ok(Box::new(Ipoib::new(layout, symbols)?)),
+        open: |layout, symbols, _| Ok(Box::new(Ipoib::new(layout, symbols)?)),
     }),
     adapter: AdapterSpec::NONE,
 };
@@ -52,6 +52,7 @@ const GID_IN_LINK_ADDRESS: u64 = 4;
 
 struct Ipoib {
     fields: IpoibFields,
+    /// The function that an interface sends with unless it is in enhanced mode.
     classic_send: Option<KernelAddress>,
 }
 
@@ -66,10 +67,11 @@ impl Ipoib {
 
 impl UlpDriver for Ipoib {
     fn interface(&self, memory: &dyn KernelMemory, netdev: &Netdev) -> ReadResult<UlpInterface> {
-        let f = &self.fields;
-        let [client, device, send] = memory.fields(netdev.private, [f.client, f.device, f.send])?;
+        let fields = &self.fields;
+        let [client, device, send] =
+            memory.fields(netdev.private, [fields.client, fields.device, fields.send])?;
         let enhanced = Some(KernelAddress(send)) != self.classic_send;
-        let mode = match memory.optional(KernelAddress(client), f.flags)? {
+        let mode = match memory.optional(KernelAddress(client), fields.flags)? {
             _ if enhanced => "enhanced",
             Some(flags) if flags & FLAG_CONNECTED_MODE != 0 => "connected",
             Some(_) => "datagram",
@@ -90,14 +92,14 @@ impl UlpDriver for Ipoib {
         connection: KernelAddress,
         qp: KernelAddress,
     ) -> Option<Ipv6Addr> {
-        let f = &self.fields;
-        let [own_qp, neighbour] = memory
-            .fields(connection, [f.connection_qp?, f.neighbour?])
-            .ok()?;
-        let neighbour = KernelAddress(neighbour)
-            .non_null()
-            .filter(|_| own_qp == qp.0)?;
-        let gid = memory.array::<16>(neighbour + f.link_address? + GID_IN_LINK_ADDRESS);
+        let fields = &self.fields;
+        let members = [fields.connection_qp?, fields.neighbour?];
+        let [connection_qp, neighbour] =
+            memory.fields(connection, members).ok()?.map(KernelAddress);
+        if connection_qp != qp || neighbour.is_null() {
+            return None;
+        }
+        let gid = memory.array::<16>(neighbour + fields.link_address? + GID_IN_LINK_ADDRESS);
         gid.ok().map(Ipv6Addr::from)
     }
 }

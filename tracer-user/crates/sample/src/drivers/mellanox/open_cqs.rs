@@ -6,6 +6,7 @@ use std::rc::{Rc, Weak};
 use qptrace_target::KernelAddress;
 use rustc_hash::FxHashMap;
 
+/// The readers, by the addresses of their CQs. A reader lasts while any QP holds it.
 pub struct OpenCqs<Cq>(RefCell<FxHashMap<KernelAddress, Weak<Cq>>>);
 
 impl<Cq> Default for OpenCqs<Cq> {
@@ -22,6 +23,7 @@ impl<Cq> OpenCqs<Cq> {
         if let Some(known) = known.filter(|known| is_same(known, &cq)) {
             return known;
         }
+        // Closed CQs are dropped only when the table would otherwise grow.
         if cqs.len() == cqs.capacity() {
             cqs.retain(|_, cq| cq.strong_count() > 0);
         }

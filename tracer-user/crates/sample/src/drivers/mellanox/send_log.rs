@@ -1,5 +1,7 @@
-//! A process's CQ is the only record of how far each of its QPs has got, for as long as the entries
-//! are not overwritten.
+//! Finds each QP's last send completion in a process's CQ.
+//!
+//! The CQ is the only record of how far each of its QPs has got, and only for as long as the
+//! entries are not overwritten.
 
 use std::cell::{Cell, RefCell};
 
@@ -9,43 +11,65 @@ use rustc_hash::FxHashMap;
 
 use crate::rdma::ring_buffer::{MAX_SCAN, RingBuffer};
 
-/// The doorbell record holds this much of the consumer index.
+/// The doorbell record holds this many bits of the consumer index.
 const INDEX_BITS: u32 = 24;
+const UNRECORDED_BITS: u32 = 32 - INDEX_BITS;
 /// Up to this many new entries are all read, so that what is known of the older ones still holds.
 const SMALL_GAP: u32 = 256;
-/// A busy QP's last entry is among the newest few.
+/// A search backwards first reads this many entries: a busy QP's last is among the newest few.
 const FIRST_STEP: u32 = 8;
 const STEP: u32 = 64;
 const MAX_QPS: usize = 1 << 16;
 pub const OVERWRITTEN: &str = "its CQ has overwritten the entries that would show whether its \
                                last signaled request completed";
 
-/// How one family of adapters writes its completions.
-pub struct Format {
-    /// Whether the entry is the one that was written at this index.
-    pub is_valid: fn(&RingBuffer, u32, &[u8]) -> bool,
-    /// Whether nothing was ever written there.
-    pub is_unwritten: fn(&[u8]) -> bool,
-    /// For a send's completion: its QP, and the block at which the request begins.
-    pub send_of: fn(&[u8]) -> Option<(Qpn, u16)>,
+/// The request that an entry of a CQ completes.
+#[derive(Clone, Copy)]
+pub struct CompletedRequest {
+    pub qpn: Qpn,
+    /// The block of the QP's ring at which the request begins.
+    pub block: u16,
 }
 
-/// The QPs of one CQ share what has been read of it.
+/// How one family of adapters writes its completions.
+pub struct Format {
+    /// Whether the entry is the one that the adapter wrote at this index.
+    pub is_written: fn(&RingBuffer, u32, &[u8]) -> bool,
+    /// Whether the entry has not been written in any lap.
+    pub is_blank: fn(&[u8]) -> bool,
+    /// `None` for an entry that the log is to pass over, such as a receive's.
+    pub request_of: fn(&[u8]) -> Option<CompletedRequest>,
+}
+
+/// What has been read of one CQ. All QPs of the CQ share it.
 pub struct SendLog {
     format: &'static Format,
     /// The doorbell record with the consumer index.
     pub record: KernelAddress,
     consumer_index: Cell<Option<u32>>,
-    log: RefCell<Log>,
+    window: RefCell<Window>,
 }
 
-/// What the entries from `start` up to `end` say.
+/// What the CQ's entries from `start` up to `end` say.
 #[derive(Default)]
-struct Log {
+struct Window {
     start: u32,
     end: u32,
-    /// For each QP, the index of its last send completion and the block that this completes.
-    last_sends: FxHashMap<Qpn, (u32, u16)>,
+    last_sends: FxHashMap<Qpn, SeenSend>,
+}
+
+#[derive(Clone, Copy)]
+struct SeenSend {
+    /// The index of the completion in the CQ.
+    index: u32,
+    block: u16,
+}
+
+/// What a search backwards finds at an index.
+enum OlderEntry {
+    Written(Option<CompletedRequest>),
+    Blank,
+    OfAnotherLap,
 }
 
 /// What a CQ shows of one QP's sends.
@@ -53,16 +77,25 @@ struct Log {
 pub enum LastSend {
     /// The request that begins at this block was the last to complete.
     Block(u16),
+    /// No send has completed among the entries that were asked about.
     None,
+    /// Some of those entries are gone, so a send may have completed unseen.
     Overwritten,
 }
 
+pub struct SendSearch {
+    pub found: LastSend,
+    /// The CQ's entries before this index are accounted for. The next search goes on from here.
+    pub checked: u32,
+}
+
+/// Whether one free-running index comes after another.
 pub fn is_after(index: u32, other: u32) -> bool {
     index.wrapping_sub(other).cast_signed() > 0
 }
 
-impl Log {
-    fn at(index: u32) -> Self {
+impl Window {
+    fn empty_at(index: u32) -> Self {
         Self {
             start: index,
             end: index,
@@ -70,11 +103,13 @@ impl Log {
         }
     }
 
-    /// Moves the end to the first entry that is not written. `taken` lies before that.
+    /// Moves the window's end to the first entry that is not written. `taken` is the consumer
+    /// index, which cannot lie past that entry.
     fn extend(
         &mut self,
         memory: &dyn KernelMemory,
-        (ring, format): (&RingBuffer, &Format),
+        ring: &RingBuffer,
+        format: &Format,
         taken: u32,
     ) -> ReadResult<()> {
         let is_near = taken.wrapping_sub(self.end) <= SMALL_GAP.min(ring.entries / 2)
@@ -82,67 +117,97 @@ impl Log {
         let is_overgrown =
             self.end.wrapping_sub(self.start) >> INDEX_BITS != 0 || self.last_sends.len() > MAX_QPS;
         if !is_near || is_overgrown {
-            *self = Self::at(taken);
+            *self = Self::empty_at(taken);
         }
+        // If the scan stops short of the consumer, it met an overwritten entry, and starts once
+        // more.
         for _ in 0..2 {
             ring.scan(memory, self.end, ring.entries, |index, entry| {
-                let is_written = (format.is_valid)(ring, index, entry);
-                if is_written {
-                    let send = (format.send_of)(entry).map(|(qpn, block)| (qpn, (index, block)));
-                    self.last_sends.extend(send);
-                    self.end = index.wrapping_add(1);
+                if !(format.is_written)(ring, index, entry) {
+                    return false;
                 }
-                is_written
+                if let Some(CompletedRequest { qpn, block }) = (format.request_of)(entry) {
+                    self.last_sends.insert(qpn, SeenSend { index, block });
+                }
+                self.end = index.wrapping_add(1);
+                true
             })?;
             if !is_after(taken, self.end) {
                 break;
             }
-            *self = Self::at(taken);
+            *self = Self::empty_at(taken);
         }
         Ok(())
     }
 
-    /// Reads back from the start, as far as `since` or the QP's last send.
+    /// Reads the next few entries before the window's start, oldest first. There are none once the
+    /// window holds all that can be read.
+    fn read_older(
+        &self,
+        memory: &dyn KernelMemory,
+        ring: &RingBuffer,
+        format: &Format,
+    ) -> ReadResult<Vec<OlderEntry>> {
+        let held = self.end.wrapping_sub(self.start);
+        let left = ring.entries.min(MAX_SCAN).saturating_sub(held);
+        let count = left.min(if held < FIRST_STEP { FIRST_STEP } else { STEP });
+        ring.decode(
+            memory,
+            self.start.wrapping_sub(count),
+            count,
+            |index, entry| {
+                if (format.is_written)(ring, index, entry) {
+                    Some(OlderEntry::Written((format.request_of)(entry)))
+                } else if (format.is_blank)(entry) {
+                    Some(OlderEntry::Blank)
+                } else {
+                    Some(OlderEntry::OfAnotherLap)
+                }
+            },
+        )
+    }
+
+    /// Moves the window's start back, until it holds the QP's last send or reaches `since`.
     fn search(
         &mut self,
         memory: &dyn KernelMemory,
-        (ring, format): (&RingBuffer, &Format),
+        ring: &RingBuffer,
+        format: &Format,
         qpn: Qpn,
         since: Option<u32>,
     ) -> ReadResult<LastSend> {
-        let is_new = |index| since.is_none_or(|since| !is_after(since, index));
+        let is_wanted = |index| since.is_none_or(|since| !is_after(since, index));
         loop {
-            match self.last_sends.get(&qpn) {
-                Some(&(index, block)) if is_new(index) => return Ok(LastSend::Block(block)),
-                _ if !is_new(self.start.wrapping_sub(1)) => return Ok(LastSend::None),
-                _ => {}
+            if let Some(send) = self.last_sends.get(&qpn)
+                && is_wanted(send.index)
+            {
+                return Ok(LastSend::Block(send.block));
             }
-            let read = self.end.wrapping_sub(self.start);
-            let left = ring.entries.min(MAX_SCAN).saturating_sub(read);
-            let count = left.min(if read < FIRST_STEP { FIRST_STEP } else { STEP });
-            if count == 0 {
+            if !is_wanted(self.start.wrapping_sub(1)) {
+                return Ok(LastSend::None);
+            }
+            let older = self.read_older(memory, ring, format)?;
+            if older.is_empty() {
                 return Ok(LastSend::Overwritten);
             }
-            let first = self.start.wrapping_sub(count);
-            let entries = ring.decode(memory, first, count, |index, entry| {
-                Some(match (format.is_valid)(ring, index, entry) {
-                    true => Ok((format.send_of)(entry)),
-                    false => Err((format.is_unwritten)(entry)),
-                })
-            })?;
-            for entry in entries.into_iter().rev() {
+            for entry in older.into_iter().rev() {
                 match entry {
-                    Ok(send) => {
+                    OlderEntry::Written(request) => {
                         self.start = self.start.wrapping_sub(1);
-                        if let Some((qpn, block)) = send {
-                            self.last_sends.entry(qpn).or_insert((self.start, block));
+                        if let Some(CompletedRequest { qpn, block }) = request {
+                            let index = self.start;
+                            self.last_sends
+                                .entry(qpn)
+                                .or_insert(SeenSend { index, block });
                         }
                     }
-                    Err(_) if self.last_sends.contains_key(&qpn) => break,
+                    _ if self.last_sends.contains_key(&qpn) => break,
                     // This is where the CQ began, and not where a resize left off.
-                    Err(true) if self.start << (32 - INDEX_BITS) == 0 => return Ok(LastSend::None),
-                    Err(_) if !is_new(self.start.wrapping_sub(1)) => break,
-                    Err(_) => return Ok(LastSend::Overwritten),
+                    OlderEntry::Blank if self.start << UNRECORDED_BITS == 0 => {
+                        return Ok(LastSend::None);
+                    }
+                    _ if !is_wanted(self.start.wrapping_sub(1)) => break,
+                    _ => return Ok(LastSend::Overwritten),
                 }
             }
         }
@@ -155,49 +220,54 @@ impl SendLog {
             format,
             record,
             consumer_index: Cell::default(),
-            log: RefCell::default(),
+            window: RefCell::default(),
         }
     }
 
-    /// Runs free in 32 bits. Reads that were fetched ahead may show it a little earlier than before.
-    pub fn taken(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
-        let (recorded, unused) = (memory.be32(self.record)?, 32 - INDEX_BITS);
+    /// The consumer index, widened to run free in 32 bits. It may go back a little, because a read
+    /// that was fetched ahead can be older than the read before it.
+    pub fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
+        let recorded = memory.be32(self.record)?;
         let last = self
             .consumer_index
             .get()
             .unwrap_or(recorded | 1 << INDEX_BITS);
-        let moved = (recorded.wrapping_sub(last) << unused).cast_signed() >> unused;
+        let moved =
+            (recorded.wrapping_sub(last) << UNRECORDED_BITS).cast_signed() >> UNRECORDED_BITS;
         let index = last.wrapping_add_signed(moved);
         self.consumer_index.set(Some(index));
         Ok(index)
     }
 
-    /// Looks among the entries from `since` on, or among all. Also gives the index to go on from.
+    /// Looks for the QP's last send among the entries from `since` on, or else among all.
     pub fn last_send(
         &self,
         memory: &dyn KernelMemory,
         ring: &RingBuffer,
         qpn: Qpn,
         since: Option<u32>,
-    ) -> ReadResult<(LastSend, u32)> {
-        let (entries, mut log) = ((ring, self.format), self.log.borrow_mut());
-        let (taken, before) = (self.taken(memory)?, (log.start, log.end));
-        log.extend(memory, entries, taken)?;
-        let found = log.search(memory, entries, qpn, since)?;
-        let (end, oldest_read) = (
-            log.end,
-            if log.start == before.0 {
-                before.1
-            } else {
-                log.start
-            },
-        );
+    ) -> ReadResult<SendSearch> {
+        let mut window = self.window.borrow_mut();
+        let old_start = window.start;
+        let old_end = window.end;
+        window.extend(memory, ring, self.format, self.consumer_index(memory)?)?;
+        let mut found = window.search(memory, ring, self.format, qpn, since)?;
+        let checked = window.end;
+
         // An entry that was overwritten twice while we read has its owner bit back.
-        let was_lapped = is_after(self.taken(memory)?, oldest_read.wrapping_add(ring.entries));
-        if was_lapped || since.is_some_and(|since| is_after(since, end)) {
-            *log = Log::default();
-            return Ok((LastSend::Overwritten, end));
+        let oldest_read = if window.start == old_start {
+            old_end
+        } else {
+            window.start
+        };
+        let was_lapped = is_after(
+            self.consumer_index(memory)?,
+            oldest_read.wrapping_add(ring.entries),
+        );
+        if was_lapped || since.is_some_and(|since| is_after(since, checked)) {
+            *window = Window::default();
+            found = LastSend::Overwritten;
         }
-        Ok((found, end))
+        Ok(SendSearch { found, checked })
     }
 }

@@ -5,10 +5,11 @@ use std::rc::Rc;
 use qptrace_target::layout::{FieldSet, offsets};
 use qptrace_target::process::ProcessMemory;
 use qptrace_target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
+    Field, KernelAddress, KernelMemory, Layout, MissingField, PageSize, ReadError, ReadResult,
+    Symbols,
 };
 
-use crate::rdma::ring_buffer::{PAGE, Pages, RingBuffer};
+use crate::rdma::ring_buffer::{Pages, RingBuffer};
 
 offsets! {
     struct UmemFields in "" {
@@ -20,8 +21,8 @@ offsets! {
     }
 }
 
-/// These are the RDMA core's structs, but only the types of a driver that uses them are sure to
-/// have them.
+/// The members of `ib_umem`, to be looked up in a driver's module. The struct is the RDMA core's,
+/// but only the types of a module that uses it are sure to describe it.
 pub const fn fields_in(module: &'static str) -> FieldSet {
     FieldSet {
         module,
@@ -29,24 +30,45 @@ pub const fn fields_in(module: &'static str) -> FieldSet {
     }
 }
 
-/// A page of doorbell records names its `ib_umem` after its list's two pointers. No header has
-/// that struct.
+/// The driver's struct for a page of doorbell records has its `ib_umem` after its list's two
+/// pointers. No header describes that struct.
 pub const UMEM_OF_RECORD_PAGE: u64 = 16;
 pub const NOT_IN_HOST_MEMORY: &str = "its rings are not in host memory, but in a GPU's or the like";
 /// How far beyond the handle of a QP the library's counters may lie.
 const LIBRARY_WORDS: usize = 384;
 
+/// Where a ring lies in an `ib_umem`.
+pub struct RingInUmem {
+    pub umem: KernelAddress,
+    /// The distance in bytes from the buffer's start to the first entry.
+    pub offset: u64,
+    pub entries: u64,
+    pub log_stride: u64,
+}
+
+/// The ring of a process's CQ.
+#[derive(PartialEq)]
+pub struct CqBuffer {
+    /// A resize gives the CQ another `ib_umem`.
+    pub umem: KernelAddress,
+    pub entries: RingBuffer,
+}
+
+/// Reads the buffers that processes have registered, each of which the kernel calls an `ib_umem`.
 #[derive(Clone, Copy)]
 pub struct Umems {
     fields: UmemFields,
     processes: ProcessMemory,
+    /// The kernel pins whole pages of this size.
+    pub page: PageSize,
 }
 
 impl Umems {
-    pub fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
+    pub fn new(layout: &Layout, symbols: &Symbols, page: PageSize) -> Result<Self, MissingField> {
         Ok(Self {
             fields: UmemFields::resolve(layout)?,
             processes: ProcessMemory::new(layout, symbols)?,
+            page,
         })
     }
 
@@ -54,62 +76,89 @@ impl Umems {
         memory.field(umem, self.fields.length)
     }
 
-    /// Its address in its process.
+    /// The buffer's address in its process.
     pub fn start(&self, memory: &dyn KernelMemory, umem: KernelAddress) -> ReadResult<u64> {
         memory.field(umem, self.fields.address)
     }
 
-    /// The pages of `len` bytes at `offset` in an `ib_umem`, and where in those pages they start.
-    fn pin(
+    /// The pages of a buffer up to the end of the `len` bytes at `offset`, and where in those pages
+    /// the bytes start.
+    fn pinned_pages(
         &self,
         memory: &dyn KernelMemory,
         umem: KernelAddress,
         offset: u64,
         len: u64,
     ) -> ReadResult<(Rc<[KernelAddress]>, u64)> {
-        let f = &self.fields;
-        let [address, length, pieces] = memory.fields(umem, [f.address, f.length, f.pieces])?;
+        let fields = &self.fields;
+        let [address, length, pieces] =
+            memory.fields(umem, [fields.address, fields.length, fields.pieces])?;
         if offset.saturating_add(len) > length.min(u32::MAX.into()) {
             return Err(ReadError::Implausible("the ring lies outside its buffer"));
         }
-        let start = address % PAGE + offset;
+        let start = self.page.offset(address) + offset;
         let pages = self
             .processes
             .pinned(memory, KernelAddress(pieces), start + len)?;
         Ok((pages, start))
     }
 
-    pub fn ring(
-        &self,
-        memory: &dyn KernelMemory,
-        (umem, offset): (KernelAddress, u64),
-        entries: u64,
-        log_stride: u64,
-    ) -> ReadResult<RingBuffer> {
-        let len = (entries & 0xff_ffff) << log_stride.min(32);
-        let (pages, start) = self.pin(memory, umem, offset, len)?;
-        let mask = entries.wrapping_sub(1);
-        let ring = RingBuffer::masked(Pages::Pinned(pages), start, mask, log_stride)?;
-        // A device's memory can have a `struct page` too. Only a read tells.
+    pub fn ring(&self, memory: &dyn KernelMemory, place: RingInUmem) -> ReadResult<RingBuffer> {
+        let len = (place.entries & 0xff_ffff) << place.log_stride.min(32);
+        let (addresses, start) = self.pinned_pages(memory, place.umem, place.offset, len)?;
+        let pages = Pages::Pinned {
+            addresses,
+            page: self.page,
+        };
+        let ring = RingBuffer::masked(
+            pages,
+            start,
+            place.entries.wrapping_sub(1),
+            place.log_stride,
+        )?;
+        // A device's memory can have a `struct page` too. Only a read tells that it is not RAM.
         ring.scan(memory, 0, 1, |_, _| true)?;
         Ok(ring)
     }
 
-    /// The doorbell record that the driver's struct at `record` stands for, by its page and its
-    /// bus address.
+    /// The ring of a CQ, which starts its buffer.
+    pub fn cq_buffer(
+        &self,
+        memory: &dyn KernelMemory,
+        umem: KernelAddress,
+        entries: u64,
+        stride: u64,
+    ) -> ReadResult<CqBuffer> {
+        let log_stride = stride.ilog2().into();
+        let entries = self.ring(
+            memory,
+            RingInUmem {
+                umem,
+                offset: 0,
+                entries,
+                log_stride,
+            },
+        )?;
+        Ok(CqBuffer { umem, entries })
+    }
+
+    /// The address of a process's doorbell record. `record` is the driver's struct for it, whose
+    /// members `page` and `dma` give the record's page and its bus address.
     pub fn record(
         &self,
         memory: &dyn KernelMemory,
         record: KernelAddress,
-        members: [Field; 2],
+        page: Field,
+        dma: Field,
     ) -> ReadResult<KernelAddress> {
-        let [page, dma] = memory.fields(record, members)?;
+        let [page, dma] = memory.fields(record, [page, dma])?;
         let umem = memory.pointer(KernelAddress(page) + UMEM_OF_RECORD_PAGE)?;
-        let (pages, _) = self.pin(memory, umem, 0, PAGE)?;
-        Ok(pages[0] + dma % PAGE)
+        let (pages, _) = self.pinned_pages(memory, umem, 0, self.page.bytes())?;
+        Ok(pages[0] + self.page.offset(dma))
     }
 
-    /// The library's own struct for a QP, from the handle that it gave the kernel on.
+    /// The words of the library's struct for a QP. They start at the handle that the library gave
+    /// the kernel, which is an address in that struct.
     pub fn library_words(
         &self,
         memory: &dyn KernelMemory,

@@ -1,4 +1,4 @@
-//! mlx4's completion and event queues.
+//! mlx4's completions and events, and the CQ of a kernel QP.
 
 use std::rc::Rc;
 
@@ -7,9 +7,12 @@ use qptrace_target::{KernelAddress, KernelMemory, ReadResult};
 use qptrace_trace::{EqState, Side};
 
 use super::{Fields, OPCODE, OWNER};
-use crate::drivers::mellanox::{self, ManagementQps};
+use crate::drivers::mellanox;
+use crate::drivers::mellanox::completion::{ManagementQps, failure};
+use crate::drivers::mellanox::events::{self, ArmRequest, EventQueue};
+use crate::drivers::mellanox::owner_bit_cq::CqParts;
 use crate::rdma::ring_buffer::{BAD_GEOMETRY, Pages, RingBuffer};
-use crate::rdma::{Completion, CompletionQueue, Notification};
+use crate::rdma::{Completion, Notification};
 
 offsets! {
     pub struct CqFields in "mlx4_ib" {
@@ -40,114 +43,140 @@ offsets! {
     }
 }
 
-/// The part of a completion or an event that has meaning, whatever room it takes.
-const ENTRY: usize = 32;
+/// Only this many bytes of a completion or an event have meaning, whatever room it takes.
+const MEANINGFUL: usize = 32;
+// These three are found in the last meaningful byte of a completion.
 const IS_SEND: u8 = 0x40;
 const RESIZE: u8 = 0x16;
 const ERROR: u8 = 0x1e;
-const ARM_SOLICITED: u32 = 1;
+const CQN_IN_EVENT: usize = 4;
 
-pub(super) struct Cq {
-    pub fields: Rc<Fields>,
-    pub own: CqFields,
+/// Whether a completion or an event can take this many bytes.
+pub fn is_entry_size(size: u64) -> bool {
+    matches!(size, 32 | 64 | 128 | 256)
+}
+
+/// The completion in an entry. It lies in the second half of 64 bytes, and at the start of any
+/// other size.
+pub fn meaningful(entry: &[u8]) -> &[u8] {
+    if entry.len() == 64 {
+        &entry[MEANINGFUL..]
+    } else {
+        entry
+    }
+}
+
+/// Whether the meaningful part of a completion or an event has the owner bit of this index's lap.
+pub fn is_of_lap(ring: &RingBuffer, index: u32, meaningful: &[u8]) -> bool {
+    (meaningful[MEANINGFUL - 1] & OWNER != 0) == ring.is_odd_lap(index)
+}
+
+/// `None` for the mark of a resize, which completes nothing.
+pub fn decode(entry: &[u8], management: ManagementQps) -> Option<Completion> {
+    let entry = meaningful(entry);
+    let last = entry[MEANINGFUL - 1];
+    if last & OPCODE == RESIZE {
+        return None;
+    }
+    Some(Completion {
+        qpn: Some(management.qpn(mellanox::number(entry, 0))),
+        side: Side::send_if(last & IS_SEND != 0),
+        side_is_a_guess: false,
+        error: (last & OPCODE == ERROR).then(|| failure(entry[27], entry[26])),
+    })
+}
+
+/// The ring of a CQ or an EQ.
+fn ring_of(pages: Pages, entries: u64, stride: u64) -> ReadResult<RingBuffer> {
+    if !is_entry_size(stride) {
+        return Err(BAD_GEOMETRY);
+    }
+    RingBuffer::masked(pages, 0, entries.wrapping_sub(1), stride.ilog2().into())
+}
+
+pub(super) struct KernelCq {
+    pub driver: Rc<Fields>,
+    pub fields: CqFields,
     pub address: KernelAddress,
     pub management: ManagementQps,
 }
 
-/// A completion lies in the second half of 64 bytes, and at the start of any other size.
-pub fn meaningful(entry: &[u8]) -> &[u8] {
-    &entry[if entry.len() == 64 { ENTRY } else { 0 }..]
-}
-
-pub fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
-    (entry[ENTRY - 1] & OWNER != 0) == ring.is_odd_lap(index)
-}
-
-pub fn decode(entry: &[u8], management: ManagementQps) -> Option<Completion> {
-    let entry = meaningful(entry);
-    let last = entry[ENTRY - 1];
-    (last & OPCODE != RESIZE).then(|| Completion {
-        qpn: Some(management.qpn(mellanox::number(entry, 0))),
-        side: Side::send_if(last & IS_SEND != 0),
-        side_is_a_guess: false,
-        error: (last & OPCODE == ERROR).then(|| mellanox::failure(entry[27], entry[26])),
-    })
-}
-
-fn entries(pages: Pages, count: u64, stride: u64) -> ReadResult<RingBuffer> {
-    if !matches!(stride, 32 | 64 | 128 | 256) {
-        return Err(BAD_GEOMETRY);
-    }
-    RingBuffer::masked(pages, 0, count.wrapping_sub(1), stride.ilog2().into())
-}
-
-impl Cq {
-    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
-        let [mask, stride] = memory.fields(self.address, [self.own.mask, self.own.stride])?;
-        let pages = self.fields.pages(memory, self.address + self.own.buffer)?;
-        entries(pages, mask.wrapping_add(1), stride)
-    }
-
+impl KernelCq {
     fn event_queue(&self, memory: &dyn KernelMemory, cqn: u32) -> Option<EqState> {
-        let f = self.fields.eq?;
-        let core = self.address + self.own.core_cq;
-        let eq = memory.pointer(core + f.tasklet_of_cq).ok()? - f.tasklet;
-        let members = [f.device, f.eqn, f.irq, f.consumer_index, f.entries, f.list];
-        let [device, eqn, irq, index, count, list] = memory.fields(eq, members).ok()?;
+        let fields = self.driver.eq?;
+        let core = self.address + self.fields.core_cq;
+        let eq = memory.pointer(core + fields.tasklet_of_cq).ok()? - fields.tasklet;
+        let members = [
+            fields.device,
+            fields.eqn,
+            fields.irq,
+            fields.consumer_index,
+            fields.entries,
+            fields.list,
+        ];
+        let [device, eqn, irq, index, entries, list] = memory.fields(eq, members).ok()?;
         let [stride, in_second_half] = memory
-            .fields(KernelAddress(device), [f.stride, f.in_second_half])
+            .fields(
+                KernelAddress(device),
+                [fields.stride, fields.in_second_half],
+            )
             .ok()?;
-        let pages = Pages::Listed(KernelAddress(list), self.fields.buffers.page);
-        let ring = entries(pages, count, stride).ok()?;
-        let skip = ENTRY * usize::from(in_second_half != 0 && stride > 32);
-        mellanox::eq_state(
-            memory,
-            &ring,
-            [eqn, irq, index],
-            (cqn, 4),
-            |index, entry| Some(&entry[skip..]).filter(|event| is_written(&ring, index, event)),
-        )
+        let pages = self.driver.listed_pages(KernelAddress(list));
+        let eq = EventQueue {
+            eqn: eqn as u32,
+            irq: irq as u32,
+            entries: ring_of(pages, entries, stride).ok()?,
+            consumer_index: index as u32,
+            cqn_offset: CQN_IN_EVENT,
+        };
+        let padding = if in_second_half != 0 && stride > 32 {
+            MEANINGFUL
+        } else {
+            0
+        };
+        eq.state(memory, cqn, |index, entry| {
+            let event = &entry[padding..];
+            is_of_lap(&eq.entries, index, event).then_some(event)
+        })
     }
 }
 
-impl CompletionQueue for Cq {
+impl CqParts for KernelCq {
     fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
-        Ok(memory.field(self.address, self.own.consumer_index)? as u32)
+        Ok(memory.field(self.address, self.fields.consumer_index)? as u32)
     }
 
-    fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
-        let ring = self.entries(memory)?;
-        let written = |index, entry: &[u8]| is_written(&ring, index, meaningful(entry));
-        ring.decode_written(memory, first, written, |entry| {
-            decode(entry, self.management)
-        })
+    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
+        let [mask, stride] = memory.fields(self.address, [self.fields.mask, self.fields.stride])?;
+        let pages = self
+            .driver
+            .pages(memory, self.address + self.fields.buffer)?;
+        ring_of(pages, mask.wrapping_add(1), stride)
     }
 
-    fn taken(
-        &self,
-        memory: &dyn KernelMemory,
-        end: u32,
-        count: u32,
-    ) -> ReadResult<Vec<Completion>> {
-        let ring = self.entries(memory)?;
-        ring.decode_before(memory, end, count, |index, entry| {
-            decode(entry, self.management).filter(|_| is_written(&ring, index, meaningful(entry)))
-        })
+    fn is_written(ring: &RingBuffer, index: u32, entry: &[u8]) -> bool {
+        is_of_lap(ring, index, meaningful(entry))
+    }
+
+    fn decode(&self, entry: &[u8]) -> Option<Completion> {
+        decode(entry, self.management)
     }
 
     fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification> {
-        let f = &self.own;
-        let [cqn, record, sequence] =
-            memory.fields(self.address, [f.cqn, f.arm_record, f.arm_sequence])?;
+        let members = [
+            self.fields.cqn,
+            self.fields.arm_record,
+            self.fields.arm_sequence,
+        ];
+        let [cqn, record, sequence] = memory.fields(self.address, members)?;
         let record = memory.be32(KernelAddress(record))?;
-        let command = record >> 24 & 3;
-        // Arming copies the sequence number into the record, and handling an event advances it.
-        let armed = command != 0 && u64::from(record >> 28 & 3) == sequence & 3;
-        Ok(Notification {
-            cqn: Some(cqn as u32),
-            armed: Some(armed),
-            polled_directly: armed && command == ARM_SOLICITED,
-            eq: self.event_queue(memory, cqn as u32),
-        })
+        let request = ArmRequest::from_command(record >> 24 & 3, record >> 28);
+        let eq = self.event_queue(memory, cqn as u32);
+        Ok(events::notification(
+            cqn as u32,
+            request,
+            sequence as u32,
+            eq,
+        ))
     }
 }

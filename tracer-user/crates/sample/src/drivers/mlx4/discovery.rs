@@ -2,12 +2,16 @@
 
 use qptrace_target::KernelAddress;
 
-use super::{MODULE, room_for_requests};
-use crate::drivers::mellanox::record_page::{NO_QP, record, user_qps};
+use super::MODULE;
+use super::cq::is_entry_size;
+use super::ring::room_for_requests;
+use crate::drivers::mellanox::ADAPTER_PAGE;
+use crate::drivers::mellanox::record_page::{NO_QP, find_record, user_qps};
 use crate::rdma::discovery::object::{Object, Samples, most, only, words};
-use crate::rdma::discovery::{Found, Miss, Search, Step, beside, ib_device, pinned};
+use crate::rdma::discovery::{
+    Found, Miss, Search, Step, beside, from_first_that_fits, ib_device, pinned,
+};
 use crate::rdma::ib_core::Qp;
-use crate::rdma::ring_buffer::PAGE;
 
 pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["mlx4_ib_qp.sq.head"], queue_pair),
@@ -20,11 +24,11 @@ pub const STEPS: &[Step] = &[
 const CORE_MODULE: &str = "mlx4_core";
 const QP_LEAST_SIZE: u32 = 1024;
 const CQ_LEAST_SIZE: u32 = 512;
-/// More than is read of an `mlx4_dev_persistent`, an `mlx4_cq` or an `mlx4_eq`.
+/// This window holds all that is read of an `mlx4_dev_persistent`, an `mlx4_cq` or an `mlx4_eq`.
 const SMALL_WINDOW: u32 = 320;
 const CAPABILITIES_WINDOW: u32 = 1024;
 
-// In an `mlx4_ib_wq`, from `wqe_cnt`.
+// Offsets in an `mlx4_ib_wq`, counted from `wqe_cnt`.
 const MAX_POST: u32 = 4;
 const MAX_SGE: u32 = 8;
 const OFFSET: u32 = 12;
@@ -32,11 +36,11 @@ const SHIFT: u32 = 16;
 const HEAD: u32 = 20;
 const TAIL: u32 = 24;
 const COUNTS_END: u32 = 28;
-// In an `mlx4_buf`.
+// Offsets in an `mlx4_buf`.
 const PAGE_LIST: u32 = 16;
 const PIECES: u32 = 24;
 const BUFFER_END: u32 = 36;
-// In an `mlx4_cq`.
+// Offsets in an `mlx4_cq`.
 const CQ_HANDLER: u32 = 8;
 const CQ_INDEX: u32 = 24;
 const CQ_IRQ: u32 = 28;
@@ -44,7 +48,7 @@ const CQ_INDEX_RECORD: u32 = 32;
 const CQ_ARM_RECORD: u32 = 40;
 const CQ_SEQUENCE: u32 = 48;
 const CQ_NUMBER: u32 = 52;
-// In an `mlx4_eq`.
+// Offsets in an `mlx4_eq`.
 const EQ_DOORBELL: u32 = 8;
 const EQ_NUMBER: u32 = 16;
 const EQ_INDEX: u32 = 20;
@@ -55,14 +59,10 @@ const EQ_PAGES: u32 = 32;
 const SIGNAL_ALL: u32 = 0x0c_u32.to_be();
 const READY_TO_SEND: u8 = 3;
 const LAST_STATE: u8 = 6;
-/// From a QP's port, over four other bytes.
+/// A QP's state follows its port and four other bytes.
 const TO_STATE: u32 = 5;
 
-fn is_entry_size(size: u32) -> bool {
-    matches!(size, 32 | 64 | 128 | 256)
-}
-
-/// The bytes that the ring with its counts at `at` takes.
+/// The size in bytes of the ring whose counts are at `at`.
 fn ring_bytes(qp: &Object, at: u32) -> u64 {
     u64::from(qp.u32(at)) << qp.u32(at + SHIFT).min(31)
 }
@@ -74,7 +74,8 @@ fn is_ring(qp: &Object, at: u32) -> bool {
         && qp.u32(at + HEAD).wrapping_sub(qp.u32(at + TAIL)) <= qp.u32(at + MAX_POST)
 }
 
-/// The two share a buffer, one behind the other, and only the sends leave room for a prefetch.
+/// The two rings share a buffer, one behind the other. Only the send ring leaves room for the
+/// adapter to read ahead.
 fn are_rings(qp: &Object, send: u32, recv: u32) -> bool {
     let offsets = [send, recv].map(|ring| u64::from(qp.u32(ring + OFFSET)));
     is_ring(qp, recv)
@@ -82,7 +83,7 @@ fn are_rings(qp: &Object, send: u32, recv: u32) -> bool {
         && (offsets == [0, ring_bytes(qp, send)] || offsets == [ring_bytes(qp, recv), 0])
 }
 
-/// An `mlx4_buf` of this many bytes: one piece, or a list of pages.
+/// Whether an `mlx4_buf` of this many bytes lies at `at`. It has one piece, or a list of pages.
 fn is_buffer(holder: &Object, at: u32, bytes: u64) -> bool {
     let [pieces, pages, shift] = [0, 4, 8].map(|member| holder.u32(at + PIECES + member));
     let is_held = match pieces {
@@ -90,7 +91,29 @@ fn is_buffer(holder: &Object, at: u32, bytes: u64) -> bool {
         _ => holder.word(at).is_null() && holder.is_pointer(at + PAGE_LIST) && pages == pieces,
     };
     let size = u64::from(pages) << shift.min(31);
-    is_held && shift >= 12 && (bytes..=bytes.next_power_of_two().max(PAGE)).contains(&size)
+    let page = holder.platform().page;
+    let largest = bytes.next_power_of_two().max(page.bytes());
+    is_held && shift >= page.shift() && (bytes..=largest).contains(&size)
+}
+
+/// Finds a QP's state, from the end of its send ring's counts. The size of its buffer comes soon
+/// after those. A mutex and a few numbers follow, among them the port and the state.
+fn find_state(
+    search: &Search,
+    qps: &[Object],
+    counts_end: u32,
+    buffer_bytes: impl Fn(&Object) -> u64,
+) -> Result<u32, Miss> {
+    let sizes = (counts_end..counts_end + 64).step_by(4);
+    let sizes = sizes.filter(|at| most(qps, |qp| u64::from(qp.u32(*at)) == buffer_bytes(qp)));
+    let size = only("the size of a QP's buffer", sizes)?;
+    let numbers = (size + 4).next_multiple_of(8) + search.landmarks()?.mutex.size;
+    let states = (numbers + TO_STATE..numbers + 32).filter(|&at| {
+        let is_ready =
+            |qp: &Object| qp.u8(at) == READY_TO_SEND && matches!(qp.u8(at - TO_STATE), 1 | 2);
+        most(qps, |qp| qp.u8(at) <= LAST_STATE) && qps.iter().any(is_ready)
+    });
+    only("a QP's state", states)
 }
 
 fn queue_pair(search: &Search) -> Found {
@@ -99,19 +122,18 @@ fn queue_pair(search: &Search) -> Found {
     let samples = Samples::new(search.memory, "kernel QP", QP_LEAST_SIZE, addresses)?;
     let entry = search.offset("ib_qp.res")?;
     let ((send, recv), qps) = samples.search("a QP's rings", |qps, window| {
-        let in_qp = |qp| {
-            let sends = (entry..window.end).step_by(4);
-            sends
-                .filter(move |at| is_ring(qp, *at))
-                .flat_map(move |send| {
-                    let pairs = (entry..send).step_by(4).map(move |recv| (send, recv));
-                    pairs.filter(move |&(send, recv)| are_rings(qp, send, recv))
-                })
-        };
-        qps.iter().flat_map(in_qp).collect()
+        let mut pairs = Vec::new();
+        for qp in qps {
+            for send in (entry..window.end).step_by(4).filter(|at| is_ring(qp, *at)) {
+                let recvs = (entry..send)
+                    .step_by(4)
+                    .filter(|recv| are_rings(qp, send, *recv));
+                pairs.extend(recvs.map(|recv| (send, recv)));
+            }
+        }
+        pairs
     })?;
-    let bytes = |qp: &Object| ring_bytes(qp, send) + ring_bytes(qp, recv);
-    let in_most = |at: u32, fits: &dyn Fn(&Object, u32) -> bool| most(&qps, |qp| fits(qp, at));
+    let buffer_bytes = |qp: &Object| ring_bytes(qp, send) + ring_bytes(qp, recv);
 
     // The hardware part begins with the driver's handler and the QP's number. The word that rings
     // the doorbell repeats that number, between the receive ring and the signal bits.
@@ -122,24 +144,14 @@ fn queue_pair(search: &Search) -> Found {
             && qp.u32(doorbell) == (qp.u32(at + 8) << 8).to_be()
             && matches!(qp.u32(doorbell + 4), 0 | SIGNAL_ALL)
     };
-    let cores = words(entry..recv).filter(|at| in_most(*at, &is_core));
+    let cores = words(entry..recv).filter(|at| most(&qps, |qp| is_core(qp, *at)));
     let core = only("a QP's hardware part", cores)?;
-    let holds_rings = |qp: &Object, at| is_buffer(qp, at, bytes(qp));
-    let buffers = words(core..recv).filter(|at| in_most(*at, &holds_rings));
+    let buffers =
+        words(core..recv).filter(|at| most(&qps, |qp| is_buffer(qp, *at, buffer_bytes(qp))));
     let buffer = only("a QP's buffer", buffers)?;
-
-    // The buffer's size is followed by a mutex and a few numbers, the port and the state among them.
-    let sizes = (send + COUNTS_END..send + COUNTS_END + 64).step_by(4);
-    let sizes = sizes.filter(|at| in_most(*at, &|qp, at| u64::from(qp.u32(at)) == bytes(qp)));
-    let size = only("the size of a QP's buffer", sizes)?;
-    let numbers = (size + 4).next_multiple_of(8) + search.landmarks()?.mutex.size;
-    let states = (numbers + TO_STATE..numbers + 32).filter(|&at| {
-        let is_ready =
-            |qp: &Object| qp.u8(at) == READY_TO_SEND && matches!(qp.u8(at - TO_STATE), 1 | 2);
-        in_most(at, &|qp, at| qp.u8(at) <= LAST_STATE) && qps.iter().any(is_ready)
-    });
+    let state = find_state(search, &qps, send + COUNTS_END, buffer_bytes)?;
     Ok(vec![
-        pinned("mlx4_ib_qp.state", only("a QP's state", states)?, 1),
+        pinned("mlx4_ib_qp.state", state, 1),
         pinned("mlx4_ib_qp.mqp", core, 0),
         pinned("mlx4_ib_qp.mqp.qpn", core + 8, 4),
         pinned("mlx4_ib_qp.buf", buffer, 0),
@@ -158,7 +170,7 @@ fn queue_pair(search: &Search) -> Found {
         pinned("mlx4_buf.direct.buf", 0, 8),
         pinned("mlx4_buf.page_list", PAGE_LIST, 8),
         pinned("mlx4_buf.nbufs", PIECES, 4),
-        // A buffer begins with one, and its list follows.
+        // An `mlx4_buf` begins with one `mlx4_buf_list`, and its pointer to a list of them follows.
         pinned("mlx4_buf_list", 0, PAGE_LIST),
     ])
 }
@@ -168,8 +180,8 @@ fn kernel_cqs(search: &Search) -> Result<impl Iterator<Item = KernelAddress>, Mi
     Ok(qps.filter_map(|qp| qp.send_cq.non_null()))
 }
 
-/// The hardware part has the driver's handler and two neighbouring doorbell records. The buffer
-/// is as large as the core's count of entries and the size of one make it.
+/// A CQ's hardware part has the driver's handler and two neighbouring doorbell records. The size of
+/// its buffer is the core's count of entries times the size of an entry.
 fn completion_queue(search: &Search) -> Found {
     let samples = Samples::new(
         search.memory,
@@ -190,10 +202,11 @@ fn completion_queue(search: &Search) -> Found {
     });
     let fitting = places.filter(|&(buffer, stride)| {
         most(&cqs, |cq| {
-            let (entries, size) = (u64::from(cq.u32(mask)) + 1, cq.u32(stride));
+            let entries = u64::from(cq.u32(mask)) + 1;
+            let size = u64::from(cq.u32(stride));
             is_entry_size(size)
                 && entries.is_power_of_two()
-                && is_buffer(cq, buffer, entries * u64::from(size))
+                && is_buffer(cq, buffer, entries * size)
         })
     });
     let (buffer, stride) = only("a CQ's buffer", fitting)?;
@@ -212,19 +225,17 @@ fn completion_queue(search: &Search) -> Found {
 /// The core device and the part that outlives its resets point at each other. In that part the
 /// work that resets it is followed by its queue, and by two states, each behind a mutex.
 fn health(search: &Search) -> Found {
-    let devices = search.devices()?.into_iter();
-    let own = devices.filter(|device| device.module == Some(MODULE));
-    let own = own.map(|device| device.address).take(1);
-    let samples = Samples::new(search.memory, "mlx4 device", ib_device::LEAST_SIZE, own)?;
+    let device = search.first_device(MODULE)?;
+    let samples = Samples::new(search.memory, "mlx4 device", ib_device::LEAST_SIZE, device)?;
     let resets = search.functions(CORE_MODULE, &["catas_reset"]);
-    let (tables, mutex) = (
-        search.offset("ib_device.res")?,
-        search.landmarks()?.mutex.size,
-    );
+    let tables = search.offset("ib_device.res")?;
+    let mutex = search.landmarks()?.mutex.size;
     let state_behind = |device: &Object, at| {
         let core = device.pointer(at)?;
         let lasting = search.memory.pointer(core).ok()?;
-        (search.memory.pointer(lasting + 8) == Ok(core)).then_some(())?;
+        if search.memory.pointer(lasting + 8) != Ok(core) {
+            return None;
+        }
         let lasting = search.object(lasting, SMALL_WINDOW);
         let work = words(0..SMALL_WINDOW).find(|at| resets.contains(&lasting.word(*at)))?;
         let queue = words(work..SMALL_WINDOW).find(|at| lasting.is_pointer(*at))?;
@@ -246,10 +257,11 @@ fn health(search: &Search) -> Found {
 /// One pointer of a CQ leads into its EQ, which has the CQ's interrupt and a doorbell whose place
 /// follows from its number. The device lists the size of an event just before that of a completion.
 fn event_queue(search: &Search) -> Found {
+    /// How far into an EQ that pointer may lead.
     const INTO_EQ: u32 = 128;
     let core = search.offset("mlx4_ib_cq.mcq")?;
-    let (buffer, stride) = ("mlx4_ib_cq.buf.buf", "mlx4_ib_cq.buf.entry_size");
-    let (buffer, stride) = (search.offset(buffer)?, search.offset(stride)?);
+    let buffer = search.offset("mlx4_ib_cq.buf.buf")?;
+    let stride = search.offset("mlx4_ib_cq.buf.entry_size")?;
     let cq = kernel_cqs(search)?.next();
     let cq = search.object(cq.ok_or(Miss::NoObjects("kernel CQ"))?, stride + 4);
     let eq_behind = |at| {
@@ -260,7 +272,7 @@ fn event_queue(search: &Search) -> Found {
             [0, EQ_DOORBELL, EQ_PAGES]
                 .iter()
                 .all(|member| eq.is_pointer(start + member))
-                && eq.word(start + EQ_DOORBELL).0 % PAGE == doorbell
+                && eq.word(start + EQ_DOORBELL).0 % ADAPTER_PAGE == doorbell
                 && eq.u16(start + EQ_IRQ) == cq.u16(core + CQ_IRQ)
                 && eq.u32(start + EQ_ENTRIES).is_power_of_two()
         })?;
@@ -273,7 +285,7 @@ fn event_queue(search: &Search) -> Found {
     let sizes = (0..CAPABILITIES_WINDOW).step_by(4).filter(|&at| {
         let [event, completion, in_second_half, for_processes] =
             [0, 4, 8, 12].map(|member| device.u32(at + member));
-        is_entry_size(event)
+        is_entry_size(event.into())
             && completion == cq.u32(stride)
             && in_second_half == u32::from(event == 64)
             && for_processes == u32::from(completion > 32)
@@ -293,36 +305,39 @@ fn event_queue(search: &Search) -> Found {
     ])
 }
 
-/// A process's CQ has a doorbell record. Its buffer and its QP's are the same process's, and as
-/// long as their rings. The first QP that fits serves: others may be going away.
+/// Uses the first user QP that fits, because others may be going away.
 fn user_queue(search: &Search) -> Found {
-    let whole = |own: Qp| {
-        let ring = search.offset("mlx4_ib_cq.buf.entry_size")?;
-        let cq = search.object(own.send_cq, ring + SMALL_WINDOW);
-        let (at, records) = record(search, &cq, ring..ring + 64, "a user CQ's doorbell record")?;
-        let entries = u64::from(cq.u32(search.offset("mlx4_ib_cq.ibcq.cqe")?)) + 1;
-        let buffers = words(at..at + 160).filter(|at| {
-            let length = records.sibling(search, &cq, *at);
-            length.is_some_and(|length| is_entry_size((length / entries) as u32))
-        });
-        let cq_buffer = only("a user CQ's buffer", buffers)?;
+    from_first_that_fits(user_qps(search, MODULE)?, NO_QP, |qp| {
+        user_members(search, &qp)
+    })
+}
 
-        let send = search.offset("mlx4_ib_qp.sq.wqe_cnt")?;
-        let recv = search.offset("mlx4_ib_qp.rq.wqe_cnt")?;
-        let end = search.offset("mlx4_ib_qp.state")?;
-        let qp = search.object(own.identity.address, end);
-        let bytes = ring_bytes(&qp, send) + ring_bytes(&qp, recv);
-        let buffers =
-            words(send..end).filter(|at| records.sibling(search, &qp, *at) == Some(bytes));
-        let mut members = vec![
-            pinned("mlx4_ib_qp.umem", only("a user QP's buffer", buffers)?, 8),
-            pinned("mlx4_ib_cq.umem", cq_buffer, 8),
-            pinned("mlx4_ib_cq.db", at, 0),
-            beside("ib_uobject.user_handle", 0, 8),
-        ];
-        members.extend(records.members(["mlx4_db.u.user_page", "mlx4_db.dma"]));
-        Ok(members)
-    };
-    let next = |found: Found, qp| found.or_else(|_| whole(qp));
-    user_qps(search, MODULE)?.into_iter().fold(Err(NO_QP), next)
+/// A process's CQ has a doorbell record. The CQ's buffer and the QP's belong to the same process as
+/// that record, and are as long as their rings.
+fn user_members(search: &Search, user_qp: &Qp) -> Found {
+    let ring = search.offset("mlx4_ib_cq.buf.entry_size")?;
+    let cq = search.object(user_qp.send_cq, ring + SMALL_WINDOW);
+    let (record, records) =
+        find_record(search, &cq, ring..ring + 64, "a user CQ's doorbell record")?;
+    let entries = u64::from(cq.u32(search.offset("mlx4_ib_cq.ibcq.cqe")?)) + 1;
+    let buffers = words(record..record + 160).filter(|at| {
+        let length = records.sibling(search, &cq, *at);
+        length.is_some_and(|length| is_entry_size(length / entries))
+    });
+    let cq_buffer = only("a user CQ's buffer", buffers)?;
+
+    let send = search.offset("mlx4_ib_qp.sq.wqe_cnt")?;
+    let recv = search.offset("mlx4_ib_qp.rq.wqe_cnt")?;
+    let end = search.offset("mlx4_ib_qp.state")?;
+    let qp = search.object(user_qp.identity.address, end);
+    let bytes = ring_bytes(&qp, send) + ring_bytes(&qp, recv);
+    let buffers = words(send..end).filter(|at| records.sibling(search, &qp, *at) == Some(bytes));
+    let mut members = vec![
+        pinned("mlx4_ib_qp.umem", only("a user QP's buffer", buffers)?, 8),
+        pinned("mlx4_ib_cq.umem", cq_buffer, 8),
+        pinned("mlx4_ib_cq.db", record, 0),
+        beside("ib_uobject.user_handle", 0, 8),
+    ];
+    members.extend(records.members("mlx4_db.u.user_page", "mlx4_db.dma"));
+    Ok(members)
 }

@@ -1,4 +1,4 @@
-//! What mlx5 has concluded about a card, whether or not that has an RDMA device.
+//! What mlx5 has concluded about a card, whether or not the card has an RDMA device.
 
 use qptrace_target::layout::offsets;
 use qptrace_target::{
@@ -28,11 +28,11 @@ offsets! {
 const DEVICE_INTERNAL_ERROR: u64 = 2;
 /// The count at which the driver logs that the device's health is compromised.
 const MISSED_CHECKS_LIMIT: u32 = 3;
-/// The last syndrome that the firmware gave follows that count in every tree.
+/// In every tree, the count of missed checks is followed by the firmware's last syndrome.
 const SYNDROME: u64 = 4;
-/// Then comes the sensor by which the check found a fatal error, or 0.
+/// The syndrome is followed by the sensor by which the check found a fatal error, or by 0.
 const FATAL_SENSOR: Field = Field::new(8, 4);
-/// Between the check's timer and that count lies the firmware's last heartbeat.
+/// The firmware's last heartbeat lies between the check's timer and the count of missed checks.
 const HEARTBEAT_SIZE: u32 = 4;
 
 pub struct HealthReader {
@@ -78,22 +78,19 @@ impl HealthReader {
         let fields = &self.fields;
         let [state, missed] = memory.fields(core, [fields.state, fields.missed_checks])?;
         let [syndrome] = memory.array(core + fields.missed_checks + SYNDROME)?;
-        let stopped_on_purpose = match state {
-            DEVICE_INTERNAL_ERROR => self.when_checks_were_stopped(memory, core),
-            _ => None,
+        let mut health = Health {
+            syndrome: (syndrome != 0).then_some(syndrome),
+            ..Health::default()
         };
-        Ok(Health {
-            stopped_on_purpose,
+        let missed = missed as u32;
+        if state == DEVICE_INTERNAL_ERROR {
+            health.fault = Some(DeviceFault::ErrorState);
+            health.stopped_on_purpose = self.when_checks_were_stopped(memory, core);
+        } else if missed >= MISSED_CHECKS_LIMIT {
             // Dead firmware leaves the state as it was. Only the missed checks show it.
-            fault: match (state, missed as u32) {
-                (DEVICE_INTERNAL_ERROR, _) => Some(DeviceFault::ErrorState),
-                (_, missed @ MISSED_CHECKS_LIMIT..) => {
-                    Some(DeviceFault::MissedHealthChecks { missed })
-                }
-                _ => None,
-            },
-            syndrome: Some(syndrome).filter(|syndrome| *syndrome != 0),
-        })
+            health.fault = Some(DeviceFault::MissedHealthChecks { missed });
+        }
+        Ok(health)
     }
 
     /// The driver stops its health check before it tears a card down or resets the firmware, and
@@ -104,7 +101,8 @@ impl HealthReader {
         memory: &dyn KernelMemory,
         core: KernelAddress,
     ) -> Option<u32> {
-        let (timer, missed_checks) = (self.timer?, core + self.fields.missed_checks);
+        let timer = self.timer?;
+        let missed_checks = core + self.fields.missed_checks;
         let sensor = memory.field(missed_checks, FATAL_SENSOR).ok()?;
         let address = missed_checks - Field::new(timer.whole.size + HEARTBEAT_SIZE, 0);
         let [pending, due] = memory.fields(address, [timer.pending, timer.due]).ok()?;

@@ -3,7 +3,7 @@
 //! directory in debugfs for each, and inode numbers are not reused.
 
 use qptrace_target::layout::offsets;
-use qptrace_target::{Field, KernelAddress, KernelMemory};
+use qptrace_target::{Field, KernelAddress, KernelMemory, Layout, MissingField};
 
 offsets! {
     pub struct DebugFields in "mlx5_ib" {
@@ -19,19 +19,33 @@ offsets! {
     }
 }
 
+// An `mlx5_rsc_debug` points at the object that it describes, and at that object's directory.
+const OBJECT: Field = Field::new(8, 8);
+const DIRECTORY: Field = Field::new(24, 8);
+
 #[derive(Clone, Copy)]
-pub struct Incarnations(pub DebugFields, pub InodeFields);
+pub struct Incarnations {
+    debug: DebugFields,
+    inodes: InodeFields,
+}
 
 impl Incarnations {
+    pub fn new(layout: &Layout) -> Result<Self, MissingField> {
+        Ok(Self {
+            debug: DebugFields::resolve(layout)?,
+            inodes: InodeFields::resolve(layout)?,
+        })
+    }
+
+    /// The inode number of the QP's directory in debugfs.
     pub fn of(&self, memory: &dyn KernelMemory, qp: KernelAddress) -> Option<u64> {
-        let Self(debug, inodes) = self;
-        let entry = memory.pointer(qp + debug.entry).ok()?.non_null()?;
-        let members = [Field::new(8, 8), Field::new(24, 8)];
-        let [object, directory] = memory.fields(entry, members).ok()?.map(KernelAddress);
-        let inode = memory.pointer(directory + inodes.inode).ok()?;
-        memory
-            .field(inode, inodes.number)
-            .ok()
-            .filter(|_| object == qp + debug.core_qp)
+        let entry = memory.pointer(qp + self.debug.entry).ok()?.non_null()?;
+        let [object, directory] = memory
+            .fields(entry, [OBJECT, DIRECTORY])
+            .ok()?
+            .map(KernelAddress);
+        let inode = memory.pointer(directory + self.inodes.inode).ok()?;
+        let number = memory.field(inode, self.inodes.number).ok()?;
+        (object == qp + self.debug.core_qp).then_some(number)
     }
 }

@@ -4,17 +4,19 @@ use std::rc::Rc;
 
 use qptrace_target::layout::offsets;
 use qptrace_target::{
-    Field, KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult,
+    Field, KernelAddress, KernelMemory, Layout, MissingField, PageSize, ReadError, ReadResult,
 };
 use qptrace_trace::{Request, Ring, RingUnit};
 use tracer_common::RingOffsets;
 
-use super::buffer::{self, BufferFields};
-use super::cq::{self, CoreCqFields, Cq, EqFields};
+use super::buffer::{BufferFields, Buffers};
+use super::cq::{CoreCqFields, CoreCqs, EqFields, KernelCq};
 use super::discovery;
+use super::request::{self, Blocks};
+use crate::drivers::mellanox::owner_bit_cq::OwnerBitCq;
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::netdev::{Netdev, TxQueue};
-use crate::rdma::ring_buffer::OVERFULL;
+use crate::rdma::ring_buffer::{OVERFULL, RingBuffer};
 use crate::rdma::{
     AdapterSpec, CompletionQueue, DriverKind, DriverSpec, InterfaceSpec, NetdevDriver, Outstanding,
     RingReading, SendQueue, SendQueueSpec, SendRing, Visibility,
@@ -25,7 +27,7 @@ const ACTIVATE: &str = "mlx5e_activate_txqsq";
 
 offsets! {
     struct SqFields in "mlx5_core" {
-        /// An array of pointers in old kernels, and a pointer to one in new ones.
+        /// This is an array of pointers in old kernels, and a pointer to such an array in new ones.
         table: "mlx5e_priv.txq2sq",
         head: "mlx5e_txqsq.pc",
         tail: "mlx5e_txqsq.cc",
@@ -39,7 +41,7 @@ offsets! {
     }
     optional {
         core_cq: "mlx5e_txqsq.cq.mcq",
-        /// Absent from a build without IPoIB.
+        /// This is absent from a build without IPoIB.
         under_ipoib: "mlx5i_priv.mlx5e_priv",
     }
 }
@@ -56,17 +58,17 @@ pub const SPEC: DriverSpec = DriverSpec {
         HookSpec::new(MODULE, "mlx5i_sq_xmit", Role::Transmit),
         HookSpec::new(MODULE, "mlx5e_poll_tx_cq", Role::TxPoll),
         HookSpec::new(MODULE, ACTIVATE, Role::TxReset),
-        // MLNX_OFED splits that in two, which the compiler inlines where an interface is opened.
-        // The first is still called when a ring is recovered in place.
+        // MLNX_OFED splits that function in two, which the compiler inlines where an interface is
+        // opened. The first is still called when a ring is recovered in place.
         HookSpec::new(MODULE, "mlx5e_enable_txqsq", Role::TxReset).in_place_of(ACTIVATE),
         HookSpec::new(MODULE, "mlx5e_close_txqsq", Role::TxReset).in_place_of(ACTIVATE),
     ],
     discovery: &[discovery::netdev::STEPS],
     kind: DriverKind::Netdev(
         InterfaceSpec {
-            // Ethernet ports, and their representors.
+            // The driver's interfaces are Ethernet ports and their representors.
             check: discovery::netdev::check,
-            open: |layout, _| Ok(Box::new(Mlx5Netdevs::new(layout)?)),
+            open: |layout, _, page| Ok(Box::new(Mlx5Netdevs::new(layout, page)?)),
         },
         SendQueueSpec {
             verbs_module: super::MODULE,
@@ -77,19 +79,28 @@ pub const SPEC: DriverSpec = DriverSpec {
     adapter: AdapterSpec::NONE,
 };
 
-const ENABLED: u64 = 1;
+/// The bit of a send queue's state that is set while the driver uses the queue.
+pub const ENABLED: u64 = 1;
 
-#[derive(Clone)]
+/// The layout that the readers of all send queues share.
+struct Queues {
+    fields: SqFields,
+    buffers: Buffers,
+}
+
 pub struct Mlx5Netdevs {
-    fields: Rc<(SqFields, BufferFields)>,
-    cq: Rc<cq::Fields>,
+    queues: Rc<Queues>,
+    cqs: Rc<CoreCqs>,
 }
 
 impl Mlx5Netdevs {
-    pub fn new(layout: &Layout) -> Result<Self, MissingField> {
+    pub fn new(layout: &Layout, page: PageSize) -> Result<Self, MissingField> {
         Ok(Self {
-            fields: Rc::new((SqFields::resolve(layout)?, BufferFields::resolve(layout)?)),
-            cq: cq::Fields::resolve(layout)?,
+            queues: Rc::new(Queues {
+                fields: SqFields::resolve(layout)?,
+                buffers: Buffers::new(layout, page)?,
+            }),
+            cqs: Rc::new(CoreCqs::new(layout, page)?),
         })
     }
 }
@@ -97,15 +108,15 @@ impl Mlx5Netdevs {
 impl NetdevDriver for Mlx5Netdevs {
     fn ring_offsets(&self) -> RingOffsets {
         RingOffsets {
-            head: self.fields.0.head.offset,
-            tail: self.fields.0.tail.offset,
+            head: self.queues.fields.head.offset,
+            tail: self.queues.fields.tail.offset,
             width: 2,
             ..RingOffsets::NONE
         }
     }
 
     fn visibility(&self) -> Visibility {
-        let arming = self.fields.0.core_cq.is_some() && self.cq.shows_arming();
+        let arming = self.queues.fields.core_cq.is_some() && self.cqs.shows_arming();
         Visibility {
             arming,
             interrupts: arming,
@@ -114,30 +125,27 @@ impl NetdevDriver for Mlx5Netdevs {
     }
 
     fn cq_member(&self) -> Field {
-        self.fields.0.cq
+        self.queues.fields.cq
     }
 
-    /// A closed interface's table still points at its freed ones.
+    /// A closed interface's table still points at its freed queues, so each queue is checked.
     fn send_queues(
         &self,
         memory: &dyn KernelMemory,
         netdev: &Netdev,
-        ipoib: bool,
+        is_ipoib: bool,
     ) -> ReadResult<Vec<SendQueue>> {
-        let (fields, _) = &*self.fields;
-        let private = match fields.under_ipoib {
-            _ if !ipoib => netdev.private,
-            Some(member) => netdev.private + member,
-            None => {
-                return Err(ReadError::Implausible(
-                    "the offset of mlx5i_priv.mlx5e_priv is not known",
-                ));
-            }
-        };
-        let table = match fields.table.size {
-            8 => memory.pointer(private + fields.table)?,
-            _ => private + fields.table,
-        };
+        let fields = &self.queues.fields;
+        let mut private = netdev.private;
+        if is_ipoib {
+            let unknown =
+                ReadError::Implausible("the offset of mlx5i_priv.mlx5e_priv is not known");
+            private = private + fields.under_ipoib.ok_or(unknown)?;
+        }
+        let mut table = private + fields.table;
+        if fields.table.size == 8 {
+            table = memory.pointer(table)?;
+        }
         let queues = memory.pointers(table, netdev.queue_count as usize)?;
         let open = (0..).zip(queues).filter_map(|(index, address)| {
             let tx_queue = netdev.tx_queue(index);
@@ -152,56 +160,68 @@ impl NetdevDriver for Mlx5Netdevs {
     }
 
     fn open(&self, queue: SendQueue) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>) {
-        let (fields, _) = &*self.fields;
+        let fields = &self.queues.fields;
         let ring = NetdevRing {
-            fields: self.fields.clone(),
+            shared: self.queues.clone(),
             queue,
-            blocks: (0, 0),
+            in_use: Blocks::default(),
             completions: 0,
         };
-        let cq = Cq {
-            fields: self.cq.clone(),
+        let cq = OwnerBitCq(KernelCq {
+            layout: self.cqs.clone(),
             core: fields.core_cq.map(|member| queue.address + member),
             consumer_index: queue.address + fields.cq_index,
             buffer: queue.address + fields.cq_buffer,
             mask: None,
-            shared: false,
-        };
+            names_qps: false,
+        });
         (Box::new(ring), Box::new(cq))
     }
 }
 
 impl SqFields {
+    /// The number of the send queue at `address`, if that is open and serves `tx_queue`.
     fn number_if_open(
         &self,
         memory: &dyn KernelMemory,
         address: KernelAddress,
         tx_queue: &TxQueue,
     ) -> Option<u32> {
-        let [own_queue, number, state] = memory
+        let [served, number, state] = memory
             .fields(address, [self.tx_queue, self.number, self.state])
             .ok()?;
         // When the driver fails to reopen its rings after a timeout, it disables the stuck one and
         // leaves it in place.
-        let is_open = own_queue == tx_queue.address.0
+        let is_open = served == tx_queue.address.0
             && (state & ENABLED != 0 || tx_queue.is_stuck_after_timeout(memory));
         is_open.then_some(number as u32)
     }
 }
 
 struct NetdevRing {
-    fields: Rc<(SqFields, BufferFields)>,
+    shared: Rc<Queues>,
     queue: SendQueue,
-    blocks: (u16, u16),
+    /// The blocks that the last read found in use.
+    in_use: Blocks,
+    /// The CQ's consumer index at the last read.
     completions: u32,
+}
+
+impl NetdevRing {
+    fn blocks(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
+        self.shared
+            .buffers
+            .open(memory, self.queue.address + self.shared.fields.buffer)
+    }
 }
 
 impl SendRing for NetdevRing {
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        let ((fields, buffers), address) = (&*self.fields, self.queue.address);
+        let fields = &self.shared.fields;
+        let address = self.queue.address;
         let [head, tail, completions] =
             memory.fields(address, [fields.head, fields.tail, fields.cq_index])?;
-        let capacity = buffers.open(memory, address + fields.buffer)?.entries;
+        let capacity = self.blocks(memory)?.entries;
         // Closing moves the tail in software, which must not pass for progress.
         if fields.number_if_open(memory, address, &self.queue.tx_queue) != Some(self.queue.number) {
             return Err(ReadError::Implausible(
@@ -212,9 +232,16 @@ impl SendRing for NetdevRing {
         if outstanding > capacity {
             return Err(OVERFULL);
         }
-        // The 16-bit indexes wrap within one interval, so only the CQ's shows a new ring.
-        let previous = std::mem::replace(&mut self.completions, completions as u32);
-        self.blocks = (tail as u16, head as u16);
+        // The ring's 16-bit indexes can wrap within one interval, so only the CQ's index shows that
+        // the ring is a new one.
+        let completions = completions as u32;
+        let restarted =
+            self.completions != 0 && completions.wrapping_sub(self.completions).cast_signed() < 0;
+        self.completions = completions;
+        self.in_use = Blocks {
+            tail: tail as u16,
+            head: head as u16,
+        };
         let ring = Ring {
             head: head as u32,
             tail: tail as u32,
@@ -225,30 +252,23 @@ impl SendRing for NetdevRing {
             hides_laps: false,
         };
         Ok(RingReading {
-            restarted: previous != 0 && self.completions.wrapping_sub(previous).cast_signed() < 0,
+            restarted,
             ..RingReading::new(ring)
         })
     }
 
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
-        let (fields, buffers) = &*self.fields;
-        let buffer = buffers.open(memory, self.queue.address + fields.buffer)?;
-        let requests = buffer::work_requests(memory, &buffer, self.blocks, None)?;
-        Ok(requests.as_deref().map(buffer::count_requests))
+        let requests = request::list(memory, &self.blocks(memory)?, self.in_use, None)?;
+        Ok(requests.as_deref().map(request::count))
     }
 
     fn oldest_request(
         &mut self,
         memory: &dyn KernelMemory,
     ) -> Option<(Request, Option<KernelAddress>)> {
-        let (fields, buffers) = &*self.fields;
-        let ring = buffers
-            .open(memory, self.queue.address + fields.buffer)
-            .ok()?;
-        let requests = buffer::work_requests(memory, &ring, self.blocks, None).ok()??;
-        Some((
-            super::request::oldest(memory, &ring, &requests, None)?.0,
-            None,
-        ))
+        let ring = self.blocks(memory).ok()?;
+        let requests = request::list(memory, &ring, self.in_use, None).ok()??;
+        let oldest = request::oldest(&requests)?.decode(memory, &ring, None)?;
+        Some((oldest, None))
     }
 }

@@ -1,21 +1,27 @@
-//! InfiniHost: Tavor, and Arbel, which keeps doorbell records in host memory.
+//! The driver for InfiniHost. Its older model, Tavor, has only registers, and Arbel also keeps
+//! doorbell records in host memory.
 
+mod cq;
 mod discovery;
 
 use std::rc::Rc;
 
 use qptrace_target::layout::offsets;
-use qptrace_target::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult};
-use qptrace_trace::{DeviceFault, EqState, Side};
+use qptrace_target::{
+    KernelAddress, KernelMemory, Layout, MissingField, PageSize, ReadError, ReadResult,
+};
 use tracer_common::RingOffsets;
 
-use super::mellanox::{self, ManagementQps};
+use self::cq::Cq;
+use super::mellanox::completion::ManagementQps;
+use super::mellanox::kernel_ring::KernelIndexes;
+use super::mellanox::request::{count_requests, is_signaled};
 use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::{Qp, SIGNAL_ON_REQUEST};
-use crate::rdma::ring_buffer::{Pages, RingBuffer};
+use crate::rdma::ring_buffer::{Pages, RingBuffer, Run};
 use crate::rdma::{
-    AdapterSpec, Completion, CompletionQueue, Driver, DriverKind, DriverSpec, Health, Notification,
-    OpenedQp, Outstanding, RingReading, SendRing, Visibility,
+    AdapterSpec, CompletionQueue, Driver, DriverKind, DriverSpec, Health, OpenedQp, Outstanding,
+    RingReading, SendRing, Visibility,
 };
 
 const MODULE: &str = "ib_mthca";
@@ -36,7 +42,9 @@ pub const SPEC: DriverSpec = DriverSpec {
         HookSpec::new(MODULE, "mthca_cq_event", Role::NumberedCqAsync),
     ],
     discovery: &[discovery::STEPS],
-    kind: DriverKind::Verbs(|layout, _| Ok(Box::new(Mthca(Rc::new(Fields::resolve(layout)?))))),
+    kind: DriverKind::Verbs(|layout, _, page| {
+        Ok(Box::new(Mthca(Rc::new(Fields::resolve(layout, page)?))))
+    }),
     adapter: AdapterSpec {
         pci_drivers: &[MODULE],
         ..AdapterSpec::NONE
@@ -58,9 +66,9 @@ offsets! {
         signaling: "mthca_qp.sq_policy",
         offset: "mthca_qp.send_wqe_offset",
         is_direct: "mthca_qp.is_direct",
-        /// A union, of the buffer's address and that of its list of pages.
+        /// This is a union. It holds the buffer's address, or that of the buffer's list of pages.
         buffer: "mthca_qp.queue.page_list",
-        page: "mthca_buf_list",
+        list_element: "mthca_buf_list",
     }
 }
 
@@ -71,7 +79,7 @@ offsets! {
         consumer_index: "mthca_cq.cons_index",
         is_direct: "mthca_cq.buf.is_direct",
         buffer: "mthca_cq.buf.queue.page_list",
-        /// Null on Tavor, which is armed through a register alone.
+        /// This is null on Tavor, which is armed through a register alone.
         arm_record: "mthca_cq.arm_db",
         arm_sequence: "mthca_cq.arm_sn",
     }
@@ -101,37 +109,38 @@ offsets! {
 
 /// Completions and events both take 32 bytes.
 const LOG_ENTRY: u64 = 5;
-/// The place of the one EQ for completions, after those for commands and other events.
-const COMPLETION_EQ: u64 = 2;
-const ERROR: u8 = 0xfe;
-const ARM_SOLICITED: u32 = 1;
 
+/// The layout that all of the driver's readers share.
 struct Fields {
     qp: QpFields,
     cq: Option<CqFields>,
-    device: Option<(DeviceFields, PciFields)>,
+    device: Option<DeviceFields>,
+    pci: Option<PciFields>,
+    page: PageSize,
 }
 
 impl Fields {
-    fn resolve(layout: &Layout) -> Result<Self, MissingField> {
+    fn resolve(layout: &Layout, page: PageSize) -> Result<Self, MissingField> {
         Ok(Self {
             qp: QpFields::resolve(layout)?,
             cq: CqFields::resolve(layout).ok(),
-            device: (DeviceFields::resolve(layout).ok()).zip(PciFields::resolve(layout).ok()),
+            device: DeviceFields::resolve(layout).ok(),
+            pci: PciFields::resolve(layout).ok(),
+            page,
         })
     }
 
-    fn pages(&self, is_direct: u64, buffer: u64) -> Pages {
-        match is_direct {
-            0 => Pages::Listed(KernelAddress(buffer), self.qp.page),
-            _ => Pages::Contiguous(KernelAddress(buffer)),
+    /// The pages of a buffer, which is one piece if it is direct and else has a list of pages.
+    fn pages(&self, is_direct: bool, buffer: KernelAddress) -> Pages {
+        if is_direct {
+            return Pages::Contiguous(buffer);
+        }
+        Pages::Listed {
+            list: buffer,
+            element_size: self.qp.list_element.size,
+            page: self.page,
         }
     }
-}
-
-/// There are no laps: the adapter clears an entry's last bit, and the driver sets it again.
-fn is_unread(entry: &[u8]) -> bool {
-    entry[31] & 0x80 == 0
 }
 
 struct Mthca(Rc<Fields>);
@@ -157,9 +166,9 @@ impl Driver for Mthca {
             return Ok(OpenedQp::Unobserved("mthca's user queues are not read"));
         }
         Ok(OpenedQp::Ring(Box::new(KernelRing {
-            fields: self.0.clone(),
+            driver: self.0.clone(),
             qp: *qp,
-            outstanding: (0, 0),
+            outstanding: Run::default(),
         })))
     }
 
@@ -170,200 +179,106 @@ impl Driver for Mthca {
         qp: &Qp,
     ) -> ReadResult<Option<Box<dyn CompletionQueue>>> {
         let number = memory.field(qp.identity.address, self.0.qp.hardware_number)?;
-        Ok(self.0.cq.map(|own| {
-            Box::new(Cq {
-                fields: self.0.clone(),
-                own,
-                address,
-                device: qp.identity.device,
-                management: ManagementQps::around(qp, number as u32),
-            }) as _
-        }))
+        let Some(fields) = self.0.cq else {
+            return Ok(None);
+        };
+        Ok(Some(Box::new(Cq {
+            driver: self.0.clone(),
+            fields,
+            address,
+            device: qp.identity.device,
+            management: ManagementQps::around(qp, number as u32),
+        })))
     }
 
     fn health(&self, memory: &dyn KernelMemory, device: KernelAddress) -> ReadResult<Health> {
-        let Some((fields, function)) = self.0.device else {
+        let (Some(fields), Some(pci_fields)) = (&self.0.device, &self.0.pci) else {
             return Err(Health::UNKNOWN);
         };
-        // A device is listed before it is first active. Its PCI function points at it only then.
+        // A device is listed before it is first active. Its PCI function points at it only from
+        // then.
         let pci = memory.pointer(device + fields.pci)?;
-        let started = memory.pointer(pci + function.bound)? == device;
-        let failed = started && memory.field(device, fields.active)? == 0;
-        Ok(failed.then_some(DeviceFault::ErrorState).into())
+        let has_started = memory.pointer(pci + pci_fields.bound)? == device;
+        let has_failed = has_started && memory.field(device, fields.active)? == 0;
+        Ok(Health::in_error_state_if(has_failed))
     }
 
     fn visibility(&self) -> Visibility {
-        let completions = self.0.cq.is_some();
-        Visibility {
-            completions,
-            arming: completions,
-            interrupts: completions,
-            health: self.0.device.is_some(),
-            ..Visibility::FULL
-        }
+        let has_health = self.0.device.is_some() && self.0.pci.is_some();
+        Visibility::of_adapter(self.0.cq.is_some(), has_health)
     }
 }
 
 struct KernelRing {
-    fields: Rc<Fields>,
+    driver: Rc<Fields>,
     qp: Qp,
-    /// The slot of the first request that the last read found outstanding, and how many were.
-    outstanding: (u32, u32),
+    /// The requests that the last read found outstanding, by their slots.
+    outstanding: Run,
 }
 
 impl SendRing for KernelRing {
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        let f = &self.fields.qp;
+        let fields = &self.driver.qp;
         let members = [
-            f.head,
-            f.tail,
-            f.entries,
-            f.last_completed,
-            f.recv_head,
-            f.recv_tail,
-            f.state,
+            fields.head,
+            fields.tail,
+            fields.entries,
+            fields.last_completed,
+            fields.recv_head,
+            fields.recv_tail,
+            fields.state,
         ];
-        let [head, tail, entries, last, recv_head, recv_tail, state] =
-            memory.fields(self.qp.identity.address, members)?;
-        if entries != 0 && last >= entries {
+        let [
+            head,
+            tail,
+            capacity,
+            last_completed,
+            recv_head,
+            recv_tail,
+            state,
+        ] = memory.fields(self.qp.identity.address, members)?;
+        if capacity != 0 && last_completed >= capacity {
             return Err(ReadError::Implausible(
                 "the last completed request lies outside the ring",
             ));
         }
-        let recv = (!self.qp.has_srq).then_some((recv_head, recv_tail));
-        let reading = mellanox::reading([head, tail, entries], Some(state), recv)?;
+        let indexes = KernelIndexes {
+            head,
+            tail,
+            capacity,
+            recv_head,
+            recv_tail,
+            state: Some(state),
+        };
+        let reading = indexes.reading(self.qp.has_srq)?;
         // Tavor's rings have any size, so once the tail has wrapped it no longer tells the slot.
-        self.outstanding = ((last as u32).wrapping_add(1), reading.ring.outstanding);
+        self.outstanding = Run {
+            first: (last_completed as u32).wrapping_add(1),
+            count: reading.ring.outstanding,
+        };
         Ok(reading)
     }
 
     fn inspect(&mut self, memory: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
-        let f = &self.fields.qp;
+        let fields = &self.driver.qp;
         let members = [
-            f.entries,
-            f.log_stride,
-            f.offset,
-            f.is_direct,
-            f.buffer,
-            f.signaling,
+            fields.entries,
+            fields.log_stride,
+            fields.offset,
+            fields.is_direct,
+            fields.buffer,
+            fields.signaling,
         ];
         let [entries, log_stride, offset, is_direct, buffer, signaling] =
             memory.fields(self.qp.identity.address, members)?;
-        let stride = 1 << log_stride.min(63);
-        let ring = RingBuffer::new(
-            self.fields.pages(is_direct, buffer),
-            offset,
-            entries,
-            stride,
-        )?;
+        let pages = self.driver.pages(is_direct != 0, KernelAddress(buffer));
+        let ring = RingBuffer::new(pages, offset, entries, 1 << log_stride.min(63))?;
         // Signaling every request is a setting of the QP, and leaves no mark in the ring.
         let signals_all = signaling != u64::from(SIGNAL_ON_REQUEST);
-        let (first, count) = self.outstanding;
-        let flags = ring.decode(memory, first, count, |_, request| {
-            Some(signals_all || mellanox::is_signaled(request))
+        let Run { first, count } = self.outstanding;
+        let signaled = ring.decode(memory, first, count, |_, request| {
+            Some(signals_all || is_signaled(request))
         })?;
-        Ok(mellanox::count_requests(&flags, count))
-    }
-}
-
-struct Cq {
-    fields: Rc<Fields>,
-    own: CqFields,
-    address: KernelAddress,
-    device: KernelAddress,
-    management: ManagementQps,
-}
-
-impl Cq {
-    fn entries(&self, memory: &dyn KernelMemory) -> ReadResult<RingBuffer> {
-        let f = &self.own;
-        let [mask, is_direct, buffer] =
-            memory.fields(self.address, [f.mask, f.is_direct, f.buffer])?;
-        RingBuffer::masked(self.fields.pages(is_direct, buffer), 0, mask, LOG_ENTRY)
-    }
-
-    fn decode(&self, entry: &[u8]) -> Completion {
-        let (opcode, flags) = (entry[28], entry[29]);
-        let failed = opcode & ERROR == ERROR;
-        Completion {
-            qpn: Some(self.management.qpn(mellanox::number(entry, 0))),
-            side: Side::send_if(if failed { opcode & 1 } else { flags & 0x80 } != 0),
-            side_is_a_guess: false,
-            error: failed.then(|| mellanox::failure(entry[16], entry[17])),
-        }
-    }
-
-    fn event_queue(&self, memory: &dyn KernelMemory, cqn: u32) -> Option<EqState> {
-        let (f, function) = self.fields.device?;
-        let eq = self.device + f.eqs + COMPLETION_EQ * u64::from(f.eq.size);
-        let members = [
-            f.eqn,
-            f.has_own_irq,
-            f.irq,
-            f.consumer_index,
-            f.entries,
-            f.list,
-        ];
-        let [eqn, has_own_irq, mut irq, index, count, list] = memory.fields(eq, members).ok()?;
-        if has_own_irq == 0 {
-            let pci = memory.pointer(self.device + f.pci).ok()?;
-            irq = memory.field(pci, function.irq).ok()?;
-        }
-        let ring = RingBuffer::masked(
-            self.fields.pages(0, list),
-            0,
-            count.wrapping_sub(1),
-            LOG_ENTRY,
-        )
-        .ok()?;
-        mellanox::eq_state(memory, &ring, [eqn, irq, index], (cqn, 4), |_, entry| {
-            is_unread(entry).then_some(entry)
-        })
-    }
-}
-
-impl CompletionQueue for Cq {
-    fn consumer_index(&self, memory: &dyn KernelMemory) -> ReadResult<u32> {
-        Ok(memory.field(self.address, self.own.consumer_index)? as u32)
-    }
-
-    fn waiting(&self, memory: &dyn KernelMemory, first: u32) -> ReadResult<Vec<Completion>> {
-        self.entries(memory)?.decode_written(
-            memory,
-            first,
-            |_, entry| is_unread(entry),
-            |entry| Some(self.decode(entry)),
-        )
-    }
-
-    fn taken(
-        &self,
-        memory: &dyn KernelMemory,
-        end: u32,
-        count: u32,
-    ) -> ReadResult<Vec<Completion>> {
-        self.entries(memory)?
-            .decode_before(memory, end, count, |_, entry| {
-                (!is_unread(entry)).then(|| self.decode(entry))
-            })
-    }
-
-    fn notification(&self, memory: &dyn KernelMemory) -> ReadResult<Notification> {
-        let f = &self.own;
-        let [cqn, record, sequence] =
-            memory.fields(self.address, [f.cqn, f.arm_record, f.arm_sequence])?;
-        let mut notification = Notification {
-            cqn: Some(cqn as u32),
-            eq: self.event_queue(memory, cqn as u32),
-            ..Notification::default()
-        };
-        if let Some(record) = KernelAddress(record).non_null() {
-            let record = memory.be32(record + 4)?;
-            let command = record & 7;
-            let armed = command != 0 && u64::from(record >> 3 & 3) == sequence & 3;
-            notification.armed = Some(armed);
-            notification.polled_directly = armed && command == ARM_SOLICITED;
-        }
-        Ok(notification)
+        Ok(count_requests(&signaled, count))
     }
 }

@@ -370,7 +370,9 @@ fn a_netdev_queues_indexes_wrap_without_a_restart_and_padding_is_no_request() {
             states: None,
         },
     };
-    let (mut ring, _) = Mlx5Netdevs::new(&LAYOUT).unwrap().open(queue);
+    let (mut ring, _) = Mlx5Netdevs::new(&LAYOUT, PageSize::KIB_4)
+        .unwrap()
+        .open(queue);
     ring.read(&node.memory).unwrap();
 
     let head = rings.post(

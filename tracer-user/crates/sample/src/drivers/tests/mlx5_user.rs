@@ -45,20 +45,25 @@ fn physical(address: KernelAddress) -> u64 {
 /// Each page is a piece of its own, in a table of its own.
 pub fn umem(node: &Node, pages: &[KernelAddress]) -> KernelAddress {
     let (umem, size) = (node.allocate("ib_umem"), field("scatterlist").size);
+    let page_bytes = node.memory.platform().page.bytes();
     let mut link = umem + field("ib_umem.sgt_append.sgt.sgl|ib_umem.sg_head.sgl");
     for (index, page) in pages.iter().enumerate() {
         let table = node.memory.allocate(2 * size as usize);
         node.memory.set_pointer(link, table + u64::from(index != 0));
-        let page = PAGE_ARRAY + physical(*page) / PAGE * u64::from(field("page").size);
+        let page = PAGE_ARRAY + physical(*page) / page_bytes * u64::from(field("page").size);
         let is_last = u64::from(index + 1 == pages.len());
         node.set(
             table,
             "scatterlist",
-            &[("page_link", page | is_last << 1), ("length", PAGE)],
+            &[("page_link", page | is_last << 1), ("length", page_bytes)],
         );
         link = table + u64::from(size) + field("scatterlist.page_link");
     }
-    node.set(umem, "ib_umem", &[("length", pages.len() as u64 * PAGE)]);
+    node.set(
+        umem,
+        "ib_umem",
+        &[("length", pages.len() as u64 * page_bytes)],
+    );
     umem
 }
 
@@ -393,7 +398,11 @@ fn a_cq_that_may_be_overrun_is_read_by_its_owner_bits_whether_or_not_the_driver_
             let fields = LAYOUT
                 .iter()
                 .filter(|(path, _)| !path.ends_with("cq.create_flags"));
-            job.node.driver = open(&crate::drivers::mlx5::SPEC, &fields.collect());
+            job.node.driver = open(
+                &crate::drivers::mlx5::SPEC,
+                &fields.collect(),
+                PageSize::KIB_4,
+            );
         }
         job.post(&[SIGNALED, SIGNALED, UNSIGNALED]);
         for index in 0..2 * ENTRIES + 7 {

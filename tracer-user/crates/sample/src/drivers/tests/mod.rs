@@ -6,6 +6,7 @@
 
 mod cxgb4;
 mod garbage;
+mod large_pages;
 mod mlx4;
 mod mlx4_user;
 mod mlx5;
@@ -21,7 +22,7 @@ use std::{env, fs};
 
 use qptrace_target::btf::Btf;
 use qptrace_target::fake::FakeMemory;
-use qptrace_target::{Field, KernelAddress, KernelMemory, Layout, ReadResult, Symbols};
+use qptrace_target::{Field, KernelAddress, KernelMemory, Layout, PageSize, ReadResult, Symbols};
 use qptrace_trace::{DeviceFault, Qpn, Side, WcStatus};
 
 use super::*;
@@ -71,11 +72,11 @@ fn field(path: &str) -> Field {
         .unwrap_or_else(|| panic!("{path} is not in the layout"))
 }
 
-fn open(spec: &DriverSpec, layout: &Layout) -> Box<dyn Driver> {
+fn open(spec: &DriverSpec, layout: &Layout, page: PageSize) -> Box<dyn Driver> {
     let DriverKind::Verbs(open) = spec.kind else {
         panic!("{} is no verbs driver", spec.module)
     };
-    open(layout, &Symbols::default()).unwrap()
+    open(layout, &Symbols::default(), page).unwrap()
 }
 
 fn core() -> IbCore {
@@ -88,6 +89,7 @@ fn core() -> IbCore {
 }
 
 const RETRY_EXCEEDED: WcStatus = WcStatus(12);
+/// The size of the kernel's pages, but for the tests in `large_pages`.
 const PAGE: u64 = 4096;
 
 /// Kernel memory with one adapter in it.
@@ -103,22 +105,27 @@ struct Buffer {
     pages: Vec<KernelAddress>,
     /// The array that describes them.
     list: KernelAddress,
+    page_bytes: u64,
 }
 
 impl Buffer {
     fn at(&self, offset: u64) -> KernelAddress {
-        self.pages[(offset / PAGE) as usize] + offset % PAGE
+        self.pages[(offset / self.page_bytes) as usize] + offset % self.page_bytes
     }
 }
 
 impl Node {
     fn new(module: &'static str, device_struct: &str) -> Self {
+        Self::with_page_size(module, device_struct, PageSize::KIB_4)
+    }
+
+    fn with_page_size(module: &'static str, device_struct: &str, page: PageSize) -> Self {
         let spec = DRIVERS.iter().find(|spec| spec.module == module).unwrap();
-        let memory = FakeMemory::default();
+        let memory = FakeMemory::with_page_size(page);
 
         Self {
             device: memory.allocate(field(device_struct).size as usize),
-            driver: open(spec, &LAYOUT),
+            driver: open(spec, &LAYOUT, page),
             module,
             memory,
         }
@@ -145,15 +152,22 @@ impl Node {
     }
 
     fn buffer(&self, size: u64, direct: bool) -> Buffer {
-        let count = size.div_ceil(PAGE);
-        let start = self.memory.allocate((count * PAGE) as usize);
+        let page_bytes = self.memory.platform().page.bytes();
+        let count = size.div_ceil(page_bytes);
+        let start = self.memory.allocate((count * page_bytes) as usize);
         let place = |page| if direct { page } else { count - 1 - page };
-        let pages: Vec<_> = (0..count).map(|page| start + place(page) * PAGE).collect();
+        let pages: Vec<_> = (0..count)
+            .map(|page| start + place(page) * page_bytes)
+            .collect();
         let list = self.memory.allocate(pages.len() * 16);
         for (index, page) in (0..).zip(&pages) {
             self.memory.set_pointer(list + index * 16, *page);
         }
-        Buffer { pages, list }
+        Buffer {
+            pages,
+            list,
+            page_bytes,
+        }
     }
 
     /// A QP as the RDMA core's reader gives it, with one CQ for both sides.

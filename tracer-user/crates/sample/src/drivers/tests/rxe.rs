@@ -186,7 +186,7 @@ fn a_qp_is_read_where_its_ib_qp_is_not_its_first_member() {
     {
         layout.insert(name, Field::new(field(name).offset + 56, field(name).size));
     }
-    card.node.driver = open(spec, &layout);
+    card.node.driver = open(spec, &layout, PageSize::KIB_4);
     assert_eq!(card.node.look(&card.qp).1, outstanding(2, 1));
     assert_eq!(card.node.as_probed(&card.qp), (5, 3, false));
 }

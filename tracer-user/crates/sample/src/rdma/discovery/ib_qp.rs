@@ -1,9 +1,9 @@
-//! `ib_qp`, and what is read of its CQs and its PD.
+//! Finds the members of `ib_qp`, and the few that are read of its CQs and its PD.
 
 use qptrace_target::Field;
 
-use super::ib_device::{Listed, listed_qps, place_in_qp};
-use super::object::{Object, Samples, most, only, some, words};
+use super::ib_device::{Listed, PlacesInQp, listed_qps, places_in_qp};
+use super::object::{Object, Samples, demand, most, only, some, words};
 use super::search::both_ends;
 use super::{Found, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::{MODULE, QpType, Table};
@@ -16,19 +16,19 @@ pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["ib_pd.res.kern_name"], owner),
 ];
 
-/// The probes rely on these too.
+// An `ib_qp` begins the same way in every tree. The probes rely on these offsets too.
 const PD: u32 = 8;
 const SEND_CQ: u32 = 16;
 const RECV_CQ: u32 = 24;
-/// From `qp_num`, over the two limits on scatter entries.
+/// `qp_type` follows `qp_num` and the two limits on scatter entries.
 const TO_TYPE: u32 = 12;
 /// The low bits of a QP's index in its table. Above them is the port, for QP0 and QP1.
 pub const NUMBER_MASK: u64 = 0xff_ffff;
-/// More than an `rdma_restrack_entry` takes, and less than it takes to reach the next.
+/// This window holds a whole `rdma_restrack_entry`, and does not reach the next object's.
 const ENTRY_WINDOW: u32 = 128;
 const SMALL_OBJECT: u32 = 256;
 
-/// Only QP0 and QP1 have the two management types.
+/// Whether a QP of this number can have this type. Only QP0 and QP1 have the two management types.
 pub fn is_type_of(qp_type: u32, number: u32) -> bool {
     match qp_type {
         0 | 1 => number == qp_type,
@@ -37,6 +37,7 @@ pub fn is_type_of(qp_type: u32, number: u32) -> bool {
     }
 }
 
+/// A sample of the entries in all devices' tables of QPs.
 pub fn listed(search: &Search) -> Result<Vec<Listed>, Miss> {
     let tables = search.layout.require("ib_device.res")?;
     let stride = search.layout.require("rdma_restrack_root")?.size;
@@ -48,69 +49,86 @@ pub fn listed(search: &Search) -> Result<Vec<Listed>, Miss> {
     some("QP", both_ends(all))
 }
 
-/// The sampled QPs from their start to past their table entry, each with its index.
-fn read_qps(search: &Search, listed: &[Listed], entry: u32) -> Vec<(u64, Object)> {
+/// A sampled QP, from its start to past its table entry.
+struct IndexedQp {
+    /// The QP's index in its table.
+    index: u64,
+    object: Object,
+}
+
+/// Reads the listed QPs, which have their table entry at the offset `entry`.
+fn read_qps(search: &Search, listed: &[Listed], entry: u32) -> Vec<IndexedQp> {
     let read = |qp: &Listed| {
         let start = qp.entry - Field::new(entry, 0);
         let object = search.object(start, entry + ENTRY_WINDOW);
-        (object.word(0) == qp.device).then_some((qp.index, object))
+        let index = qp.index;
+        (object.word(0) == qp.device).then_some(IndexedQp { index, object })
     };
     listed.iter().filter_map(read).collect()
 }
 
-fn known_qps(search: &Search) -> Result<Vec<(u64, Object)>, Miss> {
-    Ok(read_qps(
-        search,
-        &listed(search)?,
-        search.offset("ib_qp.res")?,
-    ))
+/// Reads a sample of the QPs, once the offset of their table entry is known.
+fn known_qps(search: &Search) -> Result<Vec<Object>, Miss> {
+    let listed = listed(search)?;
+    let qps = read_qps(search, &listed, search.offset("ib_qp.res")?);
+    Ok(qps.into_iter().map(|qp| qp.object).collect())
 }
 
-fn queue_pair(search: &Search) -> Found {
-    let listed = listed(search)?;
-    let places = listed.iter().filter_map(|qp| place_in_qp(search, qp));
-    let (entry, real_qp) = only("a QP's pointer to itself", places)?;
-    let qps = read_qps(search, &listed, entry);
-    let all = |test: &dyn Fn(u64, &Object) -> bool| qps.iter().all(|(at, qp)| test(*at, qp));
-
-    let numbered = words(real_qp..entry.saturating_sub(TO_TYPE)).filter(|&at| {
-        all(&|index, qp| {
+/// A QP's number is its index in its table, and its type follows.
+fn find_number(qps: &[IndexedQp], places: &PlacesInQp) -> Result<u32, Miss> {
+    let candidates = words(places.real_qp..places.entry.saturating_sub(TO_TYPE)).filter(|&at| {
+        qps.iter().all(|IndexedQp { index, object: qp }| {
             u64::from(qp.u32(at)) == index & NUMBER_MASK
                 && is_type_of(qp.u32(at + TO_TYPE), qp.u32(at))
         })
     });
-    let number = only("a QP's number and type", numbered)?;
+    only("a QP's number and type", candidates)
+}
 
-    // An entry ends with its task, its owner's name, its table, whether it is a user's, its index.
-    let typed = words(entry..entry + ENTRY_WINDOW - 8).filter(|&at| {
-        all(&|index, qp| {
-            let is_user = !qp.word(real_qp + 8).is_null();
+/// Finds the member of a QP's table entry that names the table. An entry ends with its task, its
+/// owner's name, its table, whether it is a user's, and its index.
+fn find_table(qps: &[IndexedQp], places: &PlacesInQp) -> Result<u32, Miss> {
+    let candidates = words(places.entry..places.entry + ENTRY_WINDOW - 8).filter(|&at| {
+        qps.iter().all(|IndexedQp { index, object: qp }| {
+            let is_user = !qp.word(places.real_qp + 8).is_null();
             qp.u32(at) == Table::Qps as u32
                 && qp.u8(at + 4) == u8::from(is_user)
-                && u64::from(qp.u32(at + 8)) == index
+                && u64::from(qp.u32(at + 8)) == *index
                 && qp.is_null_or_pointer(at - 16)
         })
     });
-    let table = only("a QP's table entry", typed)?;
+    only("a QP's table entry", candidates)
+}
 
-    let of_device = |qp: &Object, at| qp.word(at).is_null() || search.leads_to(qp, at, qp.word(0));
-    // The SRQ follows the two pools of memory regions. A storage target fills the first, and on
-    // iWARP there may be no other QP.
-    let pools = words(RECV_CQ..real_qp).filter(|&at| {
+/// The SRQ follows the lists of two pools of memory regions. The first list need not be empty: a
+/// storage target fills it, and on iWARP there may be no other QP.
+fn find_srq(search: &Search, qps: &[IndexedQp], places: &PlacesInQp) -> Result<u32, Miss> {
+    let pools = words(RECV_CQ..places.real_qp).filter(|&at| {
         let is_list =
             |qp: &Object| search.memory.pointer(qp.word(at) + 8) == Ok(qp.address + u64::from(at));
         let has_pools = |qp: &Object| qp.is_empty_list(at + 16) && qp.is_pointer(at) && is_list(qp);
-        qps.iter().any(|(_, qp)| has_pools(qp))
+        qps.iter().any(|qp| has_pools(&qp.object))
     });
-    let srq = only("a QP's pools", pools)? + 32;
-    let begins_as_known = most(&qps, |(_, qp)| {
+    Ok(only("a QP's pools", pools)? + 32)
+}
+
+fn queue_pair(search: &Search) -> Found {
+    let listed = listed(search)?;
+    let places = listed.iter().filter_map(|qp| places_in_qp(search, qp));
+    let places = only("a QP's pointer to itself", places)?;
+    let qps = read_qps(search, &listed, places.entry);
+    let number = find_number(&qps, &places)?;
+    let table = find_table(&qps, &places)?;
+    let srq = find_srq(search, &qps, &places)?;
+
+    let of_device = |qp: &Object, at| qp.word(at).is_null() || search.leads_to(qp, at, qp.word(0));
+    let begins_as_known = most(qps.iter().map(|qp| &qp.object), |qp| {
         qp.is_pointer(PD)
             && qp.is_pointer(SEND_CQ)
             && [SEND_CQ, RECV_CQ, srq].iter().all(|at| of_device(qp, *at))
     });
-    if !begins_as_known {
-        return Err(Miss::NoFit("a QP's CQs"));
-    }
+    demand(begins_as_known, "a QP's CQs")?;
+    let PlacesInQp { entry, real_qp } = places;
     Ok(vec![
         pinned("ib_qp.device", 0, 8),
         pinned("ib_qp.pd", PD, 8),
@@ -128,12 +146,13 @@ fn queue_pair(search: &Search) -> Found {
     ])
 }
 
-/// Some CQ has one of the core's own handlers. The event handler and the context follow it.
+/// Some CQ has one of the core's completion handlers. The event handler and the context follow
+/// that.
 fn completion_queue(search: &Search) -> Found {
     let names = ["workqueue", "softirq", "direct"].map(|kind| format!("ib_cq_completion_{kind}"));
     let handlers = search.functions(MODULE, &names.each_ref().map(String::as_str));
     let qps = known_qps(search)?;
-    let cqs = qps.iter().filter_map(|(_, qp)| qp.pointer(SEND_CQ));
+    let cqs = qps.iter().filter_map(|qp| qp.pointer(SEND_CQ));
     let samples = Samples::new(search.memory, "CQ", SMALL_OBJECT, cqs)?;
     let (handler, _) = samples.search("a CQ's handler", |cqs, _| {
         let fits = |cq: &Object, at| {
@@ -148,13 +167,14 @@ fn completion_queue(search: &Search) -> Found {
     ])
 }
 
-/// The one small number between the type and the table entry. A flag may share its word.
+/// The port is the one small number between the type and the table entry. A flag may share its
+/// word.
 fn port(search: &Search) -> Found {
     const PORT_AND_FLAG: u64 = 0x1_0000_01ff;
     let qps = known_qps(search)?;
     let between = search.offset("ib_qp.qp_type")? + 4..search.offset("ib_qp.res")?;
     let fits = |at: &u32| {
-        let mut values = qps.iter().map(|(_, qp)| qp.word(*at).0);
+        let mut values = qps.iter().map(|qp| qp.word(*at).0);
         values.clone().all(|word| word & !PORT_AND_FLAG == 0) && values.any(|word| word as u8 != 0)
     };
     match only("a QP's port", words(between).filter(fits)) {
@@ -163,29 +183,30 @@ fn port(search: &Search) -> Found {
     }
 }
 
-/// It comes before the two GID attributes that come before the number. QP1 always has one.
+/// The context comes before two GID attributes, which come before the number. QP1 always has a
+/// context.
 fn context(search: &Search) -> Found {
-    let (qps, qp_type) = (known_qps(search)?, search.offset("ib_qp.qp_type")?);
+    let qps = known_qps(search)?;
+    let qp_type = search.offset("ib_qp.qp_type")?;
     let context = search.offset("ib_qp.qp_num")?.saturating_sub(24);
-    let fits = qps.iter().all(|(_, qp)| {
+    let fits = qps.iter().all(|qp| {
         let is_gsi = QpType(qp.u32(qp_type)) == QpType::GSI;
         !is_gsi || (qp.is_pointer(context) && qp.is_in_image(context - 8))
     });
-    match fits {
-        true => Ok(vec![beside("ib_qp.qp_context", context, 8)]),
-        false => Err(Miss::NoFit("a QP's context")),
-    }
+    demand(fits, "a QP's context")?;
+    Ok(vec![beside("ib_qp.qp_context", context, 8)])
 }
 
-/// A PD's table entry is the first of that table after its start, and is laid out as a QP's.
+/// A PD's table entry is the first listed entry after the PD's start. It is laid out as a QP's is.
 fn owner(search: &Search) -> Found {
-    let (core, mut entries) = (search.core()?, Vec::new());
+    let core = search.core()?;
+    let mut entries = Vec::new();
     for device in search.devices()? {
         let listed = core.resources(search.memory, &device, Table::ProtectionDomains)?;
         entries.extend(listed.into_iter().map(|(_, entry)| entry.0));
     }
     let qps = known_qps(search)?;
-    let places = qps.iter().filter_map(|(_, qp)| {
+    let places = qps.iter().filter_map(|qp| {
         let pd = qp.pointer(PD)?;
         let distances = entries.iter().filter_map(|entry| entry.checked_sub(pd.0));
         let place = distances.min().filter(|at| *at < SMALL_OBJECT.into())? as u32;

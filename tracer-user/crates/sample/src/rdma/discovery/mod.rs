@@ -38,22 +38,22 @@ pub enum Miss {
 /// How firmly the objects pin a member.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Proof {
-    /// By its own value, or by members on both sides of it.
+    /// The member's value shows its place, or the members on both sides of it do.
     Pinned,
-    /// By its place beside a pinned member, which is the same in every known tree.
+    /// The member lies beside a pinned member, as it does in every known tree.
     Beside,
-    /// As `Beside`, but its value will tell once the object is used. It must be searched for
-    /// again before every use until then.
+    /// The member is placed as for `Beside`, and its value will tell once the object is used. Until
+    /// then it must be searched for again before every use.
     Provisional,
 }
 
+/// A struct member whose place a step has found.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Member {
     pub path: &'static str,
     pub field: Field,
     pub proof: Proof,
 }
-
 pub type Found = Result<Vec<Member>, Miss>;
 
 /// Tests a layout against the live objects.
@@ -75,21 +75,38 @@ pub fn beside(path: &'static str, offset: u32, size: u32) -> Member {
 }
 
 impl Member {
-    /// For one that lies beside a pinned member: is the member on its other side there too?
-    pub fn pinned_if(self, is_enclosed: bool) -> Self {
-        let proof = if is_enclosed {
-            Proof::Pinned
-        } else {
-            self.proof
-        };
-        Self { proof, ..self }
+    /// Counts a member that lies beside a pinned one as pinned too, if the member that should be on
+    /// its other side is there.
+    pub fn pinned_if(mut self, is_enclosed: bool) -> Self {
+        if is_enclosed {
+            self.proof = Proof::Pinned;
+        }
+        self
     }
 }
 
+/// Tries `find` on each object, and returns the first success or else the last failure. With no
+/// object, the failure is `none`.
+pub fn from_first_that_fits<T>(
+    objects: impl IntoIterator<Item = T>,
+    none: Miss,
+    find: impl Fn(T) -> Found,
+) -> Found {
+    let mut last_miss = none;
+    for object in objects {
+        match find(object) {
+            Ok(members) => return Ok(members),
+            Err(miss) => last_miss = miss,
+        }
+    }
+    Err(last_miss)
+}
+
+/// One step of the search, which finds a few members of one module's structs.
 pub struct Step {
     /// The module that must be loaded for there to be any objects.
     module: &'static str,
-    /// The step is due while any of these is wanted.
+    /// The step is due while any of these paths is wanted.
     goals: &'static [&'static str],
     run: fn(&Search) -> Found,
 }
@@ -104,20 +121,20 @@ impl Step {
     }
 }
 
-/// Each builds on those before it.
+/// The steps for the RDMA core's structs. Each step builds on the steps before it.
 const CORE_STEPS: &[&[Step]] = &[ib_device::STEPS, ib_qp::STEPS, port::STEPS, rdma_cm::STEPS];
 
 /// What has been found so far.
 #[derive(Clone, Debug, Default)]
 pub struct Discovery {
     members: BTreeMap<&'static str, Member>,
-    /// By each failed step's first goal.
+    /// Why each step that failed did so, by the step's first goal.
     misses: BTreeMap<&'static str, Miss>,
 }
 
 impl Discovery {
-    /// Runs the steps for the paths that are `wanted` and not yet found for good, leaning on the
-    /// `given` layout only where they found nothing themselves. Returns whether any was due.
+    /// Runs the steps for the paths that are `wanted` and not yet found for good. The steps use the
+    /// `given` layout only for members that no step has found. Returns whether any step was due.
     pub fn advance(&mut self, host: Host, given: &Layout, wanted: impl Fn(&str) -> bool) -> bool {
         let mut search = Search::new(host, given.clone());
         search.learn(self.members.values());
@@ -139,17 +156,20 @@ impl Discovery {
                     self.members.extend(by_path);
                     self.misses.remove(step.goals[0]);
                 }
-                Err(miss) => {
-                    if !matches!(miss, Miss::NoObjects(_)) {
-                        self.members.retain(|path, member| {
-                            member.proof != Proof::Provisional || !step.goals.contains(path)
-                        });
-                    }
-                    self.misses.insert(step.goals[0], miss);
-                }
+                Err(miss) => self.note_miss(step, miss),
             }
         }
         any_due
+    }
+
+    /// A step that had objects and failed has disproved its provisional members.
+    fn note_miss(&mut self, step: &Step, miss: Miss) {
+        if !matches!(miss, Miss::NoObjects(_)) {
+            self.members.retain(|path, member| {
+                member.proof != Proof::Provisional || !step.goals.contains(path)
+            });
+        }
+        self.misses.insert(step.goals[0], miss);
     }
 
     pub fn get(&self, path: &str) -> Option<Member> {
@@ -161,7 +181,7 @@ impl Discovery {
         members.any(|member| member.proof == Proof::Provisional)
     }
 
-    /// Why the step that is named for `path` failed, if it did.
+    /// Why the step whose first goal is `path` failed, if it did.
     pub fn miss(&self, path: &str) -> Option<Miss> {
         self.misses.get(path).copied()
     }

@@ -2,39 +2,56 @@
 
 use std::ops::Range;
 
-use qptrace_target::{KernelAddress, KernelMemory};
+use qptrace_target::{KernelAddress, KernelMemory, Platform};
 
 use super::Miss;
 
-const PAGE: u64 = 4096;
-const LOWEST_KERNEL_ADDRESS: u64 = 0xff00_0000_0000_0000;
-const IMAGES: u64 = 0xffff_ffff_8000_0000;
-/// So that a shape which starts in the window is seen whole.
+/// This many bytes are read past a window, so that a shape which starts in the window is seen
+/// whole.
 const OVERHANG: u32 = 192;
 /// How many times a window is doubled before the search is given up.
 const DOUBLINGS: u32 = 3;
 
-/// What lies beyond the bytes that could be read counts as zero.
+/// A copy of a kernel object. Any byte that could not be read, or that lies past the copy's end,
+/// counts as zero.
 pub struct Object {
     pub address: KernelAddress,
     bytes: Vec<u8>,
+    platform: Platform,
 }
 
 impl Object {
     pub fn read(memory: &dyn KernelMemory, address: KernelAddress, len: u32) -> Self {
-        let mut bytes = vec![0; len as usize];
-        if memory.read(address, &mut bytes).is_err() {
-            let mut done = 0;
-            while done < bytes.len() {
-                let from = address + done as u64;
-                let end = bytes.len().min(done + (PAGE - from.0 % PAGE) as usize);
-                if memory.read(from, &mut bytes[done..end]).is_err() {
-                    bytes[done..end].fill(0);
-                }
-                done = end;
-            }
+        let mut object = Self {
+            address,
+            bytes: vec![0; len as usize],
+            platform: memory.platform(),
+        };
+        if memory.read(address, &mut object.bytes).is_err() {
+            object.read_page_by_page(memory);
         }
-        Self { address, bytes }
+        object
+    }
+
+    fn read_page_by_page(&mut self, memory: &dyn KernelMemory) {
+        let mut done = 0;
+        while done < self.bytes.len() {
+            let from = self.address + done as u64;
+            let end = self
+                .bytes
+                .len()
+                .min(done + self.platform.page.rest(from.0) as usize);
+            let piece = &mut self.bytes[done..end];
+            if memory.read(from, piece).is_err() {
+                piece.fill(0);
+            }
+            done = end;
+        }
+    }
+
+    /// The architecture and the page size of the kernel that the object is from.
+    pub fn platform(&self) -> Platform {
+        self.platform
     }
 
     fn array<const N: usize>(&self, at: u32) -> [u8; N] {
@@ -60,7 +77,8 @@ impl Object {
 
     /// The word, if it could point at an allocated object.
     pub fn pointer(&self, at: u32) -> Option<KernelAddress> {
-        Some(self.word(at)).filter(|word| (LOWEST_KERNEL_ADDRESS..IMAGES).contains(&word.0))
+        let word = self.word(at);
+        self.platform.is_heap_pointer(word).then_some(word)
     }
 
     pub fn is_pointer(&self, at: u32) -> bool {
@@ -73,12 +91,13 @@ impl Object {
 
     /// Whether the word points into the kernel's image or a module's.
     pub fn is_in_image(&self, at: u32) -> bool {
-        self.word(at).0 >= IMAGES
+        self.platform.is_in_image(self.word(at))
     }
 
+    /// Whether a `list_head` that points at itself lies at this offset.
     pub fn is_empty_list(&self, at: u32) -> bool {
-        let own = self.address + u64::from(at);
-        self.word(at) == own && self.word(at + 8) == own
+        let head = self.address + u64::from(at);
+        self.word(at) == head && self.word(at + 8) == head
     }
 
     pub fn holds_string(&self, at: u32, text: &str) -> bool {
@@ -97,13 +116,16 @@ pub fn words(range: Range<u32>) -> impl Iterator<Item = u32> + Clone {
     (range.start.next_multiple_of(8)..range.end).step_by(8)
 }
 
-/// The objects, unless there is none of this `kind`.
+/// Collects the objects, and fails if there is no object of this `kind`.
 pub fn some<T>(kind: &'static str, objects: impl IntoIterator<Item = T>) -> Result<Vec<T>, Miss> {
-    let objects = Some(Vec::from_iter(objects)).filter(|all| !all.is_empty());
-    objects.ok_or(Miss::NoObjects(kind))
+    let objects = Vec::from_iter(objects);
+    if objects.is_empty() {
+        return Err(Miss::NoObjects(kind));
+    }
+    Ok(objects)
 }
 
-/// The one candidate, however often it comes.
+/// Returns the one candidate, however often it comes. Fails if there is none, or if they differ.
 pub fn only<T: PartialEq>(
     what: &'static str,
     candidates: impl IntoIterator<Item = T>,
@@ -114,19 +136,29 @@ pub fn only<T: PartialEq>(
             distinct.push(candidate);
         }
     }
-    match distinct.len() {
-        count @ 2.. => Err(Miss::Ambiguous(what, count)),
-        _ => distinct.pop().ok_or(Miss::NoFit(what)),
+    if distinct.len() > 1 {
+        return Err(Miss::Ambiguous(what, distinct.len()));
+    }
+    distinct.pop().ok_or(Miss::NoFit(what))
+}
+
+/// Fails, saying that nothing fits `what`, unless the condition holds.
+pub fn demand(holds: bool, what: &'static str) -> Result<(), Miss> {
+    if holds {
+        Ok(())
+    } else {
+        Err(Miss::NoFit(what))
     }
 }
 
-/// Whether `test` holds for more than half of `samples`. A few are always being made or freed.
+/// Whether `test` holds for more than half of `samples`. It need not hold for all, because a few
+/// objects are always being made or freed.
 pub fn most<T>(samples: impl IntoIterator<Item = T>, test: impl Fn(T) -> bool) -> bool {
     let vote = |sample| if test(sample) { 1 } else { -1 };
     samples.into_iter().map(vote).sum::<i32>() > 0
 }
 
-/// Objects of one type.
+/// Several objects of one type, which are searched together.
 pub struct Samples<'a> {
     memory: &'a dyn KernelMemory,
     addresses: Vec<KernelAddress>,
@@ -152,10 +184,10 @@ impl<'a> Samples<'a> {
         })
     }
 
-    /// The one candidate that `find` sees in the objects, and the objects.
+    /// Returns the one candidate that `find` sees within a window of the objects, and the objects.
     ///
-    /// An allocation's neighbours are often of its own type, and would fit too. Its size is a
-    /// power of two, so a window that is doubled only while nothing fits stays within it.
+    /// An allocation's neighbours are often of its own type, and would fit too. An allocation's
+    /// size is a power of two, so a window that is doubled only while nothing fits stays within it.
     pub fn search<T: PartialEq>(
         &self,
         what: &'static str,
@@ -172,7 +204,8 @@ impl<'a> Samples<'a> {
         Err(Miss::NoFit(what))
     }
 
-    /// The one word at which any of the objects has a shape that cannot come about by chance.
+    /// Returns the one offset at which any of the objects `fits`, and the objects. One object is
+    /// enough, so `fits` must look for a shape that cannot come about by chance.
     pub fn locate(
         &self,
         what: &'static str,
@@ -197,9 +230,9 @@ mod tests {
     fn locate(marks: &[u64]) -> Result<u32, Miss> {
         let memory = FakeMemory::default();
         let object = memory.allocate(4096);
-        marks
-            .iter()
-            .for_each(|at| memory.set_pointer(object + *at, MARK));
+        for at in marks {
+            memory.set_pointer(object + *at, MARK);
+        }
         let samples = Samples::new(&memory, "object", 256, [object])?;
         let found = samples.locate("the mark", |object, at| object.word(at) == MARK);
         found.map(|(at, _)| at)

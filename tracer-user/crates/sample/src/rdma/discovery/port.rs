@@ -1,4 +1,4 @@
-//! `ib_port_data`: a device's table of ports, and each one's cached state.
+//! Finds a device's table of ports, and the cached state in each `ib_port_data`.
 
 use super::object::{Object, only, words};
 use super::{Found, Miss, Search, Step, beside, pinned};
@@ -9,37 +9,37 @@ pub const STEPS: &[Step] = &[Step::new(MODULE, &["ib_device.port_data"], ports)]
 
 const LEAST_ENTRY: u32 = 64;
 const LARGEST_ENTRY: u32 = 1024;
-/// An entry starts with its device, the lengths of its tables of keys and of GIDs, and its flags.
+// An entry starts with its device, the lengths of its tables of keys and of GIDs, and its flags.
 const GID_COUNT: u32 = 12;
 const CAPABILITIES: u32 = 16;
-/// From the cache's pointer to its GIDs, past the port's LMC.
+/// The state follows the cache's pointer to its GIDs, and the port's LMC.
 const STATE_AFTER_GIDS: u32 = 12;
+
+/// Finds the state in the first port's entry, which starts at `stride`. The entry gives the length
+/// of its table of GIDs, and that table starts with its length too.
+fn find_state(search: &Search, table: &Object, stride: u32) -> Option<u32> {
+    let gids = words(CAPABILITIES + 8..stride).filter(|at| {
+        let length = table
+            .pointer(stride + at)
+            .map(|gids| search.object(gids, 8).u32(0));
+        length == Some(table.u32(stride + GID_COUNT))
+            && (table.u32(stride + at + STATE_AFTER_GIDS) as usize) < STATES.len()
+    });
+    Some(only("a port's cache", gids).ok()? + STATE_AFTER_GIDS)
+}
 
 /// Ports count from 1, so the table begins with an entry of zeros, whose length is the stride.
 fn ports(search: &Search) -> Found {
     let between = search.offset("ib_device.name")?..search.offset("ib_device.res")?;
     let device = search.device_addresses()?.into_iter().next();
     let device = search.object(device.ok_or(Miss::NoObjects("RDMA device"))?, between.end);
-    let state_in = |table: &Object, stride: u32| {
-        // The table of GIDs starts with its length.
-        let gids = words(CAPABILITIES + 8..stride).filter(|at| {
-            let length = table
-                .pointer(stride + at)
-                .map(|gids| search.object(gids, 8).u32(0));
-            length == Some(table.u32(stride + GID_COUNT))
-                && (table.u32(stride + at + STATE_AFTER_GIDS) as usize) < STATES.len()
-        });
-        Some(only("a port's cache", gids).ok()? + STATE_AFTER_GIDS)
-    };
     let candidates = words(between).filter_map(|at| {
         let table = search.object(device.pointer(at)?, 2 * LARGEST_ENTRY);
         let stride = words(0..LARGEST_ENTRY).find(|at| !table.word(*at).is_null())?;
-        let fits = stride >= LEAST_ENTRY && table.word(stride) == device.address;
-        Some((
-            at,
-            stride,
-            state_in(&table, Some(stride).filter(|_| fits)?)?,
-        ))
+        if stride < LEAST_ENTRY || table.word(stride) != device.address {
+            return None;
+        }
+        Some((at, stride, find_state(search, &table, stride)?))
     });
     let (table, stride, state) = only("a device's ports", candidates)?;
     Ok(vec![

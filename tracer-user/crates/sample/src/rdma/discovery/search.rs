@@ -28,7 +28,7 @@ offsets! {
 
 pub const FIELDS: &[FieldSet] = &[Landmarks::FIELDS];
 
-/// Enough to outvote a few objects in flux, and few enough to be read in a moment.
+/// This many objects outvote the few that are changing, and can still be read in a moment.
 const SAMPLES_PER_END: usize = 12;
 const DEVICES_PER_DRIVER: usize = 4;
 const IFF_UP: u64 = 1;
@@ -48,6 +48,7 @@ pub struct Link {
     pub is_up: bool,
 }
 
+/// What a step of discovery works with: the node, and the layout as far as it is known.
 pub struct Search<'a> {
     pub memory: &'a dyn KernelMemory,
     pub host: Host<'a>,
@@ -56,7 +57,7 @@ pub struct Search<'a> {
     netdevs: OnceCell<Vec<Link>>,
 }
 
-/// The oldest and the newest, since a table of many is mostly one job's.
+/// Keeps the oldest and the newest of a table's entries, since a large table is mostly one job's.
 pub fn both_ends<T>(mut entries: Vec<T>) -> Vec<T> {
     if entries.len() > 2 * SAMPLES_PER_END {
         entries.drain(SAMPLES_PER_END..entries.len() - SAMPLES_PER_END);
@@ -88,12 +89,14 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Runs `step`, and again on fresh objects for as long as it is they that may be at fault.
+    /// Runs `step`. If it fails in a way that a changing object could explain, it runs again on
+    /// fresh objects.
     pub fn attempt<T>(&mut self, step: impl Fn(&Self) -> Result<T, Miss>) -> Result<T, Miss> {
         for _ in 1..ATTEMPTS {
             match step(self) {
                 Err(Miss::NoFit(_) | Miss::Ambiguous(..) | Miss::Unreadable(_)) => {
-                    (self.qps, self.netdevs) = Default::default();
+                    self.qps.take();
+                    self.netdevs.take();
                 }
                 settled => return settled,
             }
@@ -123,13 +126,13 @@ impl<'a> Search<'a> {
         target.is_some_and(|target| self.memory.pointer(target) == Ok(value))
     }
 
-    /// The addresses of those of a module's functions that it has.
+    /// The addresses of the named functions, less any that the module lacks.
     pub fn functions(&self, module: &str, names: &[&str]) -> Vec<KernelAddress> {
         let address = |name: &&str| self.host.symbols.address(Some(module), name);
         names.iter().filter_map(address).collect()
     }
 
-    /// Every `ib_device`. This needs none of its offsets.
+    /// The address of every `ib_device`. This needs no offset of that struct.
     pub fn device_addresses(&self) -> Result<Vec<KernelAddress>, Miss> {
         let table = self.host.symbols.address(Some("ib_core"), "devices");
         let table = table.ok_or(MissingField("ib_core's table of devices"))?;
@@ -150,9 +153,18 @@ impl<'a> Search<'a> {
         Ok(few.cloned().collect())
     }
 
-    /// A sample of one of each device's tables: the device, and the `rdma_restrack_entry`.
+    /// The first device of one driver, for a step that searches the driver's struct for a device.
+    pub fn first_device(&self, module: &str) -> Result<Option<KernelAddress>, Miss> {
+        let devices = self.devices()?;
+        let first = devices.iter().find(|device| device.module == Some(module));
+        Ok(first.map(|device| device.address))
+    }
+
+    /// A sample of the resources in this table of each device. Each is given as its device and its
+    /// `rdma_restrack_entry`.
     pub fn resources(&self, table: Table) -> Result<Vec<(KernelAddress, KernelAddress)>, Miss> {
-        let (core, mut sample) = (self.core()?, Vec::new());
+        let core = self.core()?;
+        let mut sample = Vec::new();
         for device in core.devices(self.memory)? {
             let entries = both_ends(core.resources(self.memory, &device, table)?);
             sample.extend(entries.into_iter().map(|(_, at)| (device.address, at)));
@@ -163,7 +175,8 @@ impl<'a> Search<'a> {
     /// A sample of the QPs.
     pub fn qps(&self) -> Result<&[(Device, Qp)], Miss> {
         let sample = || {
-            let (core, mut sample) = (self.core()?, Vec::new());
+            let core = self.core()?;
+            let mut sample = Vec::new();
             for device in self.devices()? {
                 let listed = both_ends(core.qps(self.memory, &device)?).into_iter();
                 let qps = listed.filter_map(|(_, address)| core.qp(self.memory, address).ok());
@@ -174,13 +187,14 @@ impl<'a> Search<'a> {
         cached(&self.qps, sample).map(Vec::as_slice)
     }
 
-    /// Those of them that are one driver's, and the kernel's own.
+    /// The sampled QPs that are on one driver's devices and belong to the kernel.
     pub fn kernel_qps(&self, module: &str) -> Result<Vec<Qp>, Miss> {
         let all = self.qps()?.iter();
-        let own = all.filter(|(device, qp)| device.module == Some(module) && !qp.user);
-        Ok(own.map(|(_, qp)| *qp).collect())
+        let wanted = all.filter(|(device, qp)| device.module == Some(module) && !qp.user);
+        Ok(wanted.map(|(_, qp)| *qp).collect())
     }
 
+    /// The interfaces that belong to any of the drivers.
     pub fn links(&self) -> Result<&[Link], Miss> {
         let list = || {
             let netdevs = Netdevs::new(&self.layout, self.host.symbols)?;

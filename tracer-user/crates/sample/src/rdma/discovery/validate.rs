@@ -2,19 +2,20 @@
 //!
 //! These checks ask only what is true in any tree, so they never refuse a layout for being new.
 
-use qptrace_target::{KernelAddress, Layout};
+use qptrace_target::{Field, KernelAddress, Layout};
 
+use super::ib_device::Listed;
 use super::ib_qp::{NUMBER_MASK, is_type_of, listed};
-use super::object::{most, some};
+use super::object::{demand, most, some};
 use super::search::Host;
 use super::{Discovery, Miss, Proof, Search};
-use crate::rdma::ib_core::{self, Qp, QpType};
+use crate::rdma::ib_core::{self, IbCore, Qp, QpType};
 use crate::rdma::{Driver, DriverKind, Open};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fit {
     Fits,
-    /// There is nothing to check it against yet.
+    /// There is no object yet to check the layout against.
     Untested,
     Wrong(String),
 }
@@ -27,7 +28,8 @@ pub fn check(host: Host, module: &str, layout: &Layout) -> Fit {
         Some(DriverKind::Ulp(interfaces)) => (interfaces.check)(search),
         None if module == ib_core::MODULE => core(search),
         None if module == "rdma_cm" => connections(search),
-        // Its structs are read only on a driver's behalf, and checked with the driver's.
+        // Any other module's structs are read only on a driver's behalf, and checked with the
+        // driver's.
         None => Ok(()),
     };
     match Search::new(host, layout.clone()).attempt(run) {
@@ -40,92 +42,109 @@ pub fn check(host: Host, module: &str, layout: &Layout) -> Fit {
     }
 }
 
-/// The first of `fields` that the objects themselves pin elsewhere. Values alone cannot show that
-/// on an idle node, where a ring's head and its neighbours are all zero.
+/// Names the first of `fields` that discovery has pinned at another place. [`check`] cannot show
+/// that on an idle node, where a ring's head and its neighbours are all zero.
 pub fn contradiction(fields: &Layout, discovery: &Discovery) -> Option<String> {
     fields.iter().find_map(|(path, field)| {
-        let found = discovery
-            .get(path)
-            .filter(|found| found.proof == Proof::Pinned)?;
-        let (there, here) = (found.field.measure(path), field.measure(path));
-        (there != here).then(|| format!("the live objects have {path} at {there}, not at {here}"))
+        let found = discovery.get(path)?;
+        let live = found.field.measure(path);
+        let given = field.measure(path);
+        let is_contradicted = found.proof == Proof::Pinned && live != given;
+        is_contradicted.then(|| format!("the live objects have {path} at {live}, not at {given}"))
     })
 }
 
-pub fn demand(holds: bool, what: &'static str) -> Result<(), Miss> {
-    holds.then_some(()).ok_or(Miss::NoFit(what))
-}
-
 fn core(search: &Search) -> Result<(), Miss> {
-    let (core, names) = (search.core()?, search.host.target.device_names());
+    let core = search.core()?;
+    let names = search.host.target.device_names();
     if names.is_empty() || search.device_addresses()?.is_empty() {
         return Err(Miss::NoObjects("RDMA device"));
     }
     let devices = core.devices(search.memory)?;
     let any_named = devices.iter().any(|device| names.contains(&device.name));
     demand(any_named, "the devices' names")?;
-    let (entry, listed) = (search.layout.require("ib_qp.res")?, listed(search)?);
-    let task = search.layout.get("ib_qp.res.task");
-    let qps_fit = most(&listed, |listed| {
-        core.qp(search.memory, listed.entry - entry)
-            .is_ok_and(|qp| {
-                let number = qp.identity.number.0;
-                let owns = |cq: KernelAddress| {
-                    cq.is_null() || core.polling(search.memory, cq, &qp).is_ok()
-                };
-                // Only a user's QP has a task.
-                let task = search.memory.optional(qp.identity.address, task);
-                qp.identity.device == listed.device
-                    && task.is_ok_and(|task| task.is_none_or(|task| (task != 0) == qp.user))
-                    && u64::from(number) == listed.index & NUMBER_MASK
-                    && is_type_of(qp.qp_type.0, number)
-                    && owns(qp.send_cq)
-                    && owns(qp.recv_cq)
-            })
+    let entry = search.layout.require("ib_qp.res")?;
+    let qps_fit = most(&listed(search)?, |listed| {
+        qp_fits(search, &core, listed, entry)
     });
     demand(qps_fit, "the QPs")
 }
 
-/// Reads a QP as the sampler would. `None` if it has no ring for us; else whether that has room.
-fn read_qp(search: &Search, driver: &dyn Driver, qp: Qp) -> Result<Option<bool>, Miss> {
+/// Whether a QP reads as its table says that it should. `entry` is where a QP has its table entry.
+fn qp_fits(search: &Search, core: &IbCore, listed: &Listed, entry: Field) -> bool {
+    let memory = search.memory;
+    let Ok(qp) = core.qp(memory, listed.entry - entry) else {
+        return false;
+    };
+    let number = qp.identity.number.0;
+    let cq_fits = |cq: KernelAddress| cq.is_null() || core.polling(memory, cq, &qp).is_ok();
+    // Only a user's QP has a task.
+    let task = memory.optional(qp.identity.address, search.layout.get("ib_qp.res.task"));
+    qp.identity.device == listed.device
+        && task.is_ok_and(|task| task.is_none_or(|task| (task != 0) == qp.user))
+        && u64::from(number) == listed.index & NUMBER_MASK
+        && is_type_of(qp.qp_type.0, number)
+        && cq_fits(qp.send_cq)
+        && cq_fits(qp.recv_cq)
+}
+
+/// How a QP reads with the layout under test.
+enum Trial {
+    /// The driver has no reader for this QP.
+    Unobserved,
+    NoCapacity,
+    Readable,
+}
+
+/// Reads a QP as the sampler would.
+fn read_qp(search: &Search, driver: &dyn Driver, qp: Qp) -> Result<Trial, Miss> {
     let memory = search.memory;
     let (qp, Ok(mut ring)) = driver.open_ring(memory, &search.core()?, qp)? else {
-        return Ok(None);
+        return Ok(Trial::Unobserved);
     };
     if ring.read(memory)?.ring.capacity == 0 {
-        return Ok(Some(false));
+        return Ok(Trial::NoCapacity);
     }
     ring.inspect(memory)?;
-    let cq = qp
-        .send_cq
-        .non_null()
-        .map(|cq| driver.open_cq(memory, cq, &qp));
-    if let Some(cq) = cq.transpose()?.flatten() {
+    if !qp.send_cq.is_null()
+        && let Some(cq) = driver.open_cq(memory, qp.send_cq, &qp)?
+    {
         cq.waiting(memory, cq.consumer_index(memory)?)?;
     }
-    Ok(Some(true))
+    Ok(Trial::Readable)
 }
 
+/// The layout fits if some QP is readable, and reading fails for no more than half of them.
 fn verbs_driver(search: &Search, module: &str, open: Open<dyn Driver>) -> Result<(), Miss> {
-    let (driver, mut readings) = (open(&search.layout, search.host.symbols)?, Vec::new());
+    let driver = open(
+        &search.layout,
+        search.host.symbols,
+        search.memory.platform().page,
+    )?;
+    let mut tried = 0;
+    let mut is_any_readable = false;
+    let mut failures = Vec::new();
     for qp in search.kernel_qps(module)? {
         match read_qp(search, &*driver, qp) {
-            Ok(None) => {}
+            Ok(Trial::Unobserved) => continue,
             // QP1 may leave its sending to other QPs.
-            Ok(Some(false)) if qp.qp_type == QpType::GSI => {}
-            Ok(Some(has_room)) => readings.push(Ok(has_room)),
-            Err(miss) => readings.push(Err(miss)),
+            Ok(Trial::NoCapacity) if qp.qp_type == QpType::GSI => continue,
+            Ok(Trial::NoCapacity) => {}
+            Ok(Trial::Readable) => is_any_readable = true,
+            Err(miss) => failures.push(miss),
         }
+        tried += 1;
     }
-    let failed: Vec<_> = readings.iter().filter_map(|one| one.err()).collect();
-    match failed.first() {
-        _ if readings.is_empty() => Err(Miss::NoObjects("kernel QP")),
-        Some(miss) if 2 * failed.len() > readings.len() => Err(*miss),
-        _ => demand(readings.contains(&Ok(true)), "the QPs' send rings"),
+    if tried == 0 {
+        return Err(Miss::NoObjects("kernel QP"));
     }
+    if 2 * failures.len() > tried {
+        return Err(failures[0]);
+    }
+    demand(is_any_readable, "the QPs' send rings")
 }
 
-/// An id starts with its device.
+/// A connection's id starts with its device.
 fn connections(search: &Search) -> Result<(), Miss> {
     let entry = search.layout.require("rdma_id_private.res")?;
     let ids = search.resources(ib_core::Table::ConnectionIds)?;

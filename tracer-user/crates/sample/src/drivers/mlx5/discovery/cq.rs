@@ -1,4 +1,5 @@
-//! `mlx5_ib_cq`, the `mlx5_core_cq` within every kind of CQ, and the EQ that it reports to.
+//! Finds the members of `mlx5_ib_cq`, of the `mlx5_core_cq` within every kind of CQ, and of the EQ
+//! that a CQ reports to.
 
 use std::ops::Range;
 
@@ -6,6 +7,7 @@ use qptrace_target::KernelAddress;
 
 use super::buffer::{self, is_with_pages};
 use super::qp::real_qps;
+use crate::drivers::mellanox::ADAPTER_PAGE;
 use crate::drivers::mlx5::MODULE;
 use crate::rdma::discovery::object::{Object, Samples, most, only, words};
 use crate::rdma::discovery::{Found, Member, Miss, Search, Step, pinned};
@@ -18,15 +20,15 @@ pub const STEPS: &[Step] = &[
 ];
 
 const LEAST_SIZE: u32 = 1024;
-/// More than an `mlx5_core_cq` takes, and less than it takes to reach the next.
+/// This window holds a whole `mlx5_core_cq`, and does not reach the next object's.
 const CORE_WINDOW: u32 = 320;
-/// In an `mlx5_ib_cq_buf`.
+/// The offset of the number of entries in an `mlx5_ib_cq_buf`.
 const TO_ENTRIES: u32 = 60;
 const EQ_WINDOW: u32 = 512;
-/// Where a completion EQ's doorbell lies in its page of registers.
+/// Where a completion EQ's doorbell lies in the adapter's page of registers.
 const EQ_DOORBELL: u64 = 0x40;
 
-/// In an `mlx5_core_cq`: the record that tells the adapter the consumer index.
+/// Where an `mlx5_core_cq` points at the record that tells the adapter the consumer index.
 pub const INDEX_RECORD: u32 = 8;
 const ARM_RECORD: u32 = 16;
 
@@ -37,8 +39,9 @@ pub struct CoreCq {
 }
 
 impl CoreCq {
-    /// It starts with its number, its entries' size and two neighbouring doorbell records. The
-    /// indexes lie between the driver's event handler and a list that is rarely in use.
+    /// The struct starts with the CQ's number, its entries' size and two neighbouring doorbell
+    /// records. The indexes lie between the driver's event handler and a list that is rarely in
+    /// use.
     pub fn find(
         cqs: &[Object],
         window: Range<u32>,
@@ -54,11 +57,11 @@ impl CoreCq {
         let start = only("a CQ's hardware part", starts)?;
         let handles =
             |cq: &Object, at| handlers.contains(&cq.word(at)) && cq.is_empty_list(at + 32);
-        let handlers = words(start..start + CORE_WINDOW);
-        let handlers = handlers.filter(|at| cqs.iter().any(|cq| handles(cq, *at)));
+        let offsets = words(start..start + CORE_WINDOW);
+        let candidates = offsets.filter(|at| cqs.iter().any(|cq| handles(cq, *at)));
         Ok(Self {
             start,
-            consumer_index: only("a CQ's consumer index", handlers)? + 8,
+            consumer_index: only("a CQ's consumer index", candidates)? + 8,
         })
     }
 
@@ -105,16 +108,22 @@ fn verbs_event_queue(search: &Search) -> Found {
     event_queue(search, verbs_cqs(search)?.into_iter().map(|cq| cq + core))
 }
 
-/// The consumer index follows the doorbell. Then come, after the pages in old trees, the vector,
-/// the interrupt and the number.
+/// The members of an EQ, if it has its doorbell at this offset. The consumer index follows the
+/// doorbell. Old trees then describe the ring's pages. The vector, the interrupt and the EQ's
+/// number come last.
 fn eq_at(eq: &Object, doorbell: u32) -> Option<Vec<Member>> {
-    eq.pointer(doorbell)
-        .filter(|at| at.0 % 4096 == EQ_DOORBELL)?;
+    if eq.pointer(doorbell)?.0 % ADAPTER_PAGE != EQ_DOORBELL {
+        return None;
+    }
     let mut members = vec![pinned("mlx5_eq_comp.core.cons_index", doorbell + 8, 4)];
     let vector = if eq.is_pointer(doorbell + 16) {
-        let (pages, vector) = (doorbell + 16, doorbell + 40);
-        let (entries, bytes) = (eq.u32(vector + 12), eq.u32(pages + 12));
-        (entries.is_power_of_two() && entries.checked_mul(64) == Some(bytes)).then_some(())?;
+        let pages = doorbell + 16;
+        let vector = doorbell + 40;
+        let entries = eq.u32(vector + 12);
+        let bytes = eq.u32(pages + 12);
+        if !entries.is_power_of_two() || entries.checked_mul(64) != Some(bytes) {
+            return None;
+        }
         members.push(pinned("mlx5_eq_comp.core.buf.frags", pages, 8));
         members.push(pinned("mlx5_eq_comp.core.nent", vector + 12, 4));
         vector
@@ -142,12 +151,14 @@ pub fn event_queue(search: &Search, cores: impl Iterator<Item = KernelAddress>) 
             let Some(eq) = core.pointer(at).map(|eq| search.object(eq, EQ_WINDOW)) else {
                 continue;
             };
+            if !starts_an_eq(&eq) {
+                continue;
+            }
             let handler = words(0..EQ_WINDOW).find(|at| handlers.contains(&eq.word(*at)));
-            let fitting = words(0..handler.unwrap_or(0)).filter_map(|at| eq_at(&eq, at));
-            candidates.extend(fitting.filter(|_| starts_an_eq(&eq)).map(|mut members| {
+            for mut members in words(0..handler.unwrap_or(0)).filter_map(|at| eq_at(&eq, at)) {
                 members.push(pinned("mlx5_core_cq.eq", at, 8));
-                members
-            }));
+                candidates.push(members);
+            }
         }
     }
     only("a CQ's event queue", candidates)

@@ -1,4 +1,4 @@
-//! `mlx5_core_dev`: what the driver has concluded about its adapter.
+//! Finds the members of `mlx5_core_dev` that hold what the driver has concluded about its adapter.
 
 use super::cq::CORE_MODULE;
 use crate::drivers::mlx5::MODULE;
@@ -16,12 +16,12 @@ const LAST_STATE: u32 = 2;
 /// The health check is a timer that runs `poll_health`. Pointers to the registers come before it,
 /// and the last count and the number of misses after it.
 fn health(search: &Search) -> Found {
-    let (marks, tables) = (search.landmarks()?, search.offset("ib_device.res")?);
-    let devices = search.devices()?.into_iter();
-    let own = devices.filter(|device| device.module == Some(MODULE));
-    let own = own.map(|device| device.address).take(1);
-    let samples = Samples::new(search.memory, "mlx5 device", ib_device::LEAST_SIZE, own)?;
-    // Both structs start with the PCI device. Later members repeat the driver's first pointer.
+    let landmarks = search.landmarks()?;
+    let tables = search.offset("ib_device.res")?;
+    let device = search.first_device(MODULE)?;
+    let samples = Samples::new(search.memory, "mlx5 device", ib_device::LEAST_SIZE, device)?;
+    // The RDMA device and the core device both start with the PCI device. The first pointer to the
+    // core device is the one that is wanted, and later members repeat it.
     let (member, devices) = samples.search("a device's core", |devices, window| {
         let first = devices.iter().filter_map(|device| {
             let pci = device.pointer(0)?;
@@ -34,7 +34,7 @@ fn health(search: &Search) -> Found {
     let found = WINDOWS.into_iter().find_map(|window| {
         let core = search.object(devices.first()?.word(member), window);
         let function = core.places_of(*polls.first()?).next()?;
-        let timer = function.checked_sub(marks.timer_function.offset)?;
+        let timer = function.checked_sub(landmarks.timer_function.offset)?;
         (16..window - 256).contains(&timer).then_some((core, timer))
     });
     let (core, timer) = found.ok_or(Miss::NoFit("a device's health check"))?;
@@ -47,7 +47,7 @@ fn health(search: &Search) -> Found {
             && (1..=LAST_STATE).contains(&core.u32(at + 16))
     });
     let state = only("a device's state", segments)? + 16;
-    let misses = timer + marks.timer.size + 4;
+    let misses = timer + landmarks.timer.size + 4;
     let has_workqueue = core.is_pointer(misses + 20);
     Ok(vec![
         pinned("mlx5_ib_dev.mdev", member, 8),

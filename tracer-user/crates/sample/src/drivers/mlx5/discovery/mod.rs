@@ -4,6 +4,7 @@ mod buffer;
 mod cq;
 mod health;
 pub mod netdev;
+mod netdev_indexes;
 mod qp;
 mod user;
 

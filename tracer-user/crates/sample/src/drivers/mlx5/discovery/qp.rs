@@ -1,4 +1,6 @@
-//! `mlx5_ib_qp`: its two rings, and what lies around them.
+//! Finds the members of `mlx5_ib_qp`: its two rings, and what lies around them.
+
+use std::ops::Range;
 
 use qptrace_target::KernelAddress;
 
@@ -30,7 +32,7 @@ const LEAST_SIZE: u32 = 2048;
 /// How far an `mlx5_ib_wq`'s counts may lie from its start. A lock of any size comes between.
 const COUNTS_WINDOW: u32 = 160;
 
-// From `wqe_cnt`, the first of the counts.
+// Offsets from `wqe_cnt`, which is the first of the counts.
 const MAX_POST: u32 = 4;
 const MAX_SGE: u32 = 8;
 const SHIFT: u32 = 16;
@@ -44,13 +46,15 @@ const SIGNAL_ALL: u8 = 0x08;
 const READY_TO_SEND: u8 = 3;
 const LAST_STATE: u8 = 6;
 
+/// Whether the QP only passes its requests on to a QP in the hardware.
 fn is_front(qp: &Qp) -> bool {
     qp.qp_type == QpType::GSI
 }
 
 /// QP1 is a front, which points at another QP of its device that is numbered 1.
 fn hardware_gsi(search: &Search) -> Found {
-    let (core, qps) = (search.core()?, search.kernel_qps(MODULE)?);
+    let core = search.core()?;
+    let qps = search.kernel_qps(MODULE)?;
     let fronts = qps.iter().filter(|qp| is_front(qp));
     let fronts = fronts.map(|qp| qp.identity.address);
     let samples = Samples::new(search.memory, "QP1", LEAST_SIZE, fronts)?;
@@ -62,15 +66,16 @@ fn hardware_gsi(search: &Search) -> Found {
     Ok(vec![pinned("mlx5_ib_qp.gsi.rx_qp", at, 8)])
 }
 
-/// The QPs that have rings in the kernel.
+/// The QPs that have rings in the kernel. The QP behind QP1 takes its place.
 pub fn real_qps(search: &Search) -> Result<Vec<Qp>, Miss> {
-    let (core, behind) = (search.core()?, search.layout.get("mlx5_ib_qp.gsi.rx_qp"));
-    let real = |qp: Qp| match is_front(&qp) {
-        true => {
-            let hardware = search.memory.field(qp.identity.address, behind?).ok()?;
-            core.qp(search.memory, KernelAddress(hardware)).ok()
+    let core = search.core()?;
+    let behind = search.layout.get("mlx5_ib_qp.gsi.rx_qp");
+    let real = |qp: Qp| {
+        if !is_front(&qp) {
+            return Some(qp);
         }
-        false => Some(qp),
+        let hardware = search.memory.field(qp.identity.address, behind?).ok()?;
+        core.qp(search.memory, KernelAddress(hardware)).ok()
     };
     let qps = search.kernel_qps(MODULE)?;
     Ok(qps.into_iter().filter_map(real).collect())
@@ -92,7 +97,8 @@ fn is_ring(qp: &Object, ring: u32, counts: u32) -> bool {
     })
 }
 
-/// The last member, which points into the ring, pins the indexes that come before it.
+/// The offset of `cur_edge`, the last member of an `mlx5_ib_wq`. It points into the ring, and so
+/// pins the indexes that come before it.
 fn edge(counts: u32) -> u32 {
     (counts + COUNTS_END).next_multiple_of(8)
 }
@@ -106,33 +112,38 @@ fn is_send_ring(qp: &Object, ring: u32, counts: u32) -> bool {
         && qp.is_pointer(ring + edge(counts))
 }
 
+/// Finds the byte that says whether a QP signals all requests. Management QPs and IPoIB's have it
+/// set. If no QP has, it is taken to start the gap `between` the rings, provided that is one word.
+fn find_signal_bits(qps: &[Object], between: Range<u32>) -> Result<u32, Miss> {
+    let candidates = between.clone().filter(|&at| {
+        let mut values = qps.iter().map(|qp| qp.u8(at));
+        values.clone().all(|bits| bits & !SIGNAL_ALL == 0) && values.any(|bits| bits != 0)
+    });
+    match only("a QP's signal bits", candidates) {
+        Err(Miss::NoFit(_)) if between.len() == 8 => Ok(between.start),
+        found => found,
+    }
+}
+
 fn rings(search: &Search) -> Found {
     let ((send, counts), qps) = samples(search)?.search("a QP's send ring", |qps, window| {
-        let in_qp = |qp| {
-            let rings = words(window.clone()).filter(move |ring| geometry(qp, *ring).is_some());
-            let places = rings.flat_map(|ring| {
-                let counts = (buffer::SIZE..COUNTS_WINDOW).step_by(4);
-                counts.map(move |counts| (ring, counts))
-            });
-            places.filter(move |&(ring, counts)| is_send_ring(qp, ring, counts))
-        };
-        qps.iter().flat_map(in_qp).collect()
+        let mut found = Vec::new();
+        for qp in qps {
+            for ring in words(window.clone()).filter(|ring| geometry(qp, *ring).is_some()) {
+                let offsets = (buffer::SIZE..COUNTS_WINDOW).step_by(4);
+                let fitting = offsets.filter(|counts| is_send_ring(qp, ring, *counts));
+                found.extend(fitting.map(|counts| (ring, counts)));
+            }
+        }
+        found
     })?;
     let others = words(0..send).filter(|ring| qps.iter().any(|qp| is_ring(qp, *ring, counts)));
     let recv = only("a QP's receive ring", others)?;
 
-    // The flag lies between the two. Management QPs and IPoIB's have it set.
-    let between = recv + edge(counts) + 8..send;
-    let flags = between.clone().filter(|&at| {
-        let mut values = qps.iter().map(|qp| qp.u8(at));
-        values.clone().all(|bits| bits & !SIGNAL_ALL == 0) && values.any(|bits| bits != 0)
-    });
-    let signal_bits = match only("a QP's signal bits", flags) {
-        Err(Miss::NoFit(_)) if between.len() == 8 => between.start,
-        found => found?,
-    };
+    let signal_bits = find_signal_bits(&qps, recv + edge(counts) + 8..send)?;
 
-    let (sq, rq) = (send + counts, recv + counts);
+    let sq = send + counts;
+    let rq = recv + counts;
     let rings = qps
         .iter()
         .flat_map(|qp| [send, recv].map(|ring| geometry(qp, ring)));
@@ -162,9 +173,10 @@ fn state(search: &Search) -> Found {
         let end = words(numbers..numbers + 256).find(any_pointer);
         let is_ready = |qp: &Object, at: u32| {
             // The port has one byte in old trees, and four in new ones.
-            let port = match at % 4 {
-                0 => qp.u32(at - 4),
-                _ => qp.u8(at - 1).into(),
+            let port = if at.is_multiple_of(4) {
+                qp.u32(at - 4)
+            } else {
+                qp.u8(at - 1).into()
             };
             qp.u8(at) == READY_TO_SEND && (1..=u8::MAX.into()).contains(&port)
         };
@@ -189,7 +201,7 @@ fn core_qp(search: &Search) -> Found {
     })?;
     // The handler is followed by the QP's number and its entry in debugfs.
     let handler = qps.iter().find_map(|qp| handler(qp, at));
-    let entry = handler.map(|handler| beside("mlx5_ib_qp.trans_qp.base.mqp.dbg", handler + 16, 8));
+    let debug = handler.map(|handler| beside("mlx5_ib_qp.trans_qp.base.mqp.dbg", handler + 16, 8));
     let core = beside("mlx5_ib_qp.trans_qp.base.mqp", at + 8, 0);
-    Ok(entry.into_iter().chain([core]).collect())
+    Ok(debug.into_iter().chain([core]).collect())
 }

@@ -1,13 +1,15 @@
-//! What only a process's QP and CQ have: the `ib_umem`s of their rings and doorbell records.
-//! And the list of a process's objects, which alone holds its DEVX QPs.
+//! Finds what only a process's QP and CQ have: the `ib_umem`s of their rings and doorbell records.
+//! Also finds the list of a process's objects, which alone holds its DEVX QPs.
 
 use qptrace_target::{Field, KernelAddress};
 
 use super::buffer::LOG_BLOCK;
-use crate::drivers::mellanox::record_page::{NO_QP, RecordPage, record, user_qps};
+use crate::drivers::mellanox::record_page::{NO_QP, RecordPage, find_record, user_qps};
 use crate::drivers::mlx5::MODULE;
 use crate::rdma::discovery::object::{Object, only, some, words};
-use crate::rdma::discovery::{Found, Member, Miss, Search, Step, beside, pinned};
+use crate::rdma::discovery::{
+    Found, Member, Miss, Search, Step, beside, from_first_that_fits, pinned,
+};
 use crate::rdma::ib_core::{Qp, Table};
 
 pub const STEPS: &[Step] = &[
@@ -15,35 +17,35 @@ pub const STEPS: &[Step] = &[
     Step::new(MODULE, &["ib_pd.uobject"], user_objects),
 ];
 
-/// From a CQ's ring to past its flags.
+/// This window reaches from a CQ's ring to past its flags.
 const CQ_WINDOW: u32 = 512;
 
-// From an `mlx5_core_qp`'s event handler.
+// Offsets from an `mlx5_core_qp`'s event handler.
 const TO_NUMBER: u32 = 8;
 const TO_MAKER: u32 = 24;
-/// From a CQ's size of entries, over its two lists of QPs.
+/// A CQ's flags follow its size of entries and its two lists of QPs.
 const TO_FLAGS: u32 = 40;
 
-/// The first QP that fits as a whole. Others may be going away, or have their rings on a GPU.
+/// Uses the first user QP that fits as a whole. Others may be going away, or have their rings on a
+/// GPU.
 fn user_queue(search: &Search) -> Found {
-    let whole = |qp: Qp| {
+    from_first_that_fits(user_qps(search, MODULE)?, NO_QP, |qp| {
         let (mut members, records) = queue_pair(search, &qp)?;
         members.extend(completion_queue(search, qp.send_cq, &records)?);
-        members.extend(records.members(["mlx5_db.u.user_page", "mlx5_db.dma"]));
+        members.extend(records.members("mlx5_db.u.user_page", "mlx5_db.dma"));
         Ok(members)
-    };
-    let next = |found: Found, qp| found.or_else(|_| whole(qp));
-    user_qps(search, MODULE)?.into_iter().fold(Err(NO_QP), next)
+    })
 }
 
-/// Between the hardware part and the rings lie the buffer that holds both, and then the record.
-fn queue_pair(search: &Search, own: &Qp) -> Result<(Vec<Member>, RecordPage), Miss> {
+/// Between a QP's hardware part and its rings lie the buffer that holds both rings, and then the
+/// doorbell record.
+fn queue_pair(search: &Search, user_qp: &Qp) -> Result<(Vec<Member>, RecordPage), Miss> {
     let core = search.offset("mlx5_ib_qp.trans_qp.base.mqp")?;
     let rings = search.offset("mlx5_ib_qp.rq.head")?;
     let blocks = search.offset("mlx5_ib_qp.sq.max_post")? - 4;
     let offset = search.offset("mlx5_ib_qp.sq.max_gs")? + 4;
-    let qp = search.object(own.identity.address, offset + 4);
-    let (record, records) = record(search, &qp, core..rings, "a user QP's doorbell record")?;
+    let qp = search.object(user_qp.identity.address, offset + 4);
+    let (record, records) = find_record(search, &qp, core..rings, "a user QP's doorbell record")?;
 
     let ring_end = u64::from(qp.u32(offset)) + (u64::from(qp.u32(blocks)) << LOG_BLOCK);
     let buffers =
@@ -51,7 +53,7 @@ fn queue_pair(search: &Search, own: &Qp) -> Result<(Vec<Member>, RecordPage), Mi
     let buffer = only("a user QP's buffer", buffers)?;
     let handlers = search.functions(MODULE, &["mlx5_ib_qp_event"]);
     let handlers = words(core..buffer).filter(|&at| {
-        handlers.contains(&qp.word(at)) && qp.u32(at + TO_NUMBER) == own.identity.number.0
+        handlers.contains(&qp.word(at)) && qp.u32(at + TO_NUMBER) == user_qp.identity.number.0
     });
     let maker = only("a user QP's maker", handlers)? + TO_MAKER;
     let members = vec![
@@ -75,12 +77,13 @@ fn queue_pair(search: &Search, own: &Qp) -> Result<(Vec<Member>, RecordPage), Mi
     Ok((members, records))
 }
 
-/// The buffer comes before the record, and the size of an entry after it. The two agree.
+/// A CQ's buffer comes before its doorbell record, and the size of an entry after that. The
+/// buffer's length agrees with that size.
 fn completion_queue(search: &Search, address: KernelAddress, records: &RecordPage) -> Found {
     let ring = search.offset("mlx5_ib_cq.buf.fbc")?;
     let cq = search.object(address, ring + CQ_WINDOW);
     let window = ring..ring + CQ_WINDOW / 2;
-    let (record, _) = record(search, &cq, window, "a user CQ's doorbell record")?;
+    let (record, _) = find_record(search, &cq, window, "a user CQ's doorbell record")?;
     let buffers =
         words(ring..record).filter_map(|at| Some((at, records.sibling(search, &cq, at)?)));
     let (buffer, length) = only("a user CQ's buffer", buffers)?;
@@ -98,14 +101,13 @@ fn completion_queue(search: &Search, address: KernelAddress, records: &RecordPag
     ];
     // A list that only the kernel's CQs use follows the flags, or has taken their place.
     let flags = stride + TO_FLAGS;
-    members.extend(
-        cq.is_empty_list(flags + 8)
-            .then(|| pinned("mlx5_ib_cq.create_flags", flags, 4)),
-    );
+    if cq.is_empty_list(flags + 8) {
+        members.push(pinned("mlx5_ib_cq.create_flags", flags, 4));
+    }
     Ok(members)
 }
 
-/// A process's PD and its `ib_uobject` point at each other. That pointer lies between the
+/// A process's PD and its `ib_uobject` point at each other. The pointer to the PD lies between the
 /// process's context and the list of its objects.
 fn user_objects(search: &Search) -> Found {
     const UOBJECT_WINDOW: u32 = 96;
@@ -116,7 +118,10 @@ fn user_objects(search: &Search) -> Found {
     let mut domains = Vec::new();
     for (_, listed) in search.resources(Table::ProtectionDomains)? {
         let pd = search.object(listed - Field::new(entry, 0), entry + task + 8);
-        domains.extend(pd.is_pointer(entry + task).then_some(pd));
+        // Only a process's PD has a task.
+        if pd.is_pointer(entry + task) {
+            domains.push(pd);
+        }
     }
     let domains = some("user PD", domains)?;
     let pair = |pd: &Object, at| {

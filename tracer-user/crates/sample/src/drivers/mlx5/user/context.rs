@@ -1,27 +1,29 @@
-//! A QP's context, out of the firmware's resource dump. The driver's `mlx5_ifc.h` gives the
+//! Reads a QP's context out of the firmware's resource dump. The driver's `mlx5_ifc.h` gives the
 //! segments and the context, but not where in its segment the context lies.
 
 use std::net::Ipv6Addr;
 
-use qptrace_trace::{Peer, QpContext, QpState, Qpn};
+use qptrace_trace::{QpContext, QpState, Qpn};
 
+use super::sends::peer_of_path;
 use crate::drivers::mellanox;
 use crate::rdma::DumpedQp;
 use crate::rdma::ring_buffer::be32;
 
-/// Segments from here up frame the dump, and hold no resource.
+/// Segments of this type and above frame the dump, and hold no resource.
 const FIRST_FRAME_TYPE: u32 = 0xff00;
 const RESOURCE_HEADER: usize = 16;
 const CONTEXT_SIZE: usize = 232;
-/// In the whole answer to QUERY_QP, in that less its status, or by itself.
+/// A segment may hold the whole answer to QUERY_QP, that answer less its status, or the context
+/// alone.
 const CONTEXT_OFFSETS: [usize; 3] = [24, 8, 0];
 
 /// `None` unless the dump holds a context of this QP, and its send ring has this many `blocks`.
 pub fn read_qp_dump(mut dump: &[u8], qpn: Qpn, blocks: u32) -> Option<DumpedQp> {
     loop {
         let header = be32(dump.get(..4)?, 0);
-        let segment;
-        (segment, dump) = dump.split_at_checked((header >> 16).max(1) as usize * 4)?;
+        let (segment, rest) = dump.split_at_checked((header >> 16).max(1) as usize * 4)?;
+        dump = rest;
         let is_resource = header & 0xffff < FIRST_FRAME_TYPE && segment.len() > RESOURCE_HEADER;
         if is_resource && be32(segment, 8) == qpn.0 {
             let at = |offset: &usize| segment[RESOURCE_HEADER..].get(*offset..)?.first_chunk();
@@ -36,15 +38,15 @@ fn read_context(context: &[u8; CONTEXT_SIZE], blocks: u32) -> Option<DumpedQp> {
     // The adapter has its own order of states.
     let states = [Reset, Init, Rtr, Rts, Sqe, Sqd, Err, Sqd];
     let state = *states.get(usize::from(context[0] >> 4))?;
-    let has_ring = 1 << (be32(context, 8) >> 11 & 0xf) == blocks || blocks == 0;
-    let (retries, counters) = (be32(context, 112), be32(context, 180));
-    let lid = be32(context, 28) as u16;
+    let ring_blocks = 1 << (be32(context, 8) >> 11 & 0xf);
+    if state == Reset || (blocks != 0 && blocks != ring_blocks) {
+        return None;
+    }
+    let retries = be32(context, 112);
+    let counters = be32(context, 180);
     let gid = Ipv6Addr::from(*context[40..].first_chunk::<16>()?);
-    let peer = match lid {
-        1..0xc000 => Some(Peer::Lid(lid)),
-        _ => (!gid.is_unspecified()).then(|| Peer::Address(gid.to_canonical())),
-    };
-    (has_ring && state != Reset).then_some(DumpedQp {
+    let peer = peer_of_path(be32(context, 28) as u16, gid);
+    Some(DumpedQp {
         context: QpContext {
             qp_state: Some(state),
             hw_sq_counter: (counters >> 16) as u16,

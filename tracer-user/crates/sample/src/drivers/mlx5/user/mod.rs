@@ -7,26 +7,29 @@ pub mod devx;
 mod library;
 mod overrun_cq;
 mod overrun_ring;
-mod place;
+mod pinned_qp;
 mod ring;
 mod sends;
+mod unproven;
 
 use std::rc::Rc;
 
 use qptrace_target::layout::offsets;
 use qptrace_target::{
-    KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols,
+    KernelAddress, KernelMemory, Layout, MissingField, PageSize, ReadError, ReadResult, Symbols,
 };
 
 use self::cq::UserCq;
 use self::overrun_cq::OverrunCqReader;
-use self::overrun_ring::{OverrunRing, Unproven};
-use self::place::Place;
+use self::overrun_ring::OverrunRing;
+use self::pinned_qp::PinnedQp;
 use self::ring::UserRing;
+use self::unproven::Unproven;
 use crate::drivers::mellanox::open_cqs::OpenCqs;
+use crate::drivers::mellanox::owner_bit_cq::OwnerBitCq;
 use crate::drivers::mellanox::umem::{NOT_IN_HOST_MEMORY, Umems};
 use crate::rdma::ib_core::{Qp, QpType};
-use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp};
+use crate::rdma::{CompletionQueue, NoSendRing, OpenedQp, SendRing};
 
 offsets! {
     pub struct UserFields in "mlx5_ib" {
@@ -47,26 +50,46 @@ offsets! {
         record_dma: "mlx5_db.dma",
     }
     optional {
-        /// Linux 7.3 no longer keeps them.
+        /// Linux 7.3 no longer keeps these flags.
         cq_flags: "mlx5_ib_cq.create_flags",
     }
 }
 
 const CQ_IGNORES_OVERRUN: u64 = 1 << 1;
+/// A send ring's blocks take 64 bytes.
 const LOG_BLOCK: u64 = 6;
+/// In a QP's doorbell record, the send counter follows the receive counter.
+const SEND_COUNTER: u64 = 4;
 
+/// The layout that the readers of all user QPs and CQs share.
 struct Reader {
     fields: UserFields,
     umems: Umems,
 }
 
 impl Reader {
-    /// The doorbell record that an `mlx5_db` stands for.
-    fn record(&self, memory: &dyn KernelMemory, own: KernelAddress) -> ReadResult<KernelAddress> {
-        let f = &self.fields;
-        self.umems
-            .record(memory, own, [f.record_page, f.record_dma])
+    /// The doorbell record that the `mlx5_db` at this address stands for.
+    fn record(
+        &self,
+        memory: &dyn KernelMemory,
+        address: KernelAddress,
+    ) -> ReadResult<KernelAddress> {
+        self.umems.record(
+            memory,
+            address,
+            self.fields.record_page,
+            self.fields.record_dma,
+        )
     }
+}
+
+/// Whether a process has told the adapter to write to a CQ even when that is full. Such a process
+/// need not record what it has taken.
+enum Overrun {
+    Allowed,
+    Forbidden,
+    /// The driver does not keep the CQ's flags.
+    Unknown,
 }
 
 pub struct UserQueues {
@@ -76,11 +99,11 @@ pub struct UserQueues {
 }
 
 impl UserQueues {
-    pub fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
+    pub fn new(layout: &Layout, symbols: &Symbols, page: PageSize) -> Result<Self, MissingField> {
         Ok(Self {
             reader: Rc::new(Reader {
                 fields: UserFields::resolve(layout)?,
-                umems: Umems::new(layout, symbols)?,
+                umems: Umems::new(layout, symbols, page)?,
             }),
             cqs: OpenCqs::default(),
         })
@@ -94,8 +117,8 @@ impl UserQueues {
     }
 
     fn open_ring(&self, memory: &dyn KernelMemory, qp: &Qp) -> ReadResult<OpenedQp> {
-        let (f, address) = (&self.reader.fields, qp.identity.address);
-        let [umem, blocks] = memory.fields(address, [f.buffer, f.blocks])?;
+        let fields = &self.reader.fields;
+        let [umem, blocks] = memory.fields(qp.identity.address, [fields.buffer, fields.blocks])?;
         if blocks == 0 {
             return Ok(OpenedQp::Ring(Box::new(NoSendRing)));
         }
@@ -109,50 +132,50 @@ impl UserQueues {
             return Ok(OpenedQp::Unobserved("user QPs of this type are not read"));
         }
         let cq = self.cq(memory, qp.send_cq)?;
-        let place = Place::open(memory, self.reader.clone(), qp, cq.clone())?;
-        let recv_cq = (!qp.has_srq)
-            .then(|| self.cq(memory, qp.recv_cq).ok())
-            .flatten();
-        let overrun = |place| OverrunRing::new(place, cq.as_overrun(), is_dc);
-        Ok(OpenedQp::Ring(
-            match self.may_be_overrun(memory, qp.send_cq)? {
-                _ if is_dc => Box::new(overrun(place)),
-                Some(true) => Box::new(overrun(place)),
-                Some(false) => Box::new(UserRing::new(place, recv_cq)),
-                None => Box::new(Unproven {
-                    before: overrun(place.clone()),
-                    after: UserRing::new(place, recv_cq),
-                    cq,
-                }),
-            },
-        ))
+        let pinned = PinnedQp::open(memory, self.reader.clone(), qp, cq.clone())?;
+        let recv_cq = if qp.has_srq {
+            None
+        } else {
+            self.cq(memory, qp.recv_cq).ok()
+        };
+        let overrun_ring = |pinned| OverrunRing::new(pinned, cq.as_overrun(), is_dc);
+        let ring: Box<dyn SendRing> = match self.overrun(memory, qp.send_cq)? {
+            // Only this reader finds the peer that each DC request names.
+            _ if is_dc => Box::new(overrun_ring(pinned)),
+            Overrun::Allowed => Box::new(overrun_ring(pinned)),
+            Overrun::Forbidden => Box::new(UserRing::new(pinned, recv_cq)),
+            Overrun::Unknown => Box::new(Unproven {
+                before: overrun_ring(pinned.clone()),
+                after: UserRing::new(pinned, recv_cq),
+                cq,
+            }),
+        };
+        Ok(OpenedQp::Ring(ring))
     }
 
     pub fn open_cq(
         &self,
         memory: &dyn KernelMemory,
         address: KernelAddress,
-    ) -> ReadResult<Option<Box<dyn CompletionQueue>>> {
+    ) -> ReadResult<Box<dyn CompletionQueue>> {
         let cq = self.cq(memory, address)?;
-        Ok(Some(match self.may_be_overrun(memory, address)? {
-            Some(true) => Box::new(OverrunCqReader::new(cq.as_overrun())),
-            Some(false) => Box::new(cq),
-            None => Box::new(Unproven {
+        Ok(match self.overrun(memory, address)? {
+            Overrun::Allowed => Box::new(OverrunCqReader::new(cq.as_overrun())),
+            Overrun::Forbidden => Box::new(OwnerBitCq(cq)),
+            Overrun::Unknown => Box::new(Unproven {
                 before: OverrunCqReader::new(cq.as_overrun()),
-                after: cq.clone(),
+                after: OwnerBitCq(cq.clone()),
                 cq,
             }),
-        }))
+        })
     }
 
-    /// `None` if the driver does not keep that.
-    fn may_be_overrun(
-        &self,
-        memory: &dyn KernelMemory,
-        cq: KernelAddress,
-    ) -> ReadResult<Option<bool>> {
-        let flags = memory.optional(cq, self.reader.fields.cq_flags)?;
-        Ok(flags.map(|flags| flags & CQ_IGNORES_OVERRUN != 0))
+    fn overrun(&self, memory: &dyn KernelMemory, cq: KernelAddress) -> ReadResult<Overrun> {
+        Ok(match memory.optional(cq, self.reader.fields.cq_flags)? {
+            Some(flags) if flags & CQ_IGNORES_OVERRUN != 0 => Overrun::Allowed,
+            Some(_) => Overrun::Forbidden,
+            None => Overrun::Unknown,
+        })
     }
 
     fn cq(&self, memory: &dyn KernelMemory, address: KernelAddress) -> ReadResult<Rc<UserCq>> {

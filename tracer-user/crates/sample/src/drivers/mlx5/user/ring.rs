@@ -8,55 +8,61 @@ use qptrace_trace::{QpState, ReceiveRing, Request, Ring, RingUnit};
 
 use super::cq::UserCq;
 use super::library;
-use super::place::{Place, is_unstarted};
-use super::sends::{LARGEST_REQUEST, oldest_owed};
+use super::pinned_qp::{PinnedQp, has_started};
+use crate::drivers::mellanox::owner_bit_cq::CqParts;
 use crate::drivers::mellanox::send_log::{LastSend, OVERWRITTEN, is_after};
-use crate::drivers::mlx5::buffer::{self, WorkRequest};
+use crate::drivers::mlx5::request::{self, Blocks, LARGEST_REQUEST, WorkRequest};
 use crate::rdma::{Outstanding, Receives, RingReading, SendRing};
 
 pub struct UserRing {
-    place: Place,
+    qp: PinnedQp,
     /// `None` with an SRQ.
     recv_cq: Option<Rc<UserCq>>,
-    last: Option<Look>,
-    /// How often it was seen to get on.
+    last: Option<Snapshot>,
+    /// In how many reads the QP had surely made progress.
     progress: u32,
-    /// The library's limit, once known.
+    /// How many requests the library accepts, once that is known.
     max_requests: Option<u32>,
 }
 
+/// The ring as one read found it.
 #[derive(Clone, Copy)]
-struct Look {
+struct Snapshot {
     state: Option<QpState>,
     head: u16,
     tail: u16,
     /// `None` if the ring moved on while it was read.
     outstanding: Option<Outstanding>,
-    full: bool,
+    is_full: bool,
     /// The CQ's entries before this index are accounted for.
     checked: u32,
     /// Requests before the tail may not have completed after all.
     is_in_doubt: bool,
 }
 
-impl Look {
+impl Snapshot {
     fn is_flushing(&self) -> bool {
         self.state == Some(QpState::Err)
     }
 
-    /// The adapter owes it a completion.
+    /// Whether the adapter owes the QP a completion.
     fn is_owed(&self) -> bool {
-        let is_asked = self
+        let may_be_signaled = self
             .outstanding
             .is_none_or(|requests| requests.signaled > 0);
-        self.head != self.tail && (is_asked || self.is_flushing())
+        self.head != self.tail && (may_be_signaled || self.is_flushing())
+    }
+
+    /// Whether the QP is stuck if it stays like this.
+    fn must_move(&self) -> bool {
+        self.is_owed() || self.is_full
     }
 }
 
 impl UserRing {
-    pub(super) fn new(place: Place, recv_cq: Option<Rc<UserCq>>) -> Self {
+    pub(super) fn new(qp: PinnedQp, recv_cq: Option<Rc<UserCq>>) -> Self {
         Self {
-            place,
+            qp,
             recv_cq,
             last: None,
             progress: 0,
@@ -64,190 +70,204 @@ impl UserRing {
         }
     }
 
-    /// Returns whether the QP has surely got on since the last look.
-    fn search(&mut self, memory: &dyn KernelMemory, look: &mut Look) -> ReadResult<bool> {
-        let (last, entries) = (self.last, self.place.pages.blocks.entries);
-        let since = last.map(|last| last.checked);
-        let (found, checked) = self
-            .place
-            .cq
-            .last_send(memory, self.place.qp.number, since)?;
-        // Read after the CQ, so that whatever is posted later completes after `checked`.
-        (look.head, look.checked) = (self.place.head(memory)?, checked);
-        let head = look.head;
+    /// Fills in `snapshot` from the CQ and the ring. Returns whether the QP has surely made
+    /// progress since the last read.
+    fn search(&mut self, memory: &dyn KernelMemory, snapshot: &mut Snapshot) -> ReadResult<bool> {
+        let last = self.last;
+        let qpn = self.qp.identity.number;
+        let capacity = self.qp.pages.blocks.entries;
+        let search = self
+            .qp
+            .send_cq
+            .last_send(memory, qpn, last.map(|last| last.checked))?;
+        snapshot.checked = search.checked;
+        // The head is read after the CQ, so that whatever is posted later completes after
+        // `checked`.
+        let head = self.qp.head(memory)?;
+        snapshot.head = head;
+
         let behind = |block: u16| u32::from(head.wrapping_sub(block));
-        let known_tail = last
+        let since_last_tail = last
             .map(|last| behind(last.tail))
-            .filter(|blocks| *blocks <= entries);
-        // How many blocks may be outstanding, and whether they surely are.
-        let (blocks, is_sure) = match found {
-            LastSend::Block(block) if (1..=entries + LARGEST_REQUEST).contains(&behind(block)) => {
-                look.is_in_doubt = false;
-                (entries.min(behind(block) - 1), true)
+            .filter(|blocks| *blocks <= capacity);
+        // So many blocks before the head may be outstanding. `is_sure` says that they all are.
+        let mut blocks = since_last_tail.unwrap_or(capacity);
+        let mut is_sure = false;
+        match search.found {
+            LastSend::Block(block) if (1..=capacity + LARGEST_REQUEST).contains(&behind(block)) => {
+                blocks = capacity.min(behind(block) - 1);
+                is_sure = true;
+                snapshot.is_in_doubt = false;
             }
-            LastSend::None => (
-                known_tail.unwrap_or(entries),
-                last.is_none() || known_tail.is_some(),
-            ),
-            _ => (known_tail.unwrap_or(entries), false),
-        };
-        let span = (head.wrapping_sub(blocks as u16), head);
-        let mut requests = buffer::work_requests(
+            LastSend::None => is_sure = last.is_none() || since_last_tail.is_some(),
+            LastSend::Block(_) | LastSend::Overwritten => {}
+        }
+
+        let tail = head.wrapping_sub(blocks as u16);
+        match request::list(
             memory,
-            &self.place.pages.blocks,
-            span,
-            Some(self.place.qp.number),
-        )?;
-        match &mut requests {
-            Some(requests) => self.settle(memory, look, requests, is_sure),
-            None => (look.tail, look.is_in_doubt) = (span.0, look.is_in_doubt || !is_sure),
+            &self.qp.pages.blocks,
+            Blocks { tail, head },
+            Some(qpn),
+        )? {
+            Some(requests) => self.take_requests(memory, snapshot, requests, is_sure),
+            None if is_sure => {
+                snapshot.tail = tail;
+                snapshot.outstanding = None;
+            }
+            // What is not sure is never counted as outstanding.
+            None => {
+                snapshot.tail = head;
+                snapshot.outstanding = Some(Outstanding::default());
+                snapshot.is_in_doubt = true;
+            }
         }
-        // What is not sure is never counted as outstanding.
-        if requests.is_none() && !is_sure {
-            (look.tail, requests) = (head, Some(Vec::new()));
-        }
-        look.outstanding = requests.as_deref().map(buffer::count_requests);
-        let has_lapped = last.is_some_and(|last| behind(last.head) > entries);
-        Ok(has_lapped || matches!(found, LastSend::Block(_)))
+        let has_lapped = last.is_some_and(|last| behind(last.head) > capacity);
+        Ok(has_lapped || matches!(search.found, LastSend::Block(_)))
     }
 
-    /// Drops the `requests` that may have completed unseen, and sets the tail to the first of the rest.
-    fn settle(
+    /// Puts `requests` into the snapshot as outstanding, less any that may have completed unseen.
+    fn take_requests(
         &mut self,
         memory: &dyn KernelMemory,
-        look: &mut Look,
-        requests: &mut Vec<WorkRequest>,
+        snapshot: &mut Snapshot,
+        mut requests: Vec<WorkRequest>,
         is_sure: bool,
     ) {
-        let is_flushing = look.is_flushing();
-        let would_complete = |request: &WorkRequest| request.signaled || is_flushing;
-        let unseen = requests
-            .iter()
-            .rposition(would_complete)
-            .filter(|_| !is_sure);
-        let has_moved = self.last.is_none_or(|last| last.head != look.head);
-        let lacks_limit = self.max_requests.is_none() && has_moved && !requests.is_empty();
-        let counters = (unseen.is_some() || lacks_limit).then(|| {
-            let (reader, blocks) = (&*self.place.reader, self.place.pages.blocks.entries);
-            library::read(
-                memory,
-                reader,
-                self.place.qp.address,
-                blocks,
-                look.head..=look.head,
-            )
-        });
-        let counters = counters.flatten();
-        self.max_requests = counters
-            .map(|counters| counters.max_requests)
-            .or(self.max_requests);
-        if let Some(unseen) = unseen {
-            // A completion that was not taken is not overwritten either.
-            let untaken = counters.map(|counters| counters.outstanding as usize);
-            look.is_in_doubt = untaken.is_none();
-            requests
-                .drain(..untaken.map_or(unseen + 1, |left| requests.len().saturating_sub(left)));
+        let mut last_in_doubt = None;
+        if !is_sure {
+            let would_complete = |request: &WorkRequest| request.signaled || snapshot.is_flushing();
+            last_in_doubt = requests.iter().rposition(would_complete);
         }
-        look.tail = requests
+        let has_moved = self.last.is_none_or(|last| last.head != snapshot.head);
+        let needs_limit = self.max_requests.is_none() && has_moved && !requests.is_empty();
+        let mut counters = None;
+        if last_in_doubt.is_some() || needs_limit {
+            counters = library::read(memory, &self.qp, snapshot.head..=snapshot.head);
+        }
+        if let Some(counters) = counters {
+            self.max_requests = Some(counters.max_requests);
+        }
+        if let Some(last_in_doubt) = last_in_doubt {
+            // A completion that the process has not taken is not overwritten either, so the
+            // library's count settles the doubt.
+            let done = match counters {
+                Some(counters) => requests.len().saturating_sub(counters.outstanding as usize),
+                None => last_in_doubt + 1,
+            };
+            requests.drain(..done);
+            snapshot.is_in_doubt = counters.is_none();
+        }
+        snapshot.tail = requests
             .first()
-            .map_or(look.head, |request| request.first_block);
-        // The library leaves room for its largest request in every place.
-        let largest = requests.iter().map(|request| request.blocks).max();
-        let limit = largest.map(|blocks| {
-            self.max_requests
-                .unwrap_or(self.place.pages.blocks.entries / u32::from(blocks))
-        });
-        look.full = limit.is_some_and(|limit| requests.len() >= limit as usize);
+            .map_or(snapshot.head, |request| request.first_block);
+        snapshot.is_full = self.is_full_with(&requests);
+        snapshot.outstanding = Some(request::count(&requests));
+    }
+
+    fn is_full_with(&self, requests: &[WorkRequest]) -> bool {
+        let Some(largest) = requests.iter().map(|request| request.blocks).max() else {
+            return false;
+        };
+        // The library sets its limit so that every request could be of the largest size.
+        let estimate = self.qp.pages.blocks.entries / u32::from(largest);
+        requests.len() >= self.max_requests.unwrap_or(estimate) as usize
+    }
+
+    fn reading(&self, snapshot: &Snapshot, has_progressed: bool) -> RingReading {
+        let mut reading = RingReading {
+            qp_state: snapshot.state,
+            progress: Some(self.progress),
+            ..RingReading::new(Ring {
+                head: snapshot.head.into(),
+                tail: snapshot.tail.into(),
+                capacity: self.qp.pages.blocks.entries,
+                unit: RingUnit::Wqebb,
+                outstanding: snapshot.head.wrapping_sub(snapshot.tail).into(),
+                full: snapshot.is_full,
+                hides_laps: false,
+            })
+        };
+        if !snapshot.must_move() {
+            reading.unconfirmed = snapshot
+                .outstanding
+                .map_or(0, |unsignaled| unsignaled.requests);
+            if snapshot.is_in_doubt && !has_progressed {
+                reading.doubt = Some(OVERWRITTEN);
+            }
+        }
+        reading
     }
 }
 
 impl SendRing for UserRing {
     fn read(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        let state = self.place.state(memory)?;
-        // Read before the head, so that whatever is posted later completes after it.
-        let taken = self.place.cq.taken(memory)?;
-        let (head, last) = (self.place.head(memory)?, self.last);
-        let is_unstarted = is_unstarted(state, head);
-        let mut look = Look {
+        let last = self.last;
+        let state = self.qp.state(memory)?;
+        // The index is read before the head, so that whatever is posted later completes after it.
+        let taken = self.qp.send_cq.consumer_index(memory)?;
+        let head = self.qp.head(memory)?;
+        let has_started = has_started(state, head);
+        let mut snapshot = Snapshot {
             state,
-            head,
-            tail: head,
+            head: 0,
+            tail: 0,
             outstanding: Some(Outstanding::default()),
-            full: false,
+            is_full: false,
             checked: taken,
-            is_in_doubt: !is_unstarted && last.is_some_and(|last| last.is_in_doubt),
+            is_in_doubt: has_started && last.is_some_and(|last| last.is_in_doubt),
         };
-        let mut got_on = false;
-        match last.filter(|last| (last.head, last.state) == (head, state) && !last.is_owed()) {
-            _ if is_unstarted => (look.head, look.tail) = (0, 0),
-            Some(last) if is_after(taken, last.checked) => {
-                look = Look {
-                    checked: taken,
-                    ..last
+        let mut has_progressed = false;
+        if has_started {
+            match last {
+                // Nothing was posted and nothing is owed, so no new entry of the CQ is this QP's.
+                Some(last) if last.head == head && last.state == state && !last.is_owed() => {
+                    snapshot = last;
+                    if is_after(taken, last.checked) {
+                        snapshot.checked = taken;
+                    }
                 }
+                _ => has_progressed = self.search(memory, &mut snapshot)?,
             }
-            Some(last) => look = last,
-            None => got_on = self.search(memory, &mut look)?,
         }
-        let stands = !got_on && last.is_some_and(|last| last.head == look.head);
-        self.place
-            .check(memory, head, stands && (look.is_owed() || look.full))?;
-        self.last = Some(look);
-        self.progress = self.progress.wrapping_add(got_on.into());
-        let ring = Ring {
-            head: look.head.into(),
-            tail: look.tail.into(),
-            capacity: self.place.pages.blocks.entries,
-            unit: RingUnit::Wqebb,
-            outstanding: look.head.wrapping_sub(look.tail).into(),
-            full: look.full,
-            hides_laps: false,
-        };
-        let is_blind = look.is_in_doubt && !(got_on || look.is_owed() || look.full);
-        let unsignaled = (look.outstanding).filter(|_| !(look.is_owed() || look.full));
+        let stands_still = !has_progressed && last.is_some_and(|last| last.head == snapshot.head);
+        self.qp
+            .confirm(memory, head, stands_still && snapshot.must_move())?;
+        self.last = Some(snapshot);
+        if has_progressed {
+            self.progress = self.progress.wrapping_add(1);
+        }
         Ok(RingReading {
-            qp_state: state,
-            restarted: is_unstarted && last.is_some_and(|last| last.head != 0),
-            progress: Some(self.progress),
-            unconfirmed: unsignaled.map_or(0, |requests| requests.requests),
-            doubt: is_blind.then_some(OVERWRITTEN),
-            ..RingReading::new(ring)
+            restarted: !has_started && last.is_some_and(|last| last.head != 0),
+            ..self.reading(&snapshot, has_progressed)
         })
     }
 
     fn inspect(&mut self, _: &dyn KernelMemory) -> ReadResult<Option<Outstanding>> {
-        Ok(self.last.and_then(|look| look.outstanding))
+        Ok(self.last.and_then(|last| last.outstanding))
     }
 
     fn posted(&mut self, memory: &dyn KernelMemory) -> Option<u32> {
-        let (place, head) = (&self.place, self.last?.head);
+        let head = self.last?.head;
         // The process may have posted since its doorbell record was read.
         let heads = head..=head.wrapping_add(u16::MAX / 2);
-        let counters = library::read(
-            memory,
-            &place.reader,
-            place.qp.address,
-            place.pages.blocks.entries,
-            heads,
-        );
-        Some(counters?.posted)
+        Some(library::read(memory, &self.qp, heads)?.posted)
     }
 
     fn oldest_request(
         &mut self,
         memory: &dyn KernelMemory,
     ) -> Option<(Request, Option<KernelAddress>)> {
-        let (place, look) = (&self.place, self.last?);
-        let ring = (&place.pages.blocks, place.qp.number);
-        oldest_owed(memory, ring, (look.tail, look.head), Some(place.qp_type))
+        let Snapshot { tail, head, .. } = self.last?;
+        Some((self.qp.oldest_owed(memory, Blocks { tail, head })?, None))
     }
 
     fn receives(&mut self, memory: &dyn KernelMemory) -> Option<Receives> {
         let completed = self
             .recv_cq
             .as_ref()?
-            .last_receive(memory, self.place.qp.number);
-        let posted = memory.be32(self.place.pages.record).ok()? as u16;
+            .last_receive(memory, self.qp.identity.number);
+        let posted = memory.be32(self.qp.pages.record).ok()? as u16;
         let is_empty = completed.is_some_and(|index| index.wrapping_add(1) == posted);
         Some(Receives {
             posted: posted.into(),

@@ -4,14 +4,16 @@ use qptrace_target::{KernelAddress, KernelMemory, ReadResult};
 
 use super::objects::{Kind, Object};
 use crate::drivers::mellanox;
-use crate::drivers::mlx5::cq::{decode, is_unwritten};
-use crate::drivers::mlx5::user::{LOG_BLOCK, Reader};
+use crate::drivers::mellanox::umem::RingInUmem;
+use crate::drivers::mlx5::cq::{NUMBER, decode, is_blank};
+use crate::drivers::mlx5::user::{LOG_BLOCK, Reader, SEND_COUNTER};
 use crate::rdma::ring_buffer::{BAD_GEOMETRY, RingBuffer, be32};
 
-/// Pools of doorbell records come in a page or two.
-const MOST_RECORDS: u32 = 256;
+/// A pool of doorbell records takes one or two of the kernel's pages. A buffer of more pages than
+/// this is taken to be no pool.
+const MOST_POOL_PAGES: u64 = 4;
+/// So many blocks are looked at to tell the size of a CQ's entries.
 const PROBED_BLOCKS: u32 = 64;
-const SEND_COUNTER: u64 = 4;
 
 /// The whole of a buffer, in entries of `1 << log_stride` bytes.
 pub fn ring(
@@ -20,23 +22,33 @@ pub fn ring(
     buffer: &Object,
     log_stride: u64,
 ) -> ReadResult<RingBuffer> {
-    let Kind::Buffer(umem, _) = buffer.kind else {
+    let Kind::Buffer { umem, .. } = buffer.kind else {
         return Err(BAD_GEOMETRY);
     };
     let entries = reader.umems.length(memory, umem)? >> log_stride;
-    reader.umems.ring(memory, (umem, 0), entries, log_stride)
+    reader.umems.ring(
+        memory,
+        RingInUmem {
+            umem,
+            offset: 0,
+            entries,
+            log_stride,
+        },
+    )
 }
 
-/// The send counters in a pool of doorbell records. Each record states its buffer and its own place.
+/// The addresses of the send counters in a buffer, if it is a pool of doorbell records. Each record
+/// holds the buffer's id and its own offset.
 pub fn send_counters(
     memory: &dyn KernelMemory,
     reader: &Reader,
     buffer: &Object,
 ) -> ReadResult<Vec<KernelAddress>> {
-    let Kind::Buffer(umem, id) = buffer.kind else {
+    let Kind::Buffer { umem, id } = buffer.kind else {
         return Ok(Vec::new());
     };
-    if reader.umems.length(memory, umem)? >> LOG_BLOCK > MOST_RECORDS.into() {
+    let most_records = (MOST_POOL_PAGES * reader.umems.page.bytes()) >> LOG_BLOCK;
+    if reader.umems.length(memory, umem)? >> LOG_BLOCK > most_records {
         return Ok(Vec::new());
     }
     let pool = ring(memory, reader, buffer, LOG_BLOCK)?;
@@ -49,7 +61,8 @@ pub fn send_counters(
     places.into_iter().map(counter).collect()
 }
 
-/// A CQ's entries take one block or two. Of two, the first is data or nothing.
+/// A buffer as the ring of a CQ. An entry takes one block or two. If it takes two, the first holds
+/// received data or nothing.
 pub fn completions(
     memory: &dyn KernelMemory,
     reader: &Reader,
@@ -57,13 +70,21 @@ pub fn completions(
 ) -> ReadResult<RingBuffer> {
     let blocks = ring(memory, reader, buffer, LOG_BLOCK)?;
     let are_entries = blocks.decode(memory, 0, PROBED_BLOCKS, |_, block| {
-        let names_qp = decode(block).is_some() && mellanox::number(block, 56) != 0;
-        Some(names_qp || (is_unwritten(block) && be32(block, 56) == 0))
+        let names_qp = decode(block).is_some() && mellanox::number(block, NUMBER) != 0;
+        Some(names_qp || (is_blank(block) && be32(block, NUMBER) == 0))
     })?;
-    let all_from = |first| are_entries.iter().skip(first).step_by(2).all(|is| *is);
-    match (all_from(0), all_from(1)) {
-        (true, true) => Ok(blocks),
-        (false, true) => ring(memory, reader, buffer, LOG_BLOCK + 1),
-        (_, false) => Err(BAD_GEOMETRY),
+    let is_every_other_from = |first| {
+        are_entries
+            .iter()
+            .skip(first)
+            .step_by(2)
+            .all(|is_entry| *is_entry)
+    };
+    if !is_every_other_from(1) {
+        return Err(BAD_GEOMETRY);
     }
+    if is_every_other_from(0) {
+        return Ok(blocks);
+    }
+    ring(memory, reader, buffer, LOG_BLOCK + 1)
 }

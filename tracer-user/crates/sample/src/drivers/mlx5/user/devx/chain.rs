@@ -4,24 +4,27 @@
 use qptrace_target::{KernelMemory, ReadResult};
 use qptrace_trace::Qpn;
 
-use crate::drivers::mlx5::user::sends::LARGEST_REQUEST;
-use crate::rdma::ring_buffer::{RingBuffer, be32};
+use crate::drivers::mlx5::request::{Header, LARGEST_REQUEST};
+use crate::rdma::ring_buffer::RingBuffer;
 
-/// The one thing that UCX writes into a new ring: a size of 1, in its last block.
+/// All that UCX writes into a new ring is a size of 1, in the ring's last block.
 const NEW_RING_END: [u8; 8] = [0, 0, 0, 0, 0, 0, 0, 1];
 
+/// The place of a request in its ring.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Request {
+pub struct Posted {
     pub index: u16,
     blocks: u16,
 }
 
-impl Request {
+impl Posted {
+    /// The index of the block after the request.
     pub fn end(self) -> u16 {
         self.index.wrapping_add(self.blocks)
     }
 }
 
+/// A buffer, read as the send ring of one QP.
 pub struct Chain {
     pub blocks: RingBuffer,
     pub qpn: Qpn,
@@ -32,22 +35,26 @@ impl Chain {
         memory.array(self.blocks.address(memory, index)?)
     }
 
-    fn request(&self, slot: u32, control: &[u8]) -> Option<Request> {
-        let (index, qpn_and_size) = ((be32(control, 0) >> 8) as u16, be32(control, 4));
-        let blocks = (qpn_and_size as u16 & 0x3f).div_ceil(4);
+    /// The request that begins with `control`, if that is this QP's and belongs in this slot.
+    fn request(&self, slot: u32, control: &[u8]) -> Option<Posted> {
+        let Header {
+            index, qpn, blocks, ..
+        } = Header::read(control);
         let is_in_place = u32::from(index) % self.blocks.entries == slot % self.blocks.entries;
-        (is_in_place && blocks != 0 && qpn_and_size >> 8 == self.qpn.0)
-            .then_some(Request { index, blocks })
+        let blocks = u16::from(blocks);
+        (is_in_place && blocks != 0 && qpn == self.qpn).then_some(Posted { index, blocks })
     }
 
-    fn request_at(&self, memory: &dyn KernelMemory, index: u16) -> ReadResult<Option<Request>> {
+    /// The request that begins at this very index, and not a lap before.
+    fn request_at(&self, memory: &dyn KernelMemory, index: u16) -> ReadResult<Option<Posted>> {
         let request = self.request(index.into(), &self.control(memory, index.into())?);
         Ok(request.filter(|request| request.index == index))
     }
 
     /// The first request that begins at `slot` or soon after, short of the ring's end.
-    fn request_from(&self, memory: &dyn KernelMemory, slot: u32) -> ReadResult<Option<Request>> {
-        let (mut found, count) = (None, LARGEST_REQUEST.min(self.blocks.entries - slot));
+    fn request_from(&self, memory: &dyn KernelMemory, slot: u32) -> ReadResult<Option<Posted>> {
+        let count = LARGEST_REQUEST.min(self.blocks.entries - slot);
+        let mut found = None;
         self.blocks.scan(memory, slot, count, |slot, control| {
             found = self.request(slot, control);
             found.is_none()
@@ -55,18 +62,19 @@ impl Chain {
         Ok(found)
     }
 
-    /// Whether it is as UCX leaves a ring that it has made or reset.
+    /// Whether the buffer is as UCX leaves a ring that it has made or reset.
     pub fn is_new(&self, memory: &dyn KernelMemory) -> ReadResult<bool> {
         Ok(self.control(memory, 0)? == [0; 8]
             && self.control(memory, self.blocks.entries - 1)? == NEW_RING_END)
     }
 
-    /// `None` if the ring holds no request of this QP. While `known` holds, it takes two small reads.
+    /// Finds the newest request, or `None` if the ring holds no request of this QP. If `known` is
+    /// still the newest, that takes two small reads, and otherwise a binary search.
     pub fn newest(
         &self,
         memory: &dyn KernelMemory,
-        known: Option<Request>,
-    ) -> ReadResult<Option<Request>> {
+        known: Option<Posted>,
+    ) -> ReadResult<Option<Posted>> {
         if let Some(known) = known
             && self.request_at(memory, known.end())?.is_none()
             && self.request_at(memory, known.index)? == Some(known)
@@ -77,8 +85,8 @@ impl Chain {
             return Ok(None);
         };
         let entries = self.blocks.entries;
-        let lap = |request: Request| u32::from(request.index) / entries;
-        let slot = |request: Request| u32::from(request.index) % entries;
+        let lap = |request: Posted| u32::from(request.index) / entries;
+        let slot = |request: Posted| u32::from(request.index) % entries;
         let mut end = entries;
         while end > slot(newest) + 1 {
             let middle = slot(newest).midpoint(end);

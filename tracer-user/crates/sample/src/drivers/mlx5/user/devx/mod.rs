@@ -15,6 +15,7 @@ use qptrace_target::layout::offsets;
 use qptrace_target::{KernelAddress, KernelMemory, Layout, MissingField};
 use rustc_hash::FxHashMap;
 
+use self::objects::ObjectList;
 use self::process::Process;
 use super::{Reader, UserQueues};
 use crate::rdma::UntrackedQp;
@@ -31,9 +32,9 @@ offsets! {
 
 pub struct Devx {
     fields: DevxFields,
-    /// Without it they can be listed, and not read.
+    /// Without this, the QPs can be listed but not read.
     reader: Option<Rc<Reader>>,
-    /// By device, and then by `ib_ucontext`.
+    /// The processes by their device, and then by their `ib_ucontext`.
     processes: RefCell<FxHashMap<KernelAddress, FxHashMap<KernelAddress, Process>>>,
 }
 
@@ -46,8 +47,8 @@ impl Devx {
         })
     }
 
-    /// `domains` are the device's entries for protection domains. Each of a process's leads to the
-    /// list of all its objects.
+    /// Lists a device's DEVX QPs. `domains` are the device's table entries for protection domains.
+    /// Each domain of a process leads to the list of all of that process's objects.
     pub fn qps(
         &self,
         memory: &dyn KernelMemory,
@@ -55,22 +56,35 @@ impl Devx {
         domains: &[KernelAddress],
         is_thorough: bool,
     ) -> Vec<UntrackedQp> {
-        let (f, mut devices) = (&self.fields, self.processes.borrow_mut());
+        let fields = self.fields;
+        let mut devices = self.processes.borrow_mut();
         let mut before = devices.remove(&device).unwrap_or_default();
-        let (mut now, mut qps) = (FxHashMap::default(), Vec::new());
-        for &owner in domains {
-            let uobject = memory.follow(owner - f.entry, f.uobject);
-            let context = uobject.and_then(|uobject| memory.follow(uobject, f.context));
-            let Some((uobject, context)) = uobject.zip(context) else {
+        let mut now = FxHashMap::default();
+        let mut qps = Vec::new();
+        for &domain in domains {
+            let Some(uobject) = memory.follow(domain - fields.entry, fields.uobject) else {
                 continue;
             };
-            now.entry(context).or_insert_with(|| {
-                let new = || Process::new(*f, self.reader.clone(), device, context);
-                let mut process = before.remove(&context).unwrap_or_else(new);
-                process.follow(memory, uobject, is_thorough);
-                qps.extend(process.qps(owner));
-                process
-            });
+            let Some(context) = memory.follow(uobject, fields.context) else {
+                continue;
+            };
+            if now.contains_key(&context) {
+                continue;
+            }
+            let new = || {
+                Process::new(
+                    ObjectList {
+                        fields,
+                        device,
+                        context,
+                    },
+                    self.reader.clone(),
+                )
+            };
+            let mut process = before.remove(&context).unwrap_or_else(new);
+            process.follow(memory, uobject, is_thorough);
+            qps.extend(process.qps(domain));
+            now.insert(context, process);
         }
         if !now.is_empty() {
             devices.insert(device, now);

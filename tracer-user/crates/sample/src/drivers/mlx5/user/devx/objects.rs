@@ -8,12 +8,13 @@ use rustc_hash::FxHashSet;
 use super::DevxFields;
 use crate::rdma::ring_buffer::be32;
 
-/// Of one process on one device.
+/// A walk ends after this many objects of one process on one device.
 const MAX_OBJECTS: usize = 1 << 18;
+// These are the firmware's commands that make an object.
 const CREATE_CQ: u64 = 0x400;
 const CREATE_QP: u64 = 0x500;
 const CREATE_DCT: u64 = 0x710;
-/// The length of that command, and its opcode.
+/// The length and the opcode of the command that destroys a buffer.
 const DESTROY_UMEM: [u8; 6] = [16, 0, 0, 0, 0x0a, 0x0a];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,17 +22,22 @@ pub enum Kind {
     Qp(Qpn),
     DcTarget(Qpn),
     Cq(u32),
-    /// Or another object that begins as one does.
+    /// A CQ that was made through verbs, or another object that begins as such a CQ does.
     VerbsCq,
-    /// With its `ib_umem` and its id.
-    Buffer(KernelAddress, u32),
+    /// A registered buffer. The firmware knows it by `id`.
+    Buffer {
+        umem: KernelAddress,
+        id: u32,
+    },
     Other,
 }
 
+/// An entry of the list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub uobject: KernelAddress,
     pub object: KernelAddress,
+    /// The `ib_uobject` of the next entry.
     pub older: KernelAddress,
 }
 
@@ -43,96 +49,122 @@ pub struct Object {
 }
 
 #[derive(Clone, Copy)]
-pub struct List {
+pub struct ObjectList {
     pub fields: DevxFields,
     pub device: KernelAddress,
+    /// The process's `ib_ucontext`.
     pub context: KernelAddress,
 }
 
 pub struct Walk {
-    /// The newest first.
+    /// The newest object comes first.
     pub nodes: Vec<Node>,
     /// The list's head, as if it were an object. `None` if the walk did not come round.
     pub head: Option<KernelAddress>,
     pub is_too_long: bool,
 }
 
-impl List {
-    /// Also tells whether it is one of the process's objects, as the list's head is not.
+impl ObjectList {
+    /// Reads an entry. Also returns whether the entry is one of the process's objects, which the
+    /// list's head is not.
     pub fn node(
         &self,
         memory: &dyn KernelMemory,
         uobject: KernelAddress,
     ) -> ReadResult<(Node, bool)> {
-        let f = &self.fields;
-        let members = memory.fields(uobject, [f.context, f.object, f.next])?;
+        let fields = &self.fields;
+        let members = memory.fields(uobject, [fields.context, fields.object, fields.next])?;
         let [context, object, next] = members.map(KernelAddress);
         let node = Node {
             uobject,
             object,
-            older: next - f.next,
+            older: next - fields.next,
         };
         Ok((node, context == self.context))
     }
 
+    /// Goes round the whole list, from any of its objects.
     pub fn walk(&self, memory: &dyn KernelMemory, start: KernelAddress) -> Walk {
-        let (mut nodes, mut heads, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
+        let mut nodes = Vec::new();
+        let mut heads = Vec::new();
+        let mut seen = FxHashSet::default();
         let mut next = start;
-        while seen.len() < MAX_OBJECTS
-            && seen.insert(next)
-            && let Ok((node, is_object)) = self.node(memory, next)
-        {
-            match is_object {
-                true => nodes.push(node),
-                false => heads.push((next, nodes.len())),
+        while seen.len() < MAX_OBJECTS {
+            let is_new = seen.insert(next);
+            if !is_new {
+                break;
+            }
+            let Ok((node, is_object)) = self.node(memory, next) else {
+                break;
+            };
+            if is_object {
+                nodes.push(node);
+            } else {
+                heads.push((next, nodes.len()));
             }
             next = node.older;
         }
-        let head = heads.first().copied();
-        nodes.rotate_left(head.map_or(0, |(_, place)| place));
-        let is_whole = next == start && heads.len() == 1;
+        if let Some(&(_, objects_before_head)) = heads.first() {
+            nodes.rotate_left(objects_before_head);
+        }
+        let head = match heads[..] {
+            [(head, _)] if next == start => Some(head),
+            _ => None,
+        };
         Walk {
             nodes,
-            head: head.filter(|_| is_whole).map(|(head, _)| head),
+            head,
             is_too_long: seen.len() == MAX_OBJECTS,
         }
     }
 
-    /// A DEVX object begins with its device, and then its number under the command that made it.
-    /// A buffer begins with its PCI function and its `ib_umem`, and soon has its destroy command.
-    pub fn object(&self, memory: &dyn KernelMemory, node: &Node) -> Object {
-        let kind = || {
-            let bytes = memory.array::<48>(node.object.non_null()?).ok()?;
-            let word = |at: usize| Some(u64::from_le_bytes(*bytes[at..].first_chunk()?));
-            let (first, second) = (word(0)?, word(8)?);
-            if first != self.device.0 {
-                let mut places = (16..=32).step_by(4);
-                let at = places.find(|at| bytes[*at..].starts_with(&DESTROY_UMEM))?;
-                return Some(Kind::Buffer(KernelAddress(second), be32(&bytes, at + 12)));
-            }
-            match second >> 32 {
-                CREATE_QP => Some(Kind::Qp(Qpn(second as u32))),
-                CREATE_DCT => Some(Kind::DcTarget(Qpn(second as u32))),
-                CREATE_CQ => Some(Kind::Cq(second as u32)),
-                _ => (second == node.uobject.0).then_some(Kind::VerbsCq),
-            }
-        };
-        Object {
-            uobject: node.uobject,
-            address: node.object,
-            kind: kind().unwrap_or(Kind::Other),
+    /// A DEVX object begins with its device, and then has its number under the command that made
+    /// it. A buffer begins with its PCI function and its `ib_umem`, and soon has its destroy
+    /// command.
+    fn kind(
+        &self,
+        memory: &dyn KernelMemory,
+        uobject: KernelAddress,
+        address: KernelAddress,
+    ) -> Option<Kind> {
+        let bytes = memory.array::<48>(address.non_null()?).ok()?;
+        let word = |at: usize| Some(u64::from_le_bytes(*bytes[at..].first_chunk()?));
+        let first = word(0)?;
+        let second = word(8)?;
+        if first != self.device.0 {
+            let mut offsets = (16..=32).step_by(4);
+            let command = offsets.find(|at| bytes[*at..].starts_with(&DESTROY_UMEM))?;
+            return Some(Kind::Buffer {
+                umem: KernelAddress(second),
+                id: be32(&bytes, command + 12),
+            });
+        }
+        match second >> 32 {
+            CREATE_QP => Some(Kind::Qp(Qpn(second as u32))),
+            CREATE_DCT => Some(Kind::DcTarget(Qpn(second as u32))),
+            CREATE_CQ => Some(Kind::Cq(second as u32)),
+            _ => (second == uobject.0).then_some(Kind::VerbsCq),
         }
     }
 
-    /// Freed memory may keep its contents, but the kernel clears the pointer to it first.
+    pub fn object(&self, memory: &dyn KernelMemory, node: &Node) -> Object {
+        Object {
+            uobject: node.uobject,
+            address: node.object,
+            kind: self
+                .kind(memory, node.uobject, node.object)
+                .unwrap_or(Kind::Other),
+        }
+    }
+
+    /// Whether the process still has the object. Freed memory may keep its contents, but the kernel
+    /// clears the pointer to it first.
     pub fn has(&self, memory: &dyn KernelMemory, object: &Object) -> bool {
-        let f = &self.fields;
-        let members = memory.fields(object.uobject, [f.context, f.object]);
-        let node = Node {
-            uobject: object.uobject,
-            object: object.address,
-            older: KernelAddress::default(),
-        };
-        members == Ok([self.context.0, object.address.0]) && self.object(memory, &node) == *object
+        let members = memory.fields(object.uobject, [self.fields.context, self.fields.object]);
+        members == Ok([self.context.0, object.address.0])
+            && self
+                .kind(memory, object.uobject, object.address)
+                .unwrap_or(Kind::Other)
+                == object.kind
     }
 }

@@ -6,52 +6,52 @@ use std::rc::Rc;
 use qptrace_target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::objects::{Kind, List, Node, Object};
+use super::buffers;
+use super::objects::{Kind, Node, Object, ObjectList};
 use super::ring::DevxQp;
-use super::{DevxFields, buffers};
 use crate::drivers::mlx5::user::Reader;
-use crate::drivers::mlx5::user::cq::UserCq;
 use crate::drivers::mlx5::user::overrun_cq::OverrunCq;
 use crate::rdma::UntrackedQp;
 
-/// A ring is registered just before its QP or CQ is made. Other threads' buffers may come between.
+/// A ring is registered just before its QP or CQ is made. Other threads' buffers may come between,
+/// so this many are tried.
 const NEIGHBOURS: usize = 8;
-/// More new objects than this are not looked through, but all are.
+/// With more new objects than this, the whole list is walked again.
 const MOST_NEW: usize = 4096;
+
+/// One of the process's CQs.
+#[derive(Clone)]
+pub struct KnownCq {
+    pub object: Object,
+    pub reader: Rc<OverrunCq>,
+}
 
 /// What the readers of one process's QPs share.
 pub struct Shared {
-    pub list: List,
+    pub list: ObjectList,
     pub reader: Option<Rc<Reader>>,
-    pub cqs: RefCell<Vec<(Object, Rc<OverrunCq>)>>,
+    pub cqs: RefCell<Vec<KnownCq>>,
     /// No CQ of the process is missing from `cqs`.
     pub has_all_cqs: Cell<bool>,
-    /// By buffer. Most buffers have none.
+    /// The send counters in each of the process's buffers. Most buffers have none.
     pub send_counters: RefCell<FxHashMap<Object, Vec<KernelAddress>>>,
-    /// A QP has gone, or a walk was disturbed.
+    /// The list must be walked again, because a QP has gone or the last walk was disturbed.
     pub is_stale: Cell<bool>,
 }
 
 pub struct Process {
     shared: Rc<Shared>,
     qps: Vec<Rc<DevxQp>>,
+    /// The head of the list of objects, if the last walk came round.
     head: Option<KernelAddress>,
+    /// The list's entries that have been looked at.
     known: FxHashSet<Node>,
 }
 
 impl Process {
-    pub(super) fn new(
-        fields: DevxFields,
-        reader: Option<Rc<Reader>>,
-        device: KernelAddress,
-        context: KernelAddress,
-    ) -> Self {
+    pub(super) fn new(list: ObjectList, reader: Option<Rc<Reader>>) -> Self {
         let shared = Shared {
-            list: List {
-                fields,
-                device,
-                context,
-            },
+            list,
             reader,
             cqs: RefCell::default(),
             has_all_cqs: Cell::new(false),
@@ -66,6 +66,7 @@ impl Process {
         }
     }
 
+    /// `owner` is the table entry of one of the process's protection domains.
     pub fn qps(&self, owner: KernelAddress) -> impl Iterator<Item = UntrackedQp> {
         self.qps.iter().map(move |qp| UntrackedQp {
             address: qp.object.address,
@@ -75,24 +76,35 @@ impl Process {
         })
     }
 
-    /// `start` is any of its objects. Unless something is new, this takes two reads.
+    /// Brings the list of QPs up to date. `start` is any of the process's objects. Unless something
+    /// is new, this takes two reads.
     pub fn follow(&mut self, memory: &dyn KernelMemory, start: KernelAddress, is_thorough: bool) {
-        if is_thorough || self.shared.is_stale.get() || self.has_news(memory).unwrap_or(true) {
+        let must_walk =
+            is_thorough || self.shared.is_stale.get() || self.look_for_news(memory).unwrap_or(true);
+        if must_walk {
             self.walk(memory, start);
         }
     }
 
-    /// New objects are at the front of the list. Most are memory regions, which are no news.
-    fn has_news(&mut self, memory: &dyn KernelMemory) -> ReadResult<bool> {
-        let (list, Some(head)) = (&self.shared.list, self.head) else {
+    /// Returns whether any new object matters. New objects are at the front of the list. Most are
+    /// memory regions, which are only noted as known.
+    fn look_for_news(&mut self, memory: &dyn KernelMemory) -> ReadResult<bool> {
+        let Some(head) = self.head else {
             return Ok(false);
         };
-        let mut next = list.node(memory, head)?.0.older;
+        let list = &self.shared.list;
+        let (head, _) = list.node(memory, head)?;
+        let mut next = head.older;
         for _ in 0..MOST_NEW {
             let (node, is_object) = list.node(memory, next)?;
-            if is_object && !self.known.insert(node) {
+            if !is_object {
+                return Ok(true);
+            }
+            let is_new = self.known.insert(node);
+            if !is_new {
                 return Ok(false);
-            } else if !is_object || list.object(memory, &node).kind != Kind::Other {
+            }
+            if list.object(memory, &node).kind != Kind::Other {
                 return Ok(true);
             }
             next = node.older;
@@ -101,30 +113,42 @@ impl Process {
     }
 
     fn walk(&mut self, memory: &dyn KernelMemory, start: KernelAddress) {
-        let (shared, list) = (&self.shared, &self.shared.list);
-        let walk = list.walk(memory, start);
-        let objects = walk.nodes.iter().map(|node| list.object(memory, node));
-        let objects: Vec<_> = objects.filter(|own| own.kind != Kind::Other).collect();
-        (self.head, self.known) = (walk.head, walk.nodes.into_iter().collect());
+        let shared = &self.shared;
+        let walk = shared.list.walk(memory, start);
+        let objects = walk
+            .nodes
+            .iter()
+            .map(|node| shared.list.object(memory, node));
+        let objects: Vec<_> = objects
+            .filter(|object| object.kind != Kind::Other)
+            .collect();
+        self.head = walk.head;
+        self.known = walk.nodes.into_iter().collect();
         shared
             .is_stale
             .set(walk.head.is_none() && !walk.is_too_long);
 
-        (self.qps).retain(|qp| !qp.is_gone.get() && list.has(memory, &qp.object));
-        let is_qp = |own: &Object| matches!(own.kind, Kind::Qp(_) | Kind::DcTarget(_));
+        self.qps
+            .retain(|qp| !qp.is_gone.get() && shared.list.has(memory, &qp.object));
+        let is_qp = |object: &Object| matches!(object.kind, Kind::Qp(_) | Kind::DcTarget(_));
         if self.qps.is_empty() && !objects.iter().any(is_qp) {
             return;
         }
         shared.find_send_counters(memory, &objects);
         let has_read_all = shared.find_cqs(memory, &objects);
         shared.has_all_cqs.set(has_read_all && walk.head.is_some());
+        self.add_new_qps(&objects);
+    }
+
+    /// `objects` has the newest first, and the QPs are added oldest first.
+    fn add_new_qps(&mut self, objects: &[Object]) {
         let listed: FxHashSet<_> = self.qps.iter().map(|qp| qp.object).collect();
-        for (place, object) in objects.iter().enumerate().rev() {
+        for (position, object) in objects.iter().enumerate().rev() {
             if let Kind::Qp(number) | Kind::DcTarget(number) = object.kind
                 && !listed.contains(object)
             {
-                let buffers = shared.buffers_among(&objects[place..]);
-                let qp = DevxQp::new(shared.clone(), *object, number, buffers);
+                let buffers = self.shared.possible_rings(&objects[position..]);
+                let qp = DevxQp::new(self.shared.clone(), *object, number, buffers);
                 self.qps.push(Rc::new(qp));
             }
         }
@@ -132,10 +156,10 @@ impl Process {
 }
 
 impl Shared {
-    /// The first few that may be rings.
-    fn buffers_among(&self, objects: &[Object]) -> Vec<Object> {
+    /// The first few of `objects` that are buffers, and no pools of doorbell records.
+    fn possible_rings(&self, objects: &[Object]) -> Vec<Object> {
         let counters = self.send_counters.borrow();
-        let may_be_ring = |own: &&Object| counters.get(own).is_some_and(Vec::is_empty);
+        let may_be_ring = |object: &&Object| counters.get(object).is_some_and(Vec::is_empty);
         let buffers = objects.iter().filter(may_be_ring).take(NEIGHBOURS);
         buffers.copied().collect()
     }
@@ -144,39 +168,54 @@ impl Shared {
     fn find_send_counters(&self, memory: &dyn KernelMemory, objects: &[Object]) {
         let Some(reader) = &self.reader else { return };
         let mut before = self.send_counters.take();
-        let buffers = (objects.iter()).filter(|own| matches!(own.kind, Kind::Buffer(..)));
-        let counters = buffers.map(|buffer| {
-            let known = before.remove(buffer).filter(|known| !known.is_empty());
-            let read = || buffers::send_counters(memory, reader, buffer).unwrap_or_default();
-            (*buffer, known.unwrap_or_else(read))
-        });
-        *self.send_counters.borrow_mut() = counters.collect();
+        let mut now = self.send_counters.borrow_mut();
+        for buffer in objects {
+            if !matches!(buffer.kind, Kind::Buffer { .. }) {
+                continue;
+            }
+            let counters = match before.remove(buffer) {
+                Some(known) if !known.is_empty() => known,
+                _ => buffers::send_counters(memory, reader, buffer).unwrap_or_default(),
+            };
+            now.insert(*buffer, counters);
+        }
     }
 
-    /// Returns whether each could be read.
+    /// Lists the process's CQs, and keeps the readers of those that are known. Returns whether each
+    /// CQ could be read.
     fn find_cqs(&self, memory: &dyn KernelMemory, objects: &[Object]) -> bool {
         let Some(reader) = &self.reader else {
             return false;
         };
-        let (before, mut has_read_all) = (self.cqs.take(), true);
-        for (place, object) in objects.iter().enumerate() {
+        let before = self.cqs.take();
+        let mut has_read_all = true;
+        for (position, object) in objects.iter().enumerate() {
             let entries = match object.kind {
-                Kind::Cq(_) => (self.buffers_among(&objects[place..]).first())
-                    .and_then(|buffer| buffers::completions(memory, reader, buffer).ok()),
-                Kind::VerbsCq => match UserCq::entries_of(memory, reader, object.address) {
-                    Ok(entries) => Some(entries),
+                Kind::Cq(_) => {
+                    let rings = self.possible_rings(&objects[position..]);
+                    let nearest = rings.first();
+                    nearest.and_then(|buffer| buffers::completions(memory, reader, buffer).ok())
+                }
+                Kind::VerbsCq => match reader.cq_buffer(memory, object.address) {
+                    Ok(buffer) => Some(buffer.entries),
                     // Counters and work queues begin as a CQ does.
                     Err(ReadError::Implausible(_)) => continue,
                     Err(_) => None,
                 },
                 _ => continue,
             };
-            has_read_all &= entries.is_some();
-            self.cqs.borrow_mut().extend(entries.map(|entries| {
-                let known =
-                    (before.iter()).find(|(own, cq)| own == object && cq.entries == entries);
-                (known.cloned()).unwrap_or_else(|| (*object, Rc::new(OverrunCq::new(entries))))
-            }));
+            let Some(entries) = entries else {
+                has_read_all = false;
+                continue;
+            };
+            let known = before
+                .iter()
+                .find(|cq| cq.object == *object && cq.reader.entries == entries);
+            let cq = known.cloned().unwrap_or_else(|| KnownCq {
+                object: *object,
+                reader: Rc::new(OverrunCq::new(entries)),
+            });
+            self.cqs.borrow_mut().push(cq);
         }
         has_read_all
     }
@@ -190,8 +229,11 @@ impl Shared {
     ) -> Option<KernelAddress> {
         let pools = self.send_counters.borrow();
         let mut counters = likely.iter().chain(pools.values().flatten());
-        let reads_head =
-            |at: &&KernelAddress| memory.be32(**at).is_ok_and(|own| own as u16 == head);
+        let reads_head = |counter: &&KernelAddress| {
+            memory
+                .be32(**counter)
+                .is_ok_and(|value| value as u16 == head)
+        };
         counters.find(reads_head).copied()
     }
 }

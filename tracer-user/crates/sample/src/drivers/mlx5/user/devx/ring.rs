@@ -1,19 +1,20 @@
-//! A DEVX QP from pass to pass.
+//! Reads a DEVX QP from pass to pass, and works out which ring, doorbell record and CQ are its own.
 
 use std::cell::Cell;
 use std::rc::Rc;
 
 use qptrace_target::{KernelAddress, KernelMemory, ReadError, ReadResult};
-use qptrace_trace::{Peer, Qpn, Request as Decoded};
+use qptrace_trace::{Peer, Qpn, Request};
 
 use super::buffers;
-use super::chain::{Chain, Request};
+use super::chain::{Chain, Posted};
 use super::objects::{Kind, Object};
-use super::process::Shared;
+use super::process::{KnownCq, Shared};
 use crate::drivers::mellanox::umem::NOT_IN_HOST_MEMORY;
+use crate::drivers::mlx5::request::oldest_owed;
 use crate::drivers::mlx5::user::LOG_BLOCK;
-use crate::drivers::mlx5::user::overrun_cq::{Newest, OverrunCq};
-use crate::drivers::mlx5::user::sends::{Completed, Sends, oldest_owed};
+use crate::drivers::mlx5::user::overrun_cq::Newest;
+use crate::drivers::mlx5::user::sends::{Completed, Sends};
 use crate::rdma::{
     Completion, CompletionQueue, NoSendRing, Notification, Outstanding, RingReading, SendRing,
     UntrackedRings,
@@ -27,13 +28,14 @@ const NO_RECORD: &str = "it was made through DEVX, and no doorbell record agrees
 const NO_CQ: &str = "it was made through DEVX, and not every CQ that it may use can be read";
 /// A request's index has 16 bits, and must tell one lap from the next.
 const MOST_BLOCKS: u32 = 1 << 15;
+/// A ring that was not found is searched for ever more rarely, down to once in this many reads.
 const SEARCH_EVERY: u32 = 64;
 
 pub struct DevxQp {
     shared: Rc<Shared>,
     pub object: Object,
     pub number: Qpn,
-    /// Those registered before it, the nearest first.
+    /// The buffers that were registered just before the QP was made, the nearest first.
     buffers: Vec<Object>,
     pub is_gone: Cell<bool>,
 }
@@ -49,45 +51,61 @@ impl DevxQp {
         }
     }
 
-    fn chain_in(&self, memory: &dyn KernelMemory, buffer: &Object) -> Result<Chain, &'static str> {
+    /// Opens a buffer as if it were this QP's ring.
+    fn ring_in(
+        &self,
+        memory: &dyn KernelMemory,
+        buffer: Object,
+    ) -> Result<RingInBuffer, &'static str> {
         let reader = self.shared.reader.as_ref().ok_or(NO_LAYOUT)?;
-        match buffers::ring(memory, reader, buffer, LOG_BLOCK) {
-            Ok(blocks) if blocks.entries <= MOST_BLOCKS && self.shared.list.has(memory, buffer) => {
-                let qpn = self.number;
-                Ok(Chain { blocks, qpn })
+        match buffers::ring(memory, reader, &buffer, LOG_BLOCK) {
+            Ok(blocks)
+                if blocks.entries <= MOST_BLOCKS && self.shared.list.has(memory, &buffer) =>
+            {
+                let chain = Chain {
+                    blocks,
+                    qpn: self.number,
+                };
+                Ok(RingInBuffer { buffer, chain })
             }
             Err(ReadError::NotRam) => Err(NOT_IN_HOST_MEMORY),
             _ => Err(NO_RING),
         }
     }
 
-    /// A ring is proved by the QP's number in its requests. With none yet, the nearest is taken.
-    fn find_ring(&self, memory: &dyn KernelMemory) -> Result<(Object, Chain), &'static str> {
-        self.shared.reader.as_ref().ok_or(NO_LAYOUT)?;
+    /// A buffer proves to be the ring by holding a request with the QP's number. If no buffer does,
+    /// the nearest is taken, provided that it looks like a new ring.
+    fn find_ring(&self, memory: &dyn KernelMemory) -> Result<RingInBuffer, &'static str> {
+        if self.shared.reader.is_none() {
+            return Err(NO_LAYOUT);
+        }
+        let is_proved =
+            |ring: &RingInBuffer| matches!(ring.chain.newest(memory, None), Ok(Some(_)));
         let mut nearest = None;
         for buffer in &self.buffers {
-            let chain = self.chain_in(memory, buffer);
-            let is_proved = |chain: &Chain| matches!(chain.newest(memory, None), Ok(Some(_)));
-            if chain.as_ref().is_ok_and(is_proved) {
-                return chain.map(|chain| (*buffer, chain));
+            let ring = self.ring_in(memory, *buffer);
+            if ring.as_ref().is_ok_and(is_proved) {
+                return ring;
             }
-            nearest.get_or_insert(chain.map(|chain| (*buffer, chain)));
+            nearest.get_or_insert(ring);
         }
-        let (buffer, chain) = nearest.ok_or(NO_RING)??;
-        let is_new = chain.is_new(memory) == Ok(true);
-        is_new.then_some((buffer, chain)).ok_or(NO_RING)
+        let nearest = nearest.ok_or(NO_RING)??;
+        if nearest.chain.is_new(memory) != Ok(true) {
+            return Err(NO_RING);
+        }
+        Ok(nearest)
     }
 }
 
 impl UntrackedRings for DevxQp {
     fn open(self: Rc<Self>) -> (Box<dyn SendRing>, Box<dyn CompletionQueue>) {
-        let cq = OwnCompletions::default();
+        let cq = NewestCompletion::default();
         let ring = DevxRing {
             qp: self,
             ring: Err(NO_RING),
             misses: 0,
             newest: None,
-            rung: None,
+            doorbell: None,
             cq: None,
             sends: Sends::default(),
             shown: cq.clone(),
@@ -96,20 +114,35 @@ impl UntrackedRings for DevxQp {
     }
 }
 
-struct DevxRing {
-    qp: Rc<DevxQp>,
-    ring: Result<(Object, Chain), &'static str>,
-    /// Reads since its ring was last known.
-    misses: u32,
-    newest: Option<Request>,
-    /// The last head that a doorbell record agreed with, and that record.
-    rung: Option<(u16, KernelAddress)>,
-    /// The CQ in which a send of it has completed.
-    cq: Option<(Object, Rc<OverrunCq>)>,
-    sends: Sends,
-    shown: OwnCompletions,
+struct RingInBuffer {
+    buffer: Object,
+    chain: Chain,
 }
 
+/// A send counter in a doorbell record, and the head that it agreed with.
+#[derive(Clone, Copy)]
+struct Doorbell {
+    counter: KernelAddress,
+    head: u16,
+}
+
+struct DevxRing {
+    qp: Rc<DevxQp>,
+    /// The ring, or why it is not known.
+    ring: Result<RingInBuffer, &'static str>,
+    /// How many reads have gone by since the ring was last known.
+    misses: u32,
+    /// The newest request in the ring at the last read.
+    newest: Option<Posted>,
+    /// The last doorbell record that agreed with the ring.
+    doorbell: Option<Doorbell>,
+    /// The CQ in which one of the QP's sends has completed.
+    cq: Option<KnownCq>,
+    sends: Sends,
+    shown: NewestCompletion,
+}
+
+/// The reading of a QP whose ring tells nothing, for this reason.
 fn in_doubt(memory: &dyn KernelMemory, reason: &'static str) -> ReadResult<RingReading> {
     Ok(RingReading {
         doubt: Some(reason),
@@ -118,54 +151,74 @@ fn in_doubt(memory: &dyn KernelMemory, reason: &'static str) -> ReadResult<RingR
 }
 
 impl DevxRing {
-    /// Until it has had a completion, any of the process's CQs may be its own.
+    /// Looks for the QP's newest completion. Until the QP has had one, any of the process's CQs may
+    /// be its CQ.
     fn completed(&mut self, memory: &dyn KernelMemory) -> ReadResult<Completed> {
-        let (shared, qpn) = (&self.qp.shared, self.qp.number);
+        let shared = &self.qp.shared;
         let all = shared.cqs.borrow();
-        let is_current = |(object, cq): &(Object, Rc<OverrunCq>)| {
-            all.iter().any(|(_, other)| Rc::ptr_eq(cq, other)) && shared.list.has(memory, object)
+        let is_current = |cq: &KnownCq| {
+            all.iter()
+                .any(|other| Rc::ptr_eq(&cq.reader, &other.reader))
+                && shared.list.has(memory, &cq.object)
         };
-        self.cq.take_if(|own| !is_current(own));
-        let mut completed = Completed::default();
-        for (object, cq) in self.cq.as_ref().map_or(&all[..], std::slice::from_ref) {
-            if self.sends.is_owed() || !cq.has_only_received() {
-                cq.follow(memory)?;
+        self.cq.take_if(|cq| !is_current(cq));
+        let candidates = self.cq.as_ref().map_or(&all[..], std::slice::from_ref);
+        let mut losses = 0_u32;
+        for cq in candidates {
+            if self.sends.is_owed() || !cq.reader.has_only_received() {
+                cq.reader.follow(memory)?;
             }
-            completed.losses = completed.losses.wrapping_add(cq.losses());
-            if let Some(newest) = cq
-                .newest_send(qpn)
-                .filter(|_| shared.list.has(memory, object))
-            {
-                let (newest, losses) = (Some(newest), cq.losses());
-                // What it finds before its first request is of an earlier QP of its number.
-                self.cq = self.newest.map(|_| (*object, cq.clone()));
+            losses = losses.wrapping_add(cq.reader.losses());
+            let newest = cq.reader.newest_send(self.qp.number);
+            if newest.is_some() && shared.list.has(memory, &cq.object) {
+                let losses = cq.reader.losses();
+                // A completion from before the QP's first request is of an earlier QP of its
+                // number.
+                self.cq = self.newest.is_some().then(|| cq.clone());
                 return Ok(Completed { newest, losses });
             }
         }
-        Ok(completed)
+        Ok(Completed {
+            newest: None,
+            losses,
+        })
     }
 
-    /// A request is written before it is rung, and its process may be stopped in between.
-    fn rung_head(&mut self, memory: &dyn KernelMemory, newest: Request) -> Option<u16> {
-        if self.rung.is_none_or(|(head, _)| head != newest.end()) {
-            let likely = self.rung.map(|(_, counter)| counter);
-            let rung = |head| Some((head, self.qp.shared.counter_at(memory, head, likely)?));
-            self.rung = Some(rung(newest.end()).or_else(|| rung(newest.index))?);
+    /// The head that the adapter was told of. That may leave out the newest request, because a
+    /// process writes a request before it rings the doorbell, and may be stopped in between.
+    fn rung_head(&mut self, memory: &dyn KernelMemory, newest: Posted) -> Option<u16> {
+        if self
+            .doorbell
+            .is_some_and(|doorbell| doorbell.head == newest.end())
+        {
+            return Some(newest.end());
         }
-        self.rung.map(|(head, _)| head)
+        let likely = self.doorbell.map(|doorbell| doorbell.counter);
+        let doorbell_at = |head| {
+            let counter = self.qp.shared.counter_at(memory, head, likely)?;
+            Some(Doorbell { counter, head })
+        };
+        let doorbell = doorbell_at(newest.end()).or_else(|| doorbell_at(newest.index))?;
+        self.doorbell = Some(doorbell);
+        Some(doorbell.head)
+    }
+
+    fn search_for_ring_if_due(&mut self, memory: &dyn KernelMemory) {
+        if self.ring.is_ok() {
+            return;
+        }
+        self.misses = self.misses.wrapping_add(1);
+        if self.misses.is_power_of_two() || self.misses.is_multiple_of(SEARCH_EVERY) {
+            self.ring = self.qp.find_ring(memory);
+        }
     }
 
     fn read_sends(&mut self, memory: &dyn KernelMemory) -> ReadResult<RingReading> {
-        if self.ring.is_err() {
-            self.misses = self.misses.wrapping_add(1);
-            if self.misses.is_power_of_two() || self.misses.is_multiple_of(SEARCH_EVERY) {
-                self.ring = self.qp.find_ring(memory);
-            }
-        }
+        self.search_for_ring_if_due(memory);
         let before = self.newest;
         let completed = self.completed(memory)?;
         let chain = match &self.ring {
-            Ok((_, chain)) => chain,
+            Ok(ring) => &ring.chain,
             Err(reason) => return in_doubt(memory, reason),
         };
         if before.is_none() && chain.is_new(memory)? {
@@ -176,11 +229,12 @@ impl DevxRing {
             if chain.is_new(memory)? {
                 return Ok(self.sends.start(&chain.blocks, completed));
             }
-            (self.ring, self.misses) = (Err(NO_RING), 0);
+            self.ring = Err(NO_RING);
+            self.misses = 0;
             return in_doubt(memory, NO_RING);
         };
         let blocks = chain.blocks.clone();
-        // Only a ring that stands can be stalled, and a moving one agrees with no record.
+        // A ring that moves agrees with no doorbell record, and need not: it cannot be stalled.
         let head = match before {
             Some(before) if before != newest => Some(newest.end()),
             Some(_) => self.rung_head(memory, newest),
@@ -189,9 +243,12 @@ impl DevxRing {
         let Some(head) = head else {
             return in_doubt(memory, NO_RECORD);
         };
-        let sought = (&blocks, self.qp.number);
-        let reading = self.sends.follow(memory, sought, head, completed)?;
-        self.shown.0.set(completed.newest.or(self.shown.0.get()));
+        let reading = self
+            .sends
+            .follow(memory, &blocks, self.qp.number, head, completed)?;
+        if completed.newest.is_some() {
+            self.shown.0.set(completed.newest);
+        }
         let has_cq = completed.newest.is_some() || self.cq.is_some();
         let may_be_elsewhere = !has_cq && !self.qp.shared.has_all_cqs.get();
         Ok(RingReading {
@@ -200,11 +257,12 @@ impl DevxRing {
         })
     }
 
-    /// A new QP may have this one's number and all of its addresses, and other pages.
+    /// Whether the QP is still there. A new QP may have its number and all of its addresses, and
+    /// differ only in its pages.
     fn is_same(&self, memory: &dyn KernelMemory) -> bool {
-        let has_same_pages = |(buffer, chain): &(Object, Chain)| {
-            let now = self.qp.chain_in(memory, buffer);
-            now.is_ok_and(|now| now.blocks == chain.blocks)
+        let has_same_pages = |ring: &RingInBuffer| {
+            let now = self.qp.ring_in(memory, ring.buffer);
+            now.is_ok_and(|now| now.chain.blocks == ring.chain.blocks)
         };
         self.qp.shared.list.has(memory, &self.qp.object)
             && (!self.sends.is_owed() || self.ring.iter().all(has_same_pages))
@@ -232,9 +290,10 @@ impl SendRing for DevxRing {
     fn oldest_request(
         &mut self,
         memory: &dyn KernelMemory,
-    ) -> Option<(Decoded, Option<KernelAddress>)> {
-        let (_, chain) = self.ring.as_ref().ok()?;
-        oldest_owed(memory, (&chain.blocks, chain.qpn), self.sends.span(), None)
+    ) -> Option<(Request, Option<KernelAddress>)> {
+        let chain = &self.ring.as_ref().ok()?.chain;
+        let oldest = oldest_owed(memory, &chain.blocks, chain.qpn, self.sends.in_use(), None)?;
+        Some((oldest, None))
     }
 
     fn far_end(&self) -> Option<(Peer, Qpn)> {
@@ -242,11 +301,11 @@ impl SendRing for DevxRing {
     }
 }
 
-/// The newest completion that the ring's reader has found.
+/// Stands for the QP's CQ, and shows only the newest completion that the ring's reader has found.
 #[derive(Clone, Default)]
-struct OwnCompletions(Rc<Cell<Option<Newest>>>);
+struct NewestCompletion(Rc<Cell<Option<Newest>>>);
 
-impl CompletionQueue for OwnCompletions {
+impl CompletionQueue for NewestCompletion {
     fn consumer_index(&self, _: &dyn KernelMemory) -> ReadResult<u32> {
         Ok(self.0.get().map_or(0, |newest| newest.serial))
     }
@@ -256,7 +315,7 @@ impl CompletionQueue for OwnCompletions {
     }
 
     fn taken(&self, _: &dyn KernelMemory, _: u32, _: u32) -> ReadResult<Vec<Completion>> {
-        Ok(Vec::from_iter(self.0.get().map(|newest| newest.cause.0)))
+        Ok(Vec::from_iter(self.0.get().map(|newest| newest.cause)))
     }
 
     fn notification(&self, _: &dyn KernelMemory) -> ReadResult<Notification> {
