@@ -1,5 +1,5 @@
 //! The places in the kernel from which the consumers are read: their modules' symbols, and the
-//! kernel's tree of devices. None needs a module's struct layout.
+//! kernel's tree of devices. None of these needs a module's struct layout.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -33,7 +33,7 @@ impl Anchors {
         }
     }
 
-    /// Must be called when a module comes or goes.
+    /// This must be called when a module comes or goes.
     pub fn forget(&mut self) {
         self.found.get_mut().clear();
     }

@@ -1,7 +1,10 @@
 //! The tasks in an uninterruptible sleep, and the file or the path that each is working on.
 
+use std::cell::OnceCell;
+
 use qptrace_target::btf::Btf;
 use qptrace_target::layout::offsets;
+use qptrace_target::system_call::SavedRegisters;
 use qptrace_target::{KernelAddress, KernelMemory, ReadResult};
 use qptrace_trace::Blocked;
 
@@ -20,10 +23,6 @@ offsets! {
         stack: "task_struct.stack",
         lookup: "task_struct.nameidata",
         files: "task_struct.files",
-        registers: "pt_regs",
-        call: "pt_regs.orig_ax",
-        argument: "pt_regs.di",
-        segment: "pt_regs.cs",
         table: "files_struct.fdt",
         descriptors: "fdtable.fd",
         count: "fdtable.max_fds",
@@ -39,113 +38,131 @@ offsets! {
 }
 
 const MAX_TASKS: usize = 1 << 17;
+/// At most this many commands are named for one client.
 const NAMED_TASKS: usize = 4;
+// These two are bits of a task's state. An idle worker has both.
 const UNINTERRUPTIBLE: u64 = 0x2;
 const IDLE: u64 = 0x400;
 const KERNEL_THREAD: u64 = 0x0020_0000;
-const STACK_BYTES: u64 = 16 << 10;
-/// A kernel that is built for FRED leaves 16 bytes above the registers.
-const ABOVE_REGISTERS: [u64; 2] = [0, 16];
-const USER_CODE: u64 = 0x33;
 const FILE_TYPE: u64 = 0o170_000;
 const BLOCK_DEVICE: u64 = 0o060_000;
-/// The system calls that read, write, list, sync or examine the descriptor that they are given first.
-const ON_A_DESCRIPTOR: [u64; 20] = [
-    0, 1, 5, 16, 17, 18, 19, 20, 74, 75, 77, 138, 217, 277, 285, 295, 296, 306, 327, 328,
-];
 
+/// A task in an uninterruptible sleep.
 pub struct Waiter {
     process: u32,
     command: String,
-    /// The file system that it works on, and the block device under that or in its place.
-    place: Option<(KernelAddress, String)>,
+    /// `None` if what the task works on is not known.
+    storage: Option<Storage>,
 }
 
-pub struct Tasks {
+/// The file system or the block device that a task works on.
+struct Storage {
+    /// This is null if the task has opened the block device itself.
+    superblock: KernelAddress,
+    device: String,
+}
+
+pub struct Waiters {
     fields: TaskFields,
-    first: KernelAddress,
+    first_task: KernelAddress,
+    /// These are looked up at their first use, when the memory tells its architecture.
+    registers: OnceCell<Option<SavedRegisters>>,
 }
 
-impl Tasks {
-    pub fn new(vmlinux: &Btf, first: KernelAddress) -> Option<Self> {
+impl Waiters {
+    pub fn new(vmlinux: &Btf, first_task: KernelAddress) -> Option<Self> {
         let layout = vmlinux.layout(TaskFields::FIELDS.paths(), false);
         let fields = TaskFields::resolve(&layout).ok()?;
-        Some(Self { fields, first })
+        Some(Self {
+            fields,
+            first_task,
+            registers: OnceCell::new(),
+        })
     }
 
-    pub fn waiters(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<Waiter>> {
-        let (f, mut waiters, mut left) = (&self.fields, Vec::new(), MAX_TASKS);
-        for link in memory.list(self.first + f.next_process, MAX_TASKS)? {
+    /// Lists the tasks that are in an uninterruptible sleep now.
+    pub fn list(&self, memory: &dyn KernelMemory, vmlinux: &Btf) -> ReadResult<Vec<Waiter>> {
+        let fields = &self.fields;
+        let registers = self
+            .registers
+            .get_or_init(|| SavedRegisters::new(vmlinux, memory.platform()));
+        let mut waiters = Vec::new();
+        let mut left = MAX_TASKS;
+        for link in memory.list(self.first_task + fields.next_process, MAX_TASKS)? {
             // A process that has just exited has no threads to list.
-            let threads = memory.follow(link - f.next_process, f.signal);
-            let threads = threads.and_then(|signal| memory.list(signal + f.threads, left).ok());
-            for task in threads
-                .into_iter()
-                .flatten()
-                .map(|link| link - f.next_thread)
-            {
+            let signal = memory.follow(link - fields.next_process, fields.signal);
+            let threads = signal.and_then(|signal| memory.list(signal + fields.threads, left).ok());
+            for link in threads.unwrap_or_default() {
                 left -= 1;
-                waiters.extend(self.waiter(memory, task));
+                waiters.extend(self.waiter(memory, link - fields.next_thread, registers.as_ref()));
             }
         }
         Ok(waiters)
     }
 
-    fn waiter(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<Waiter> {
-        let f = &self.fields;
-        let state = memory.field(task, f.state).ok()?;
+    fn waiter(
+        &self,
+        memory: &dyn KernelMemory,
+        task: KernelAddress,
+        registers: Option<&SavedRegisters>,
+    ) -> Option<Waiter> {
+        let fields = &self.fields;
+        let state = memory.field(task, fields.state).ok()?;
         if state & (UNINTERRUPTIBLE | IDLE) != UNINTERRUPTIBLE {
             return None;
         }
         // A worker that began a call for NFS has long since gone on to other work.
-        if memory.field(task, f.flags).ok()? & KERNEL_THREAD != 0 {
+        if memory.field(task, fields.flags).ok()? & KERNEL_THREAD != 0 {
             return None;
         }
         Some(Waiter {
-            process: memory.field(task, f.process).ok()? as u32,
-            command: memory.string(task + f.command, 16).ok()?,
-            place: self.place(memory, task),
+            process: memory.field(task, fields.process).ok()? as u32,
+            command: memory.string(task + fields.command, 16).ok()?,
+            storage: self.storage(memory, task, registers),
         })
     }
 
-    fn place(
+    /// What holds the path that a task is looking up, or else the file that its system call is on.
+    fn storage(
         &self,
         memory: &dyn KernelMemory,
         task: KernelAddress,
-    ) -> Option<(KernelAddress, String)> {
-        let f = &self.fields;
-        let on = |superblock: KernelAddress| {
-            Some((superblock, memory.string(superblock + f.device, 32).ok()?))
+        registers: Option<&SavedRegisters>,
+    ) -> Option<Storage> {
+        let fields = &self.fields;
+        let file_system = |superblock: KernelAddress| {
+            let device = memory.string(superblock + fields.device, 32).ok()?;
+            Some(Storage { superblock, device })
         };
-        if let Some(lookup) = memory.follow(task, f.lookup) {
-            return on(memory.follow(memory.follow(lookup, f.mount_of_lookup)?, f.mounted)?);
+        if let Some(lookup) = memory.follow(task, fields.lookup) {
+            let mount = memory.follow(lookup, fields.mount_of_lookup)?;
+            return file_system(memory.follow(mount, fields.mounted)?);
         }
-        let file = self.file_of_call(memory, task)?;
-        let inode = memory.follow(file, f.inode)?;
-        if memory.field(inode, f.mode).ok()? & FILE_TYPE != BLOCK_DEVICE {
-            return on(memory.follow(inode, f.superblock)?);
+        let file = self.file_of_call(memory, task, registers?)?;
+        let inode = memory.follow(file, fields.inode)?;
+        if memory.field(inode, fields.mode).ok()? & FILE_TYPE != BLOCK_DEVICE {
+            return file_system(memory.follow(inode, fields.superblock)?);
         }
-        let name = memory.follow(memory.follow(file, f.entry)?, f.name)?;
-        Some((KernelAddress(0), memory.string(name, 32).ok()?))
+        let name = memory.follow(memory.follow(file, fields.entry)?, fields.name)?;
+        Some(Storage {
+            superblock: KernelAddress(0),
+            device: memory.string(name, 32).ok()?,
+        })
     }
 
     fn file_of_call(
         &self,
         memory: &dyn KernelMemory,
         task: KernelAddress,
+        registers: &SavedRegisters,
     ) -> Option<KernelAddress> {
-        let f = &self.fields;
-        let top = memory.follow(task, f.stack)? + STACK_BYTES;
-        let [call, descriptor, _] = ABOVE_REGISTERS.into_iter().find_map(|gap| {
-            let registers = top + (gap + u64::from(f.registers.size)).wrapping_neg();
-            let saved = memory
-                .fields(registers, [f.call, f.argument, f.segment])
-                .ok()?;
-            (saved[2] & 0xffff == USER_CODE).then_some(saved)
-        })?;
-        let table = memory.follow(memory.follow(task, f.files)?, f.table)?;
-        let [files, count] = memory.fields(table, [f.descriptors, f.count]).ok()?;
-        if !ON_A_DESCRIPTOR.contains(&call) || descriptor >= count {
+        let fields = &self.fields;
+        let descriptor = registers.descriptor_in_use(memory, memory.follow(task, fields.stack)?)?;
+        let table = memory.follow(memory.follow(task, fields.files)?, fields.table)?;
+        let [files, count] = memory
+            .fields(table, [fields.descriptors, fields.count])
+            .ok()?;
+        if descriptor >= count {
             return None;
         }
         memory
@@ -155,22 +172,27 @@ impl Tasks {
     }
 }
 
+impl Waiter {
+    fn waits_for(&self, client: &Client) -> bool {
+        let Some(storage) = &self.storage else {
+            return client.callers.contains(&self.process);
+        };
+        client.superblocks.contains(&storage.superblock)
+            || client
+                .serves
+                .disks
+                .iter()
+                .any(|disk| is_on_disk(&storage.device, disk))
+    }
+}
+
+/// Counts the waiters that a client holds up, and names a few.
 pub fn by(client: &Client, waiters: &[Waiter]) -> Blocked {
-    let is_clients = |(superblock, device): &(KernelAddress, String)| {
-        let mut disks = client.serves.disks.iter();
-        client.superblocks.contains(superblock) || disks.any(|disk| is_on_disk(device, disk))
-    };
     let mut blocked = Blocked::default();
-    for waiter in waiters {
-        if waiter
-            .place
-            .as_ref()
-            .map_or(client.callers.contains(&waiter.process), is_clients)
-        {
-            blocked.tasks += 1;
-            if blocked.commands.len() < NAMED_TASKS && !blocked.commands.contains(&waiter.command) {
-                blocked.commands.push(waiter.command.clone());
-            }
+    for waiter in waiters.iter().filter(|waiter| waiter.waits_for(client)) {
+        blocked.tasks += 1;
+        if blocked.commands.len() < NAMED_TASKS && !blocked.commands.contains(&waiter.command) {
+            blocked.commands.push(waiter.command.clone());
         }
     }
     blocked
@@ -189,8 +211,13 @@ mod tests {
         let layout: Layout = places
             .map(|(path, place)| (path, Field::new(16 * place, 8)))
             .collect();
-        let (fields, first) = (TaskFields::resolve(&layout).unwrap(), KernelAddress(0));
-        let (tasks, memory) = (Tasks { fields, first }, FakeMemory::default());
+        let fields = TaskFields::resolve(&layout).unwrap();
+        let tasks = Waiters {
+            fields,
+            first_task: KernelAddress(0),
+            registers: OnceCell::new(),
+        };
+        let memory = FakeMemory::default();
         let sleepers = [(7, "kworker/0:1", KERNEL_THREAD), (8, "dd", 0)];
         let waiters = sleepers.map(|(process, command, flags)| {
             let task = memory.allocate(1024);
@@ -198,7 +225,7 @@ mod tests {
             memory.set(task, fields.process, process);
             memory.set(task, fields.flags, flags);
             memory.write(task + fields.command, command.as_bytes());
-            tasks.waiter(&memory, task)
+            tasks.waiter(&memory, task, None)
         });
         let client = Client {
             callers: vec![7, 8],

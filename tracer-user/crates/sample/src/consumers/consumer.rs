@@ -13,9 +13,9 @@ const ATTEMPTS: usize = 3;
 /// Why a consumer's clients are not listed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unread {
-    /// Its layout is not known, and it was shown to have no client.
+    /// The consumer's layout is not known, but it was shown to have no client.
     Unused,
-    /// It has a client, or may have one.
+    /// The consumer has a client, or may have one.
     Unknown,
     /// A connection is down, and nothing more can be read of it.
     InDoubt,
@@ -31,7 +31,12 @@ pub struct Consumer {
 }
 
 fn attempt<T, E>(read: impl Fn() -> Result<T, E>) -> Result<T, E> {
-    (1..ATTEMPTS).fold(read(), |result, _| result.or_else(|_| read()))
+    for _ in 1..ATTEMPTS {
+        if let Ok(value) = read() {
+            return Ok(value);
+        }
+    }
+    read()
 }
 
 impl Consumer {
@@ -66,20 +71,25 @@ impl Consumer {
         }
         let clients = self.read_clients(node);
         let has_none = clients.as_ref().is_ok_and(Vec::is_empty);
-        if !has_none && self.search_if_due(node) {
-            return self.read_clients(node);
+        if has_none {
+            return clients;
         }
-        clients
+        let has_searched = self.search_if_due(node);
+        if has_searched {
+            self.read_clients(node)
+        } else {
+            clients
+        }
     }
 
     fn read_clients(&self, node: &Node) -> Result<Vec<Client>, Unread> {
         let reader = self.reader.as_ref().ok_or(Unread::Unknown)?;
         let read = || -> ReadResult<_> { Ok((reader.is_in_doubt(node)?, reader.clients(node)?)) };
-        match attempt(read) {
-            Ok((false, clients)) => Ok(clients),
-            Ok((true, _)) => Err(Unread::InDoubt),
-            Err(_) => Err(Unread::Unknown),
+        let (is_in_doubt, clients) = attempt(read).map_err(|_| Unread::Unknown)?;
+        if is_in_doubt {
+            return Err(Unread::InDoubt);
         }
+        Ok(clients)
     }
 
     fn roots(&self, node: &Node) -> Result<Vec<KernelAddress>, Miss> {
@@ -87,12 +97,13 @@ impl Consumer {
         attempt(|| (self.spec.roots)(&Search { node, layout }))
     }
 
-    /// Returns whether it searched.
+    /// Searches the clients for more of the layout, if that is due. Returns whether it was due.
     fn search_if_due(&mut self, node: &Node) -> bool {
         let steps = self.spec.discovery;
         let is_due = self.discovery.is_due(steps, &self.layout);
         if is_due && let Ok(roots) = self.roots(node) {
-            (self.discovery).advance(node, steps, &roots, &mut self.layout);
+            self.discovery
+                .advance(node, steps, &roots, &mut self.layout);
         }
         if is_due || self.reader.is_none() {
             self.reader = (self.spec.open)(&self.layout, node).ok();

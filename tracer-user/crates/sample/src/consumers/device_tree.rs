@@ -23,7 +23,7 @@ offsets! {
     }
     optional {
         next_member: "device_private.knode_class.n_node",
-        /// Where the same link was before Linux 5.1.
+        /// Before Linux 5.1, the same link was in the device itself.
         old_next_member: "device.knode_class.n_node",
     }
 }
@@ -65,13 +65,14 @@ impl DeviceTree {
         memory.pointer(device + self.fields.parent)
     }
 
+    /// Finds the class that sysfs shows as `class/NAME`.
     pub fn class(&self, memory: &dyn KernelMemory, name: &str) -> Option<KernelAddress> {
-        let f = &self.fields;
-        let head = memory.pointer(self.classes).ok()? + f.classes;
+        let fields = &self.fields;
+        let head = memory.pointer(self.classes).ok()? + fields.classes;
         let links = memory.list(head, MAX_LIST).ok()?;
-        let mut classes = links.into_iter().map(|link| link - f.next_class);
+        let mut classes = links.into_iter().map(|link| link - fields.next_class);
         classes.find(|class| {
-            let text = memory.follow(*class, f.class_name);
+            let text = memory.follow(*class, fields.class_name);
             text.is_some_and(|text| memory.string(text, MAX_NAME).is_ok_and(|text| text == name))
         })
     }
@@ -82,26 +83,31 @@ impl DeviceTree {
         memory: &dyn KernelMemory,
         class: KernelAddress,
     ) -> ReadResult<Vec<KernelAddress>> {
-        let f = &self.fields;
-        let device = |link: KernelAddress| match (f.next_member, f.old_next_member) {
-            (Some(next), _) => memory.pointer(link - next + f.device),
+        let fields = &self.fields;
+        let device = |link: KernelAddress| match (fields.next_member, fields.old_next_member) {
+            (Some(next), _) => memory.pointer(link - next + fields.device),
             (None, Some(next)) => Ok(link - next),
             (None, None) => Err(ReadError::Implausible("a class has no list of devices")),
         };
-        let links = memory.list(class + f.members, MAX_LIST)?;
+        let links = memory.list(class + fields.members, MAX_LIST)?;
         links.into_iter().map(device).collect()
     }
 
     /// The names of the whole disks below a controller or a SCSI host.
     pub fn disks(&self, memory: &dyn KernelMemory, top: KernelAddress) -> ReadResult<Vec<String>> {
-        let f = &self.fields;
-        let (mut disks, mut parents, mut left) = (Vec::new(), vec![(top, 1)], MAX_DESCENDANTS);
+        let fields = &self.fields;
+        let mut disks = Vec::new();
+        let mut parents = vec![(top, 1)];
+        let mut left = MAX_DESCENDANTS;
         while let Some((parent, depth)) = parents.pop() {
-            let children = memory.list(memory.pointer(parent + f.private)? + f.children, left)?;
+            let children = memory.list(
+                memory.pointer(parent + fields.private)? + fields.children,
+                left,
+            )?;
             left -= children.len();
             for link in children {
-                let child = memory.pointer(link - f.sibling + f.device)?;
-                let class = memory.pointer(child + f.class)?;
+                let child = memory.pointer(link - fields.sibling + fields.device)?;
+                let class = memory.pointer(child + fields.class)?;
                 if class == self.block_class {
                     disks.push(self.name(memory, child)?);
                 } else if class.is_null() && depth < MAX_DEPTH {

@@ -26,11 +26,12 @@ offsets! {
     }
 }
 
-/// Enough clients that one of them has each thing that a step needs.
+/// Among this many clients, one is likely to have each thing that a step needs.
 const SAMPLES: usize = 8;
 /// A search that fell short is repeated ever more rarely, down to once in so many looks.
 const LONGEST_PAUSE: u32 = 64;
 
+/// What a step works with: the node, and the consumer's layout as far as it is known.
 pub struct Search<'a> {
     pub node: &'a Node<'a>,
     pub layout: &'a Layout,
@@ -49,8 +50,8 @@ impl Search<'_> {
         Ok(Landmarks::resolve(self.layout)?)
     }
 
-    /// Where the object has the work that runs a module's function. The nearest is the object's own,
-    /// and any other is a neighbour's.
+    /// Where the object has the work item that runs a module's function. The nearest such item is
+    /// the object's, and any other is a neighbour's.
     pub fn work(
         &self,
         object: &Object,
@@ -87,8 +88,9 @@ pub struct Step {
 #[derive(Default)]
 pub struct Discovery {
     pub has_found_any: bool,
-    /// By the goal of each step that failed.
+    /// Why each step that failed did so, by the step's goal.
     pub misses: BTreeMap<&'static str, Miss>,
+    /// How many looks are to be skipped after the next search.
     pause: u32,
     looks_to_skip: u32,
 }
@@ -108,7 +110,7 @@ impl Discovery {
         true
     }
 
-    /// Adds what the clients show to `layout`, and changes nothing that it already has.
+    /// Adds what the clients show to `layout`, and changes nothing that the layout already has.
     pub fn advance(
         &mut self,
         node: &Node,
@@ -140,7 +142,8 @@ impl Discovery {
 
 /// What the step finds, if every client in which it finds anything gives the same answer.
 fn agreed(search: &Search, step: &Step, roots: &[KernelAddress]) -> Found {
-    let (mut answers, mut last_miss) = (Vec::new(), Miss::NoObjects("client"));
+    let mut answers = Vec::new();
+    let mut last_miss = Miss::NoObjects("client");
     for root in roots.iter().take(SAMPLES) {
         match (step.run)(search, *root) {
             Ok(members) => answers.push(members),

@@ -1,5 +1,5 @@
 //! The kernel's consumers of RDMA: what each QP serves, and whether a storage client has lost its
-//! connection. One folder for each.
+//! connection. Each consumer has a folder.
 
 mod anchors;
 mod blocked;
@@ -28,7 +28,7 @@ use qptrace_target::{KernelAddress, KernelMemory, Layout, LoadedModules, Symbols
 use qptrace_trace::{Blocked, Serves, ServiceKind};
 
 use self::anchors::Anchors;
-use self::blocked::Tasks;
+use self::blocked::Waiters;
 use self::consumer::Consumer;
 pub use self::consumer::Unread;
 use self::device_tree::DeviceTree;
@@ -42,6 +42,7 @@ pub use self::report::StorageLayout;
 const CONSUMERS: &[ConsumerSpec] = &[nvme::SPEC, nfs::SPEC, srp::SPEC, iser::SPEC, lustre::SPEC];
 
 const FIRST_TASK: &str = "init_task";
+/// The kernel's symbols that the consumers are read from.
 pub const SYMBOLS: [&str; 4] = [
     FIRST_TASK,
     MODULE_LIST,
@@ -71,28 +72,29 @@ pub fn modules() -> Vec<&'static str> {
 
 /// Every path that is read of one module's structs.
 pub fn paths_of(module: &str) -> impl Iterator<Item = &'static str> {
-    let own = field_sets().filter(move |set| set.module == module);
-    own.flat_map(FieldSet::paths)
+    let sets = field_sets().filter(move |set| set.module == module);
+    sets.flat_map(FieldSet::paths)
 }
 
 /// What one look at the storage clients saw.
 #[derive(Default)]
 pub struct Survey {
     pub clients: Vec<Client>,
-    /// The modules whose clients are not among those.
+    /// The modules whose clients could not be listed.
     pub unread: Vec<(&'static str, ServiceKind, Unread)>,
 }
 
+/// The readers for the consumers that are loaded.
 pub struct Consumers {
     vmlinux: Arc<Btf>,
     file: Option<LayoutFile>,
     no_btf: bool,
     pub tables: Option<ModuleTables>,
     anchors: Anchors,
-    tasks: Option<Tasks>,
+    waiters: Option<Waiters>,
     mounts: Option<Mounts>,
     loaded: LoadedModules,
-    /// A look at the clients can show more of their layouts.
+    /// These can change in a survey, because a look at the clients can show more of their layouts.
     consumers: RefCell<Vec<Consumer>>,
 }
 
@@ -109,7 +111,7 @@ impl Consumers {
         Self {
             tables,
             anchors: Anchors::new(tables, DeviceTree::new(&vmlinux, symbols)),
-            tasks: first_task.and_then(|first| Tasks::new(&vmlinux, first)),
+            waiters: first_task.and_then(|first| Waiters::new(&vmlinux, first)),
             mounts: first_task.and_then(|first| Mounts::new(&vmlinux, first)),
             vmlinux,
             file,
@@ -141,15 +143,16 @@ impl Consumers {
             let sets = spec.fields.iter().filter(move |set| set.module == module);
             sets.flat_map(FieldSet::paths)
         };
-        let kernels = paths_in("vmlinux").chain(Landmarks::FIELDS.paths());
-        let mut layout = self.vmlinux.layout(kernels, false);
+        let of_kernel = paths_in("vmlinux").chain(Landmarks::FIELDS.paths());
+        let mut layout = self.vmlinux.layout(of_kernel, false);
         let mut origin = None;
         let mut take = |fields: &Layout, source: &'static str| {
-            if !fields.is_empty() {
-                layout.extend(fields.iter());
-                if origin != Some("file") {
-                    origin = Some(source);
-                }
+            if fields.is_empty() {
+                return;
+            }
+            layout.extend(fields.iter());
+            if origin != Some("file") {
+                origin = Some(source);
             }
         };
         for name in modules_of(spec) {
@@ -181,7 +184,9 @@ impl Consumers {
 
     /// Mounts are looked up anew after this.
     pub fn forget_mounts(&self) {
-        self.mounts.iter().for_each(Mounts::forget);
+        if let Some(mounts) = &self.mounts {
+            mounts.forget();
+        }
     }
 
     /// What a QP of the module `owner` is there for.
@@ -192,11 +197,14 @@ impl Consumers {
         qp: impl FnOnce() -> Connection,
     ) -> Option<Serves> {
         let consumers = self.consumers.borrow();
-        let consumer = consumers.iter().find(|own| own.spec.module == owner)?;
+        let consumer = consumers
+            .iter()
+            .find(|consumer| consumer.spec.module == owner)?;
         consumer.serves(&self.node(memory), &qp())
     }
 
-    /// Each storage client's connection. One module that cannot be read hides no other's clients.
+    /// Looks at each storage client's connection. One module that cannot be read hides no other's
+    /// clients.
     pub fn survey(
         &self,
         memory: &dyn KernelMemory,
@@ -222,13 +230,15 @@ impl Consumers {
     /// The layouts as far as they are known now.
     pub fn layouts(&self) -> Vec<StorageLayout> {
         let consumers = self.consumers.borrow();
-        let with_structs = consumers.iter().filter(|own| !own.spec.fields.is_empty());
+        let with_structs = consumers
+            .iter()
+            .filter(|consumer| !consumer.spec.fields.is_empty());
         with_structs.map(StorageLayout::of).collect()
     }
 
     /// The tasks that each of these clients holds up.
     pub fn blocked(&self, memory: &dyn KernelMemory, clients: &[&Client]) -> Option<Vec<Blocked>> {
-        let waiters = self.tasks.as_ref()?.waiters(memory).ok()?;
+        let waiters = self.waiters.as_ref()?.list(memory, &self.vmlinux).ok()?;
         Some(
             clients
                 .iter()

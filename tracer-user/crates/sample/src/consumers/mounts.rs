@@ -1,4 +1,5 @@
-//! The mounts that process 1 sees. Nothing here asks a file system, which may be the one that hangs.
+//! The mounts that process 1 sees. Nothing here asks a file system, which may be the one that
+//! hangs.
 
 use std::cell::RefCell;
 
@@ -40,7 +41,7 @@ struct Mount {
 pub struct Mounts {
     fields: MountFields,
     first_task: KernelAddress,
-    /// The root comes first.
+    /// The mounts as they were last listed. The root comes first.
     known: RefCell<Option<Vec<Mount>>>,
 }
 
@@ -58,6 +59,7 @@ impl Mounts {
         self.known.take();
     }
 
+    /// The mount points of the file systems that `wanted` picks by superblock and by device name.
     pub fn paths(
         &self,
         memory: &dyn KernelMemory,
@@ -65,10 +67,10 @@ impl Mounts {
     ) -> Vec<String> {
         let mut known = self.known.borrow_mut();
         let all = known.get_or_insert_with(|| self.list(memory).unwrap_or_default());
-        let own = all
+        let picked = all
             .iter()
             .filter(|mount| wanted(mount.superblock, &mount.device));
-        let paths = own.filter_map(|mount| self.path(memory, mount.address, all[0].address));
+        let paths = picked.filter_map(|mount| self.path(memory, mount.address, all[0].address));
         let mut paths: Vec<_> = paths.take(MAX_PATHS).collect();
         paths.sort();
         paths.dedup();
@@ -76,45 +78,47 @@ impl Mounts {
     }
 
     fn list(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<Mount>> {
-        let f = &self.fields;
-        let init = memory.pointer(self.first_task + f.next_process)? - f.next_process;
-        let root = memory.pointer(memory.pointer(init + f.directories)? + f.root)? - f.public;
-        let (mut all, mut next) = (Vec::new(), vec![root]);
-        while let Some(address) = next.pop().filter(|_| all.len() < MAX_LIST) {
-            let superblock = memory.pointer(address + f.superblock)?;
-            let device = memory.string(superblock + f.device, f.device.size as usize)?;
+        let fields = &self.fields;
+        let init = memory.pointer(self.first_task + fields.next_process)? - fields.next_process;
+        let root = memory.pointer(memory.pointer(init + fields.directories)? + fields.root)?
+            - fields.public;
+        let mut all = Vec::new();
+        let mut next = vec![root];
+        while all.len() < MAX_LIST {
+            let Some(address) = next.pop() else {
+                break;
+            };
+            let superblock = memory.pointer(address + fields.superblock)?;
+            let device = memory.string(superblock + fields.device, fields.device.size as usize)?;
             all.push(Mount {
                 address,
                 superblock,
                 device,
             });
-            let children = memory.list(address + f.children, MAX_LIST - next.len())?;
-            next.extend(children.into_iter().map(|link| link - f.sibling));
+            let children = memory.list(address + fields.children, MAX_LIST - next.len())?;
+            next.extend(children.into_iter().map(|link| link - fields.sibling));
         }
         Ok(all)
     }
 
+    /// Spells a mount's path, by walking up through its directories and their mounts to the root.
     fn path(
         &self,
         memory: &dyn KernelMemory,
         mut mount: KernelAddress,
         root: KernelAddress,
     ) -> Option<String> {
-        let (f, mut names) = (&self.fields, Vec::new());
-        let mut entry = memory.follow(mount, f.top)?;
+        let fields = &self.fields;
+        let mut names = Vec::new();
+        let mut entry = memory.follow(mount, fields.top)?;
         for _ in 0..MAX_DEPTH {
-            if Some(entry) != memory.follow(mount, f.top) {
-                names.push(
-                    memory
-                        .string(memory.follow(entry, f.name)?, MAX_NAME)
-                        .ok()?,
-                );
-                entry = memory.follow(entry, f.above)?;
+            if Some(entry) != memory.follow(mount, fields.top) {
+                let name = memory.follow(entry, fields.name)?;
+                names.push(memory.string(name, MAX_NAME).ok()?);
+                entry = memory.follow(entry, fields.above)?;
             } else if mount != root {
-                (entry, mount) = (
-                    memory.follow(mount, f.point)?,
-                    memory.follow(mount, f.parent)?,
-                );
+                entry = memory.follow(mount, fields.point)?;
+                mount = memory.follow(mount, fields.parent)?;
             } else {
                 names.reverse();
                 return Some(format!("/{}", names.join("/")));

@@ -17,28 +17,31 @@ pub const MAX_LIST: usize = 1 << 14;
 
 type Opened = Result<Box<dyn Reader>, MissingField>;
 
+/// All that qptrace knows of one consumer.
 pub struct ConsumerSpec {
-    /// The module that owns its QPs.
+    /// The module that owns the consumer's QPs.
     pub module: &'static str,
     pub kind: ServiceKind,
     pub fields: &'static [FieldSet],
-    /// An address in each client, from which `discovery` starts. An empty list is the proof that the
-    /// module has no client, so it should need as little of the layout as it can.
+    /// Lists an address in each client, from which `discovery` starts. An empty list is the proof
+    /// that the module has no client, so this function should need as little of the layout as it
+    /// can.
     pub roots: fn(&Search) -> Result<Vec<KernelAddress>, Miss>,
     pub discovery: &'static [Step],
     pub open: fn(&Layout, &Node) -> Opened,
 }
 
+/// A consumer whose layout is known.
 pub trait Reader {
-    /// `None` unless the consumer's structs prove to be this QP's.
+    /// What a QP is there for. `None` unless the consumer's structs prove to be this QP's.
     fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves>;
 
-    /// Its connections, but for those that are being taken away on purpose.
+    /// The consumer's connections, but for those that are being taken away on purpose.
     fn clients(&self, _: &Node) -> ReadResult<Vec<Client>> {
         Ok(Vec::new())
     }
 
-    /// For a reader that cannot list its clients: whether one of them seems to be down.
+    /// Whether any client seems to be down. This is for a reader that cannot list its clients.
     fn is_in_doubt(&self, _: &Node) -> ReadResult<bool> {
         Ok(false)
     }
@@ -63,8 +66,8 @@ pub enum Stamp {
 }
 
 impl Stamp {
-    /// When a timer was started that gives up on a connection after `seconds`, at these jiffies.
-    /// Negative seconds mean never, and start no timer.
+    /// When a timer was started that gives up on a connection after `seconds`, and that runs out at
+    /// the jiffies `expires`. Negative seconds mean never, and start no timer.
     pub fn start_of_timer(seconds: u64, expires: u64) -> Option<(Self, Dating)> {
         let was_started = (seconds as i32) >= 0 && expires != 0;
         let start = Self::SecondsBefore(seconds, expires as u32);
@@ -72,28 +75,31 @@ impl Stamp {
     }
 }
 
+/// A storage client's connection to one server or target.
 #[derive(Default)]
 pub struct Client {
     pub serves: Serves,
     pub state: ConsumerState,
     pub peer: Option<Peer>,
-    /// An `ib_device`, and its port.
+    /// The `ib_device` that the connection uses.
     pub device: Option<KernelAddress>,
     pub port: Option<u32>,
-    /// It has been down since each of these, at the latest.
+    /// The connection has been down since each of these times, at the latest.
     pub dates: Vec<(Stamp, Dating)>,
     pub attempts: Option<u32>,
-    /// The file systems on it that have no disk, and the processes whose calls wait for it.
+    /// The file systems on the connection that have no disk.
     pub superblocks: Vec<KernelAddress>,
+    /// The processes whose calls wait for the connection.
     pub callers: Vec<u32>,
 }
 
+/// What a consumer's reader may use of the node.
 pub struct Node<'a> {
     pub memory: &'a dyn KernelMemory,
     pub mounts: Option<&'a Mounts>,
     pub anchors: &'a Anchors,
     pub loaded: &'a LoadedModules,
-    /// Each `ib_device`, and the time of day. They are known only while clients are listed.
+    /// The `ib_device`s and the time of day are known only while clients are listed.
     pub rdma_devices: &'a [KernelAddress],
     pub unix_seconds: u64,
 }
@@ -140,7 +146,7 @@ impl<'a> Node<'a> {
         self.anchors.symbol(self.memory, module, name)
     }
 
-    /// What the SCSI host serves that is the parent of this device.
+    /// Describes the SCSI host that is the parent of this device, with its disks and mounts.
     pub fn scsi_host_above(
         &self,
         tree: &DeviceTree,
@@ -155,7 +161,7 @@ impl<'a> Node<'a> {
         Ok(self.with_disks(serves, tree.disks(self.memory, host).unwrap_or_default()))
     }
 
-    /// `serves` with these disks, and with what is mounted from them.
+    /// Adds these disks to `serves`, and what is mounted from them.
     pub fn with_disks(&self, serves: Serves, mut disks: Vec<String>) -> Serves {
         disks.sort();
         let is_ours = |_, device: &str| disks.iter().any(|disk| is_on_disk(device, disk));
@@ -171,7 +177,8 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Of the file systems that are `wanted`, by their superblocks and their devices' names.
+    /// The mount points of some file systems. `wanted` picks them by their superblocks and their
+    /// devices' names.
     pub fn mount_points(&self, wanted: impl Fn(KernelAddress, &str) -> bool) -> Vec<String> {
         let found = self.mounts.map(|mounts| mounts.paths(self.memory, wanted));
         found.unwrap_or_default()

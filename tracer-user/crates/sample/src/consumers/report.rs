@@ -16,7 +16,7 @@ pub struct StorageLayout {
     pub readable: bool,
     /// Why the search found no more.
     pub gaps: Vec<String>,
-    /// For a whole struct, its size.
+    /// The offset of each member, and the size of each whole struct.
     pub offsets: BTreeMap<&'static str, u32>,
 }
 

@@ -32,7 +32,7 @@ offsets! {
     struct Fields in "ib_iser" {
         device: "iscsi_cls_session.dev",
         state: "iscsi_cls_session.state",
-        patience: "iscsi_cls_session.recovery_tmo",
+        give_up_after: "iscsi_cls_session.recovery_tmo",
         given_up_at: "iscsi_cls_session.recovery_work.timer.expires",
     }
     optional {
@@ -44,8 +44,8 @@ offsets! {
     }
 }
 
-// The states of a session. One that has failed becomes free when its timer runs out; its disks then
-// give errors, and the daemon goes on trying to log in.
+// These are the states of a session. A session that has failed becomes free when its timer runs
+// out; its disks then give errors, and the daemon goes on trying to log in.
 const LOGGED_IN: u64 = 0;
 const FAILED: u64 = 1;
 const FREE: u64 = 2;
@@ -53,6 +53,7 @@ const FREE: u64 = 2;
 /// The kernel's list of iSCSI sessions, which also has those over TCP.
 struct Sessions {
     head: KernelAddress,
+    /// iSER's table of transport functions.
     iser: KernelAddress,
 }
 
@@ -64,8 +65,8 @@ impl Sessions {
         })
     }
 
-    /// Those over iSER. A session begins with its link, and then has its transport's table, which
-    /// lies in a module.
+    /// Lists the sessions over iSER. A session begins with its link, and then has its transport's
+    /// table, which lies in a module.
     fn list(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<KernelAddress>> {
         let mut sessions = Vec::new();
         for address in memory.list(self.head, MAX_LIST)? {
@@ -93,14 +94,14 @@ impl Iser {
     }
 
     fn client(&self, node: &Node, session: KernelAddress) -> ReadResult<Client> {
-        let f = &self.fields;
-        let members = [f.state, f.patience, f.given_up_at];
-        let [state, patience, given_up_at] = node.memory.fields(session, members)?;
+        let fields = &self.fields;
+        let members = [fields.state, fields.give_up_after, fields.given_up_at];
+        let [state, give_up_after, given_up_at] = node.memory.fields(session, members)?;
         let (state, date) = match state {
             LOGGED_IN => (ConsumerState::Up, None),
             FAILED | FREE => (
                 ConsumerState::Down,
-                Stamp::start_of_timer(patience, given_up_at),
+                Stamp::start_of_timer(give_up_after, given_up_at),
             ),
             _ => return Err(ReadError::Implausible("a session's state is unknown")),
         };
@@ -115,11 +116,17 @@ impl Iser {
 
 impl Reader for Iser {
     fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves> {
-        let (f, memory) = (&self.fields, node.memory);
-        let own = qp.context? - f.context?;
-        memory.follow(own, f.qp?).filter(|own| *own == qp.qp)?;
-        let connection = memory.follow(own, f.connection?)?;
-        let session = memory.follow(memory.follow(connection, f.library_session?)?, f.session?)?;
+        let fields = &self.fields;
+        let memory = node.memory;
+        let iser_connection = qp.context? - fields.context?;
+        if memory.follow(iser_connection, fields.qp?)? != qp.qp {
+            return None;
+        }
+        let connection = memory.follow(iser_connection, fields.connection?)?;
+        let session = memory.follow(
+            memory.follow(connection, fields.library_session?)?,
+            fields.session?,
+        )?;
         self.served_by(node, session).ok()
     }
 

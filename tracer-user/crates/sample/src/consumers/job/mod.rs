@@ -1,5 +1,5 @@
 //! The job that a process belongs to, from its cgroups and its environment. Both are read from
-//! memory with no lock, so a process that hangs with its own held cannot hold us up.
+//! memory with no lock, so a process that hangs while it holds its locks cannot hold us up.
 
 mod names;
 
@@ -57,32 +57,39 @@ impl Tasks {
         })
     }
 
-    /// The thread and its process's first. Either may have exited.
+    /// The first thread of a thread's process.
+    fn leader(&self, memory: &dyn KernelMemory, task: KernelAddress) -> KernelAddress {
+        memory.follow(task, self.fields.leader).unwrap_or(task)
+    }
+
+    /// The process's first thread, and then this thread. Either may have exited, so both are tried.
     fn threads(&self, memory: &dyn KernelMemory, task: KernelAddress) -> [KernelAddress; 2] {
-        [
-            memory.follow(task, self.fields.leader).unwrap_or(task),
-            task,
-        ]
+        [self.leader(memory, task), task]
     }
 
-    /// The pids of its parent, its grandparent and so on.
+    /// The pids of the process's parent, its grandparent and so on.
     pub fn ancestors(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Vec<u32> {
-        let ([leader, _], f) = (self.threads(memory, task), &self.fields);
-        let parent = |task: &KernelAddress| memory.follow(*task, f.parent);
-        let tasks = std::iter::successors(parent(&leader), parent).take(MOST_ANCESTORS);
-        let pids = tasks.map_while(|task| memory.field(task, f.pid).ok());
-        (pids.map(|pid| pid as u32).take_while(|pid| *pid != 0)).collect()
+        let parent = |task: &KernelAddress| memory.follow(*task, self.fields.parent);
+        std::iter::successors(parent(&self.leader(memory, task)), parent)
+            .take(MOST_ANCESTORS)
+            .map_while(|task| memory.field(task, self.fields.pid).ok())
+            .map(|pid| pid as u32)
+            .take_while(|pid| *pid != 0)
+            .collect()
     }
 
-    /// If it is in a sleep that no signal ends: a number that differs for each such sleep.
+    /// A number that differs for each sleep, if the process is in a sleep that no signal ends.
     pub fn deep_sleep(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<u64> {
         self.threads(memory, task).into_iter().find_map(|thread| {
             let state = memory.field(thread, self.fields.state).ok()?;
-            (state & UNINTERRUPTIBLE != 0).then(|| memory.field(thread, self.fields.sleeps).ok())?
+            if state & UNINTERRUPTIBLE == 0 {
+                return None;
+            }
+            memory.field(thread, self.fields.sleeps).ok()
         })
     }
 
-    /// `None` if nothing tells of one.
+    /// The process's job. `None` if nothing tells of a job.
     pub fn job(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<Job> {
         let threads = self.threads(memory, task);
         let has_memory = |thread| Some((thread, memory.follow(thread, self.fields.address_space)?));
@@ -92,33 +99,44 @@ impl Tasks {
         names::job(&cgroups, &environment)
     }
 
-    /// As it was at the last `exec`, less any part that is not in RAM.
+    /// The environment as it was at the last `exec`, less any part that is not in RAM.
     fn environment(&self, memory: &dyn KernelMemory, mm: KernelAddress) -> Option<Vec<u8>> {
-        let f = &self.fields;
-        let [start, end] = memory.fields(mm, [f.environment, f.environment_end]).ok()?;
+        let fields = &self.fields;
+        let [start, end] = memory
+            .fields(mm, [fields.environment, fields.environment_end])
+            .ok()?;
         let len = end.checked_sub(start)?.min(LARGEST_ENVIRONMENT);
         let mut environment = Vec::new();
         for page in self.processes?.pages(memory, mm, start, len as usize) {
-            // This joins the two broken entries into one that is no variable's.
+            // A missing page breaks the entries on both sides of it. The gap joins their remains
+            // into one entry that is never taken for a variable.
             environment.extend(page.unwrap_or_else(|_| vec![names::GAP]));
         }
         Some(environment)
     }
 
-    /// Each directory on its path in each hierarchy, the deepest first.
+    /// The name of each directory on the task's path in each hierarchy of cgroups, the deepest
+    /// first.
     fn cgroup_names(&self, memory: &dyn KernelMemory, task: KernelAddress) -> Option<Vec<String>> {
-        let f = self.cgroups?;
-        let set = memory.follow(task, f.of_task)?;
-        let count = MOST_CONTROLLERS.min(f.controllers.size as usize / 8);
-        let controllers = memory.pointers(set + f.controllers, count).ok()?;
-        let mut cgroups = Vec::from_iter(memory.follow(set, f.unified));
-        cgroups.extend((controllers.iter()).filter_map(|own| memory.follow(*own, f.of_controller)));
+        let fields = self.cgroups?;
+        let set = memory.follow(task, fields.of_task)?;
+        let count = MOST_CONTROLLERS.min(fields.controllers.size as usize / 8);
+        let controllers = memory.pointers(set + fields.controllers, count).ok()?;
+        let mut cgroups = Vec::from_iter(memory.follow(set, fields.unified));
+        for controller in controllers {
+            cgroups.extend(memory.follow(controller, fields.of_controller));
+        }
         cgroups.dedup();
         let paths = cgroups.into_iter().flat_map(|cgroup| {
-            let parent = |directory: &KernelAddress| memory.follow(*directory, f.parent);
-            std::iter::successors(memory.follow(cgroup, f.directory), parent).take(DEEPEST_CGROUP)
+            let parent = |directory: &KernelAddress| memory.follow(*directory, fields.parent);
+            std::iter::successors(memory.follow(cgroup, fields.directory), parent)
+                .take(DEEPEST_CGROUP)
         });
-        let name = |directory| memory.string(memory.follow(directory, f.name)?, 256).ok();
+        let name = |directory| {
+            memory
+                .string(memory.follow(directory, fields.name)?, 256)
+                .ok()
+        };
         Some(paths.filter_map(name).collect())
     }
 }

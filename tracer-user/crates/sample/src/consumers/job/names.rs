@@ -2,14 +2,15 @@
 
 use qptrace_trace::{Job, Scheduler};
 
-/// Stands for a part of the environment that could not be read. It is in no valid UTF-8.
+/// This byte stands for a part of the environment that could not be read. No valid UTF-8 has it.
 pub const GAP: u8 = 0xff;
 const LONGEST_VALUE: usize = 128;
 const CONTAINER_ID: usize = 64;
-/// As container tools print it.
+/// Container tools print this much of an id.
 const SHORT_CONTAINER_ID: usize = 12;
 
-/// The outermost launcher first: its id is the one that an operator knows.
+/// The variables that hold a job's id. The outermost launcher comes first, because its id is the
+/// one that an operator knows.
 const IDS: [(Scheduler, &str); 6] = [
     (Scheduler::Slurm, "SLURM_JOB_ID"),
     (Scheduler::Slurm, "SLURM_JOBID"),
@@ -19,20 +20,44 @@ const IDS: [(Scheduler, &str); 6] = [
     (Scheduler::OpenMpi, "OMPI_MCA_ess_base_jobid"),
 ];
 
-/// The innermost first: a rank inherits the outer launchers' numbers for its own launcher. Each row
-/// has a name that shows the launcher, then those of the rank and of the number of ranks.
-const RANKS: [[&str; 3]; 5] = [
-    ["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"],
-    [
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-    ],
-    ["PMI_RANK", "PMI_RANK", "PMI_SIZE"],
-    ["PMIX_RANK", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"],
-    ["SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+/// The variables by which one launcher tells a process its rank.
+struct RankVariables {
+    /// This variable shows that the launcher has started the process.
+    launcher: &'static str,
+    rank: &'static str,
+    ranks: &'static str,
+}
+
+/// The innermost launcher comes first, because a rank also inherits the numbers that the outer
+/// launchers gave to its launcher.
+const RANKS: [RankVariables; 5] = [
+    RankVariables {
+        launcher: "TORCHELASTIC_RUN_ID",
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+    },
+    RankVariables {
+        launcher: "OMPI_COMM_WORLD_RANK",
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+    },
+    RankVariables {
+        launcher: "PMI_RANK",
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+    },
+    RankVariables {
+        launcher: "PMIX_RANK",
+        rank: "PMIX_RANK",
+        ranks: "SLURM_STEP_NUM_TASKS",
+    },
+    RankVariables {
+        launcher: "SLURM_STEP_ID",
+        rank: "SLURM_PROCID",
+        ranks: "SLURM_STEP_NUM_TASKS",
+    },
 ];
-/// Apptainer makes no cgroup of its own.
+/// Apptainer makes no cgroup, so its containers are known by these variables.
 const CONTAINERS: [&str; 2] = ["APPTAINER_NAME", "SINGULARITY_NAME"];
 
 fn value<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
@@ -46,7 +71,9 @@ fn value<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
 fn job_of_cgroups(cgroups: &[String]) -> Option<(Scheduler, &str)> {
     let is_under = |top| cgroups.iter().any(|name| name.contains(top));
     let is_number = |id: &&str| id.parse::<u64>().is_ok();
-    let slurm = (cgroups.iter()).find_map(|name| name.strip_prefix("job_").filter(is_number));
+    let slurm = cgroups
+        .iter()
+        .find_map(|name| name.strip_prefix("job_").filter(is_number));
     let pbs = cgroups.windows(2).find(|pair| pair[1] == "jobid");
     match (slurm, pbs) {
         (Some(id), _) if is_under("slurm") => Some((Scheduler::Slurm, id)),
@@ -55,7 +82,8 @@ fn job_of_cgroups(cgroups: &[String]) -> Option<(Scheduler, &str)> {
     }
 }
 
-/// As in `docker-ID.scope`, `cri-containerd-ID.scope` or plain `ID`.
+/// Finds a container's id in a name such as `docker-ID.scope`, `cri-containerd-ID.scope` or plain
+/// `ID`.
 fn container_of_cgroups(cgroups: &[String]) -> Option<&str> {
     let mut words = cgroups.iter().flat_map(|name| name.split(['-', '.', ':']));
     let is_id =
@@ -63,25 +91,27 @@ fn container_of_cgroups(cgroups: &[String]) -> Option<&str> {
     words.find(is_id)?.get(..SHORT_CONTAINER_ID)
 }
 
-/// A process can change its environment and not its cgroups, so those come first.
+/// A process can change its environment but not its cgroups, so the cgroups are believed first.
 pub fn job(cgroups: &[String], environment: &[u8]) -> Option<Job> {
     let value = |name| value(environment, name);
     let number = |name| value(name)?.parse().ok();
     let named = |(scheduler, name)| Some((scheduler, value(name)?));
     let id = job_of_cgroups(cgroups).or_else(|| IDS.into_iter().find_map(named));
-    let ranked =
-        |[sign, rank, ranks]: [_; 3]| value(sign).and(Some((number(rank)?, number(ranks))));
-    // A batch script has this too, so it counts only where no launcher has spoken.
-    let (rank, ranks) = (RANKS.into_iter().find_map(ranked))
-        .or_else(|| Some((number("SLURM_PROCID")?, None)))
-        .unzip();
+    let has_rank = |variables: &&RankVariables| {
+        value(variables.launcher).is_some() && number(variables.rank).is_some()
+    };
+    let (rank, ranks) = match RANKS.iter().find(has_rank) {
+        Some(variables) => (number(variables.rank), number(variables.ranks)),
+        // A batch script has this variable too, so it counts only where no launcher has spoken.
+        None => (number("SLURM_PROCID"), None),
+    };
     let container =
         container_of_cgroups(cgroups).or_else(|| CONTAINERS.into_iter().find_map(value));
     let job = Job {
         scheduler: id.map(|(scheduler, _)| scheduler),
         id: id.map(|(_, id)| id.to_owned()),
         rank,
-        ranks: ranks.flatten(),
+        ranks,
         container: container.map(str::to_owned),
     };
     (job != Job::default()).then_some(job)

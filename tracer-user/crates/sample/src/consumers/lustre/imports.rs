@@ -17,17 +17,18 @@ pub const IMPORTS: &str = "pinger_imports";
 const WINDOW: u32 = 1024;
 const ENTRIES: u32 = 16;
 const ENTRY: u32 = 16;
-/// The entries, and the index of the next to be written.
+/// The ring's size, which takes in the index of the next entry to be written.
 const RING: u32 = ENTRIES * ENTRY + 4;
 
-// `lustre_imp_state`. The others are steps on the way back to a connection.
+// These are values of `lustre_imp_state`. The others are steps on the way back to a connection.
 const CLOSED: u64 = 1;
 const NEW: u64 = 2;
 const DISCONNECTED: u64 = 3;
 const FULL: u64 = 9;
 const IDLE: u64 = 11;
 
-/// An idle import connects again for each use. That takes less than this, on a clock of whole seconds.
+/// An idle import connects again for each use. That takes less than this, on a clock of whole
+/// seconds.
 const LEAST_OUTAGE_SECONDS: u64 = 3;
 /// An import that has not tried again for this long was deactivated by an administrator.
 const LONGEST_PAUSE_SECONDS: u64 = 600;
@@ -61,6 +62,7 @@ fn history(import: &Object, at: u32) -> Option<Vec<Change>> {
     (!changes.is_empty()).then_some(changes)
 }
 
+/// Whether an import has been without its server for a while, and still tries to get it back.
 fn is_reconnecting(history: &[Change], unix_seconds: u64) -> bool {
     let age = |change: &Change| unix_seconds.saturating_sub(change.unix_seconds);
     let is_settled = |change: &Change| matches!(change.state, CLOSED | NEW | FULL | IDLE);
@@ -73,7 +75,7 @@ fn is_reconnecting(history: &[Change], unix_seconds: u64) -> bool {
 
 pub struct Imports {
     head: KernelAddress,
-    /// From an import's link to its ring.
+    /// The distance from an import's link to its ring, once that is found.
     distance: Cell<Option<u32>>,
 }
 
@@ -96,7 +98,8 @@ impl Imports {
         Ok(false)
     }
 
-    /// The import's present state is the ring's newest, and lies two or three numbers before it.
+    /// Finds the ring in an import. The import's present state is the ring's newest, and lies two
+    /// or three numbers before the ring.
     fn distance(&self, node: &Node, link: KernelAddress) -> ReadResult<u32> {
         if let Some(distance) = self.distance.get() {
             return Ok(distance);

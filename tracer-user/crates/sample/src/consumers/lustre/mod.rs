@@ -32,14 +32,14 @@ pub const SPEC: ConsumerSpec = ConsumerSpec {
 const WORDS: usize = 8;
 const O2IB: u8 = 5;
 
-/// The number of the network, if these bytes are a NID of this address.
+/// The number of the network, if these bytes are the NID, which is LNet's name, of this address.
 fn network(nid: [u8; 8], address: Ipv4Addr) -> Option<u16> {
     match nid {
-        // Up to Lustre 2.15, one number.
+        // Up to Lustre 2.15, a NID is one number.
         [d, c, b, a, low, high, O2IB, 0] if [a, b, c, d] == address.octets() => {
             Some(u16::from_le_bytes([low, high]))
         }
-        // Since then, a struct in the network's byte order.
+        // Since then, it is a struct in the network's byte order.
         [0, O2IB, high, low, a, b, c, d] if [a, b, c, d] == address.octets() => {
             Some(u16::from_be_bytes([high, low]))
         }
@@ -66,11 +66,12 @@ impl Reader for Lustre {
             .into_iter()
             .flat_map(words);
         let number = near.find_map(|word| network(word.0.to_le_bytes(), address))?;
-        let number = Some(number)
-            .filter(|number| *number != 0)
-            .map(|own| own.to_string());
+        let server = match number {
+            0 => format!("{address}@o2ib"),
+            _ => format!("{address}@o2ib{number}"),
+        };
         Some(Serves {
-            server: Some(format!("{address}@o2ib{}", number.unwrap_or_default())),
+            server: Some(server),
             ..Serves::new(ServiceKind::Lustre)
         })
     }

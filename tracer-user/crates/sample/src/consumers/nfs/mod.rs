@@ -73,13 +73,12 @@ const CONNECTED: u64 = 1 << 1;
 const CALLS_READ: usize = 256;
 const MAX_NAME: usize = 256;
 
-/// The transports over RDMA. Where nothing is mounted, no layout is needed to say that there is none.
+/// The transports over RDMA. Where nothing is mounted, no layout is needed to say that there is
+/// none.
 fn roots(search: &Search) -> Result<Vec<KernelAddress>, Miss> {
-    let (layout, node) = (search.layout, search.node);
-    if Superblocks::new(layout, node)?
-        .list(node.memory)?
-        .is_empty()
-    {
+    let Search { layout, node } = search;
+    let mounted = Superblocks::new(layout, node)?.list(node.memory)?;
+    if mounted.is_empty() {
         return Ok(Vec::new());
     }
     let sets = Transports::new(layout, node)?.list(node.memory)?;
@@ -92,11 +91,23 @@ struct Nfs {
     transports: Transports,
 }
 
-/// The transports to one server, each with the set that it is in.
-type Routes<'a> = Vec<(KernelAddress, &'a TransportSet)>;
+/// A transport to a server, and the set that it is in.
+#[derive(Clone, Copy)]
+struct Route<'a> {
+    transport: KernelAddress,
+    set: &'a TransportSet,
+}
 
-fn superblocks(routes: &Routes) -> Vec<KernelAddress> {
-    let sets = routes.iter().map(|(_, set)| set);
+/// A remote call that has not been answered.
+struct Call {
+    transport: KernelAddress,
+    started_ns: u64,
+    process: u32,
+}
+
+/// The file systems that send over these routes, sorted.
+fn superblocks(routes: &[Route]) -> Vec<KernelAddress> {
+    let sets = routes.iter().map(|route| route.set);
     let mut superblocks: Vec<_> = sets.flat_map(|set| set.superblocks.clone()).collect();
     superblocks.sort_unstable();
     superblocks.dedup();
@@ -121,47 +132,61 @@ impl Nfs {
         &self,
         memory: &dyn KernelMemory,
         sets: &'a [TransportSet],
-    ) -> ReadResult<BTreeMap<String, Routes<'a>>> {
-        let mut servers = BTreeMap::<_, Routes>::new();
+    ) -> ReadResult<BTreeMap<String, Vec<Route<'a>>>> {
+        let mut servers = BTreeMap::<_, Vec<Route>>::new();
         for set in sets {
-            for transport in &set.transports {
-                let server = self.server(memory, *transport)?;
-                servers.entry(server).or_default().push((*transport, set));
+            for &transport in &set.transports {
+                let server = self.server(memory, transport)?;
+                servers
+                    .entry(server)
+                    .or_default()
+                    .push(Route { transport, set });
             }
         }
         Ok(servers)
     }
 
     fn device(&self, memory: &dyn KernelMemory, transport: KernelAddress) -> Option<KernelAddress> {
-        let f = self.endpoint?;
-        let endpoint = memory.follow(transport, f.endpoint)?;
-        memory.follow(memory.follow(endpoint, f.connection)?, f.device)
+        let fields = self.endpoint?;
+        let endpoint = memory.follow(transport, fields.endpoint)?;
+        memory.follow(memory.follow(endpoint, fields.connection)?, fields.device)
     }
 
-    /// An RPC client's first calls: the transport of each, when it began, and in which process.
-    fn calls(&self, memory: &dyn KernelMemory, client: KernelAddress) -> Vec<[u64; 3]> {
-        let (f, head) = (&self.rpc, client + self.rpc.tasks);
+    /// An RPC client's oldest calls.
+    fn calls(&self, memory: &dyn KernelMemory, client: KernelAddress) -> Vec<Call> {
+        let fields = &self.rpc;
+        let head = client + fields.tasks;
         let next = |link: &KernelAddress| memory.pointer(*link).ok().filter(|next| *next != head);
         let links = std::iter::successors(next(&head), next).take(CALLS_READ);
-        let members = [f.transport, f.started, f.caller];
-        let calls = links.map(|link| memory.fields(link - f.next_task, members));
-        calls.map_while(Result::ok).collect()
+        let read = |link: KernelAddress| {
+            let members = [fields.transport, fields.started, fields.caller];
+            let [transport, started_ns, process] =
+                memory.fields(link - fields.next_task, members).ok()?;
+            Some(Call {
+                transport: KernelAddress(transport),
+                started_ns,
+                process: process as u32,
+            })
+        };
+        links.map_while(read).collect()
     }
 
-    fn client(&self, node: &Node, server: String, routes: &Routes) -> ReadResult<Client> {
-        let (f, memory) = (&self.rpc, node.memory);
-        let (mut lost, mut connected) = (Routes::new(), None);
-        for &(transport, set) in routes {
-            let [state, calls] = memory.fields(transport, [f.state, f.calls])?;
+    fn client(&self, node: &Node, server: String, routes: &[Route]) -> ReadResult<Client> {
+        let fields = &self.rpc;
+        let memory = node.memory;
+        let mut lost = Vec::new();
+        let mut connected = None;
+        for &route in routes {
+            let [state, calls] = memory.fields(route.transport, [fields.state, fields.calls])?;
             if state & CONNECTED != 0 {
-                connected.get_or_insert(transport);
-            // A transport that has nothing to send disconnects by itself, and is well.
+                connected.get_or_insert(route.transport);
             } else if calls > 0 {
-                lost.push((transport, set));
+                // With no calls it would be well: an idle transport disconnects by itself.
+                lost.push(route);
             }
         }
         let named = lost.first().or(routes.first());
-        let peer = named.and_then(|(transport, _)| socket_address(memory, *transport + f.address));
+        let peer = named.and_then(|route| socket_address(memory, route.transport + fields.address));
         let superblocks = superblocks(routes);
         let mut client = Client {
             serves: served(node, server, &superblocks),
@@ -176,13 +201,14 @@ impl Nfs {
         }
         // The transports that still work may use another device, so none is named.
         client.state = ConsumerState::Down;
-        let senders: BTreeSet<_> = lost.iter().flat_map(|(_, set)| &set.clients).collect();
+        let senders: BTreeSet<_> = lost.iter().flat_map(|route| &route.set.clients).collect();
         for sender in senders {
-            for [transport, started, caller] in self.calls(memory, *sender) {
-                if lost.iter().any(|(lost, _)| lost.0 == transport) {
-                    let date = (Stamp::Nanoseconds(started), Dating::OldestCall);
-                    client.dates.push(date);
-                    client.callers.push(caller as u32);
+            for call in self.calls(memory, *sender) {
+                if lost.iter().any(|route| route.transport == call.transport) {
+                    client
+                        .dates
+                        .push((Stamp::Nanoseconds(call.started_ns), Dating::OldestCall));
+                    client.callers.push(call.process);
                 }
             }
         }
@@ -192,7 +218,8 @@ impl Nfs {
 
 impl Reader for Nfs {
     fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves> {
-        let (memory, transport) = (node.memory, qp.cq_context?);
+        let memory = node.memory;
+        let transport = qp.cq_context?;
         if self.transports.is_rdma(memory, transport) != Ok(true) {
             return None;
         }

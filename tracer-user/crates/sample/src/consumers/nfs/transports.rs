@@ -57,19 +57,21 @@ impl Superblocks {
         })
     }
 
-    /// All of them, or none if none can be using RDMA: each such transport is a user of its module.
+    /// Lists all NFS superblocks, or none if none can be using RDMA. Each transport over RDMA
+    /// counts as a user of its module, so a module with no users has no transport.
     pub fn list(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<KernelAddress>> {
-        let (f, mut superblocks) = (&self.fields, Vec::new());
-        if memory.optional(self.rdma_module, f.users)? == Some(NO_USERS) {
+        let fields = &self.fields;
+        let mut superblocks = Vec::new();
+        if memory.optional(self.rdma_module, fields.users)? == Some(NO_USERS) {
             return Ok(superblocks);
         }
         for kind in &self.types {
-            let mut link = *kind + f.first;
+            let mut link = *kind + fields.first;
             while let Some(next) = memory.pointer(link)?.non_null() {
                 if superblocks.len() == MAX_LIST {
                     return Err(ReadError::Implausible("a list does not end"));
                 }
-                superblocks.push(next - f.next);
+                superblocks.push(next - fields.next);
                 link = next;
             }
         }
@@ -77,10 +79,11 @@ impl Superblocks {
     }
 }
 
-/// A set of transports, which the kernel calls a switch, and those who send through it.
+/// A set of transports, which the kernel calls a switch, and the clients and mounts that send
+/// through it.
 #[derive(Default)]
 pub struct TransportSet {
-    /// Only those over RDMA.
+    /// Only the transports over RDMA are listed.
     pub transports: Vec<KernelAddress>,
     pub clients: Vec<KernelAddress>,
     pub superblocks: Vec<KernelAddress>,
@@ -107,23 +110,23 @@ impl Transports {
 
     /// The sets that have a transport over RDMA.
     pub fn list(&self, memory: &dyn KernelMemory) -> ReadResult<Vec<TransportSet>> {
-        let f = &self.fields;
+        let fields = &self.fields;
         let mut sets = BTreeMap::<KernelAddress, TransportSet>::new();
         let mut namespaces = BTreeSet::new();
         for superblock in self.superblocks.list(memory)? {
             let server = memory.pointer(superblock + self.superblocks.fields.server)?;
-            let client = memory.pointer(server + f.client)?;
-            let set = memory.pointer(client + f.set)?;
+            let client = memory.pointer(server + fields.client)?;
+            let set = memory.pointer(client + fields.set)?;
             sets.entry(set).or_default().superblocks.push(superblock);
-            let namespace = memory.pointer(set + f.namespace)?;
+            let namespace = memory.pointer(set + fields.namespace)?;
             if namespaces.insert(namespace) {
                 self.add_clients(memory, client, namespace, &mut sets)?;
             }
         }
         for (address, set) in &mut sets {
-            for link in memory.list(*address + f.transports, MAX_LIST)? {
-                if self.is_rdma(memory, link - f.next_transport)? {
-                    set.transports.push(link - f.next_transport);
+            for link in memory.list(*address + fields.transports, MAX_LIST)? {
+                if self.is_rdma(memory, link - fields.next_transport)? {
+                    set.transports.push(link - fields.next_transport);
                 }
             }
         }
@@ -139,12 +142,14 @@ impl Transports {
         namespace: KernelAddress,
         sets: &mut BTreeMap<KernelAddress, TransportSet>,
     ) -> ReadResult<()> {
-        let f = &self.fields;
-        let others = memory.list(first + f.next_client, MAX_LIST)?.into_iter();
+        let fields = &self.fields;
+        let others = memory
+            .list(first + fields.next_client, MAX_LIST)?
+            .into_iter();
         let mut strangers = 0;
-        for client in others.map(|link| link - f.next_client).chain([first]) {
-            match memory.follow(client, f.set) {
-                Some(set) if memory.follow(set, f.namespace) == Some(namespace) => {
+        for client in others.map(|link| link - fields.next_client).chain([first]) {
+            match memory.follow(client, fields.set) {
+                Some(set) if memory.follow(set, fields.namespace) == Some(namespace) => {
                     sets.entry(set).or_default().clients.push(client);
                 }
                 _ => strangers += 1,

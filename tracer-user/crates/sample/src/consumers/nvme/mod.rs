@@ -53,7 +53,7 @@ offsets! {
     }
 }
 
-// `nvme_ctrl_state`
+// These are values of `nvme_ctrl_state`.
 const LIVE: u64 = 1;
 const RESETTING: u64 = 2;
 const CONNECTING: u64 = 3;
@@ -85,39 +85,45 @@ impl Nvme {
         Ok(node.with_disks(serves, disks.into_iter().map(visible_disk).collect()))
     }
 
-    /// The admin queue keeps its pointer when what that leads to is freed, so this holds only while
-    /// the controller is live.
+    /// The device that a controller is connected through. This holds only while the controller is
+    /// live, because the admin queue keeps its pointer when the adapter's struct is freed.
     fn rdma_device(
         &self,
         memory: &dyn KernelMemory,
         controller: KernelAddress,
     ) -> Option<KernelAddress> {
-        let f = &self.fields;
-        let admin_queue = memory.follow(controller, f.queues)?;
-        memory.follow(memory.follow(admin_queue, f.adapter)?, f.rdma_device)
+        let fields = &self.fields;
+        let admin_queue = memory.follow(controller, fields.queues)?;
+        memory.follow(
+            memory.follow(admin_queue, fields.adapter)?,
+            fields.rdma_device,
+        )
     }
 
     fn client(&self, node: &Node, controller: KernelAddress) -> ReadResult<Option<Client>> {
-        let (f, memory) = (&self.fields, node.memory);
-        let (state, device) = match memory.field(controller, f.state)? {
+        let fields = &self.fields;
+        let memory = node.memory;
+        let (state, device) = match memory.field(controller, fields.state)? {
             LIVE => (ConsumerState::Up, self.rdma_device(memory, controller)),
             RESETTING | CONNECTING => (ConsumerState::Down, None),
             being_deleted if being_deleted <= DEAD => return Ok(None),
             _ => return Err(ReadError::Implausible("a controller's state is unknown")),
         };
         let mut dates = Vec::new();
-        let attempts = memory.optional(controller, f.attempts)?;
-        if let (Some(attempts), Some(options), Some(pause)) = (attempts, f.options, f.pause) {
+        let attempts = memory.optional(controller, fields.attempts)?;
+        if let (Some(attempts), Some(options), Some(pause)) =
+            (attempts, fields.options, fields.pause)
+        {
             let pause = memory.field(memory.pointer(controller + options)?, pause)?;
             // A reset makes its first attempt with no pause.
             let seconds = attempts.saturating_sub(1).saturating_mul(pause);
             dates.push((Stamp::SecondsAgo(seconds), Dating::Attempts));
         }
-        // While it is connected, this timer is set again each time that it has run out.
-        if let Some(due @ 1..) = memory.optional(controller, f.keep_alive)? {
+        // While the controller is connected, this timer is set again each time that it has run out.
+        if let Some(due @ 1..) = memory.optional(controller, fields.keep_alive)? {
             dates.push((Stamp::Jiffies(due as u32), Dating::KeepAlive));
         }
-        let target = f.target.map(|target| controller + target);
+        let target = fields.target.map(|target| controller + target);
         let peer = target.and_then(|target| socket_address(memory, target));
         Ok(Some(Client {
             serves: self.served_by(node, controller)?,
@@ -133,11 +139,19 @@ impl Nvme {
 
 impl Reader for Nvme {
     fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves> {
-        let (f, memory, queue) = (&self.fields, node.memory, qp.context?);
-        memory.follow(queue, f.qp).filter(|own| *own == qp.qp)?;
-        let controller = memory.follow(queue, f.controller)?;
+        let fields = &self.fields;
+        let memory = node.memory;
+        let queue = qp.context?;
+        if memory.follow(queue, fields.qp)? != qp.qp {
+            return None;
+        }
+        let controller = memory.follow(queue, fields.controller)?;
         Some(Serves {
-            queue: place_in(memory.follow(controller, f.queues)?, queue, f.queue),
+            queue: place_in(
+                memory.follow(controller, fields.queues)?,
+                queue,
+                fields.queue,
+            ),
             ..self.served_by(node, controller).ok()?
         })
     }

@@ -34,7 +34,7 @@ offsets! {
         target: "srp_rport.lld_data",
         state: "srp_rport.state",
         attempts: "srp_rport.failed_reconnects",
-        patience: "srp_rport.dev_loss_tmo",
+        give_up_after: "srp_rport.dev_loss_tmo",
         given_up_at: "srp_rport.dev_loss_work.timer.expires",
         has_failed: "srp_target_port.qp_in_error",
     }
@@ -42,9 +42,9 @@ offsets! {
         remote: "srp_target_port.rport",
         channels: "srp_target_port.ch",
         channel: "srp_rdma_ch",
-        channels_target: "srp_rdma_ch.target",
+        target_of_channel: "srp_rdma_ch.target",
         qp: "srp_rdma_ch.qp",
-        uses_addresses: "srp_target_port.using_rdma_cm",
+        uses_rdma_cm: "srp_target_port.using_rdma_cm",
         address: "srp_target_port.rdma_cm.dst",
         gid: "srp_target_port.ib_cm.orig_dgid",
         host: "srp_target_port.srp_host",
@@ -54,7 +54,7 @@ offsets! {
     }
 }
 
-// `srp_rport_state`
+// These are values of `srp_rport_state`.
 const REMOTE_RUNNING: u64 = 0;
 const REMOTE_LOST: u64 = 3;
 
@@ -92,11 +92,11 @@ impl Srp {
     }
 
     fn peer(&self, memory: &dyn KernelMemory, target: KernelAddress) -> Option<IpAddr> {
-        let f = &self.fields;
-        if memory.field(target, f.uses_addresses?).ok()? != 0 {
-            return socket_address(memory, target + f.address?);
+        let fields = &self.fields;
+        if memory.field(target, fields.uses_rdma_cm?).ok()? != 0 {
+            return socket_address(memory, target + fields.address?);
         }
-        let gid = memory.array::<16>(target + f.gid?).ok()?;
+        let gid = memory.array::<16>(target + fields.gid?).ok()?;
         Some(Ipv6Addr::from(gid).to_canonical())
     }
 
@@ -106,27 +106,33 @@ impl Srp {
         memory: &dyn KernelMemory,
         target: KernelAddress,
     ) -> Option<(KernelAddress, u32)> {
-        let f = &self.fields;
-        let host = memory.follow(target, f.host?)?;
-        let device = memory.follow(memory.follow(host, f.adapter?)?, f.rdma_device?)?;
-        Some((device, memory.field(host, f.port?).ok()? as u32))
+        let fields = &self.fields;
+        let host = memory.follow(target, fields.host?)?;
+        let device = memory.follow(memory.follow(host, fields.adapter?)?, fields.rdma_device?)?;
+        Some((device, memory.field(host, fields.port?).ok()? as u32))
     }
 
     fn client(&self, node: &Node, remote: KernelAddress) -> ReadResult<Option<Client>> {
-        let (f, memory) = (&self.fields, node.memory);
+        let fields = &self.fields;
+        let memory = node.memory;
         // A new remote port is listed a moment before it is given its target.
-        let Some(target) = memory.pointer(remote + f.target)?.non_null() else {
+        let Some(target) = memory.pointer(remote + fields.target)?.non_null() else {
             return Ok(None);
         };
-        let members = [f.state, f.attempts, f.patience, f.given_up_at];
-        let [state, attempts, patience, given_up_at] = memory.fields(remote, members)?;
+        let members = [
+            fields.state,
+            fields.attempts,
+            fields.give_up_after,
+            fields.given_up_at,
+        ];
+        let [state, attempts, give_up_after, given_up_at] = memory.fields(remote, members)?;
         if state > REMOTE_LOST {
             return Err(ReadError::Implausible("a remote port's state is unknown"));
         }
-        let is_down = state != REMOTE_RUNNING || memory.field(target, f.has_failed)? != 0;
+        let is_down = state != REMOTE_RUNNING || memory.field(target, fields.has_failed)? != 0;
         let mut dates = Vec::new();
         if state != REMOTE_RUNNING {
-            dates.extend(Stamp::start_of_timer(patience, given_up_at));
+            dates.extend(Stamp::start_of_timer(give_up_after, given_up_at));
         }
         let (device, port) = self.local_port(memory, target).unzip();
         Ok(Some(Client {
@@ -148,12 +154,20 @@ impl Srp {
 
 impl Reader for Srp {
     fn serves(&self, node: &Node, qp: &Connection) -> Option<Serves> {
-        let (f, memory, channel) = (&self.fields, node.memory, qp.cq_context?);
-        memory.follow(channel, f.qp?).filter(|own| *own == qp.qp)?;
-        let target = memory.follow(channel, f.channels_target?)?;
-        let remote = memory.follow(target, f.remote?)?;
+        let fields = &self.fields;
+        let memory = node.memory;
+        let channel = qp.cq_context?;
+        if memory.follow(channel, fields.qp?)? != qp.qp {
+            return None;
+        }
+        let target = memory.follow(channel, fields.target_of_channel?)?;
+        let remote = memory.follow(target, fields.remote?)?;
         Some(Serves {
-            queue: place_in(memory.follow(target, f.channels?)?, channel, f.channel),
+            queue: place_in(
+                memory.follow(target, fields.channels?)?,
+                channel,
+                fields.channel,
+            ),
             ..self.served_by(node, remote).ok()?
         })
     }
