@@ -48,7 +48,7 @@ impl Card {
     /// The index and the address of each outstanding request, and the flags that it is to have.
     fn request_slots(&self) -> impl Iterator<Item = (u64, KernelAddress, u64)> {
         (FIRST_REQUEST..FIRST_REQUEST + COUNT).map(|index| {
-            let flags = if index % 2 == 0 { 0x08 } else { 0 };
+            let flags = if index.is_multiple_of(2) { 0x08 } else { 0 };
             (index, self.requests.at(RECEIVE_RING + index * ENTRY), flags)
         })
     }
