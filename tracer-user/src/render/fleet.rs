@@ -1,14 +1,17 @@
-//! What many nodes' traces say together, in words and as JSON.
+//! What many nodes' traces say together, in words.
 
+mod json;
 mod rows;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
+use std::net::IpAddr;
 
 use qptrace_detect::Finding;
-use qptrace_detect::fleet::{Culprit, Doubt, Fleet, Incident, Peer, gap};
-use serde_json::json;
+use qptrace_detect::fleet::{AwaitedPeer, Culprit, Doubt, Fleet, Incident, gap};
+use qptrace_trace::Peer;
 
+pub use self::json::json;
 pub use self::rows::{COLUMNS, each_host, rows};
 use super::history::account;
 use super::names::{self, counted};
@@ -21,42 +24,37 @@ const NAMED_PEERS: usize = 3;
 const NAMED_INCIDENTS: usize = 10;
 const ROWS: usize = 20;
 
+/// `a`, `a, b and c`, or `a, b, c, d and 3 more`.
 fn some_of(hosts: &BTreeSet<&str>) -> String {
-    let named = hosts
-        .iter()
-        .take(NAMED_HOSTS)
-        .copied()
-        .collect::<Vec<_>>()
-        .join(", ");
-    match (
-        hosts.len().saturating_sub(NAMED_HOSTS),
-        named.rsplit_once(", "),
-    ) {
-        (0, Some((others, last))) => format!("{others} and {last}"),
-        (0, None) => named,
-        (more, _) => format!("{named} and {more} more"),
+    let named: Vec<_> = hosts.iter().take(NAMED_HOSTS).copied().collect();
+    if hosts.len() > NAMED_HOSTS {
+        return format!(
+            "{} and {} more",
+            named.join(", "),
+            hosts.len() - NAMED_HOSTS
+        );
+    }
+    match named.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => named.concat(),
     }
 }
 
-/// Its headline, with its peer called by the name of its host.
+/// The finding's headline, with its peer called by the name of its host.
 fn named(fleet: &Fleet, finding: &Finding) -> String {
-    let (headline, peer) = (
-        prose::headline(finding),
-        finding.info().and_then(|info| names::text(&info.peer)),
-    );
-    match peer
-        .as_ref()
-        .and_then(|peer| Some((peer, fleet.host_of(peer)?)))
-    {
-        Some((peer, host)) => headline.replacen(&format!(" to {peer}"), &format!(" to {host}"), 1),
-        None => headline,
-    }
+    let peer = finding.info().and_then(|info| info.peer.as_ref());
+    prose::headline_with_peer(finding, peer.and_then(|peer| fleet.host_of(peer)))
 }
 
+/// The same headline, followed by the verdict, the scope and the outcome.
 fn graded(fleet: &Fleet, finding: &Finding) -> String {
-    let (verdict, scope) = (finding.verdict.name(), finding.scope.name());
-    let (headline, outcome) = (named(fleet, finding), finding.outcome.name());
-    format!("{headline} ({verdict}, scope {scope}, {outcome})")
+    format!(
+        "{} ({}, scope {}, {})",
+        named(fleet, finding),
+        finding.verdict.name(),
+        finding.scope.name(),
+        finding.outcome.name()
+    )
 }
 
 fn gravest(fleet: &Fleet, incident: &Incident) -> String {
@@ -67,28 +65,110 @@ fn gravest(fleet: &Fleet, incident: &Incident) -> String {
     )
 }
 
-/// Who stopped first.
+/// The things that a fleet's report can open with. Each is said once, and the first that applies
+/// is the headline.
+#[derive(Clone, Copy, PartialEq)]
+enum Statement {
+    /// Whom the first job waits on.
+    JobWaits,
+    /// Which node is at fault, and who waits on it.
+    Blame,
+    /// The most severe finding of the leading incident.
+    Gravest,
+    /// Which node stopped first, or that none did.
+    Order,
+}
+
+fn has_several_hosts(fleet: &Fleet) -> bool {
+    fleet
+        .nodes
+        .windows(2)
+        .any(|pair| pair[0].host != pair[1].host)
+}
+
+/// The statement that says most about the nodes, leaving jobs aside.
+fn statement_of_nodes(fleet: &Fleet, culprits: &[Culprit]) -> Statement {
+    if !culprits.is_empty() && has_several_hosts(fleet) {
+        return Statement::Blame;
+    }
+    if let Some((_, onset)) = fleet.stopped().next()
+        && let Some(lead) = fleet.incidents.first()
+        && lead.gravest.gravity() > onset.first.gravity()
+    {
+        return Statement::Gravest;
+    }
+    statement_of_order(fleet)
+}
+
+/// One host has no order, so its most severe finding stands in for that.
+fn statement_of_order(fleet: &Fleet) -> Statement {
+    if fleet.stopped().next().is_some() && !has_several_hosts(fleet) {
+        Statement::Gravest
+    } else {
+        Statement::Order
+    }
+}
+
+/// A job's wait leads, unless a node that has no part in that wait is at fault.
+fn leading_statement(fleet: &Fleet, culprits: &[Culprit]) -> Statement {
+    let job = fleet.jobs.first().filter(|job| job.id.is_some());
+    let Some(wait) = job.and_then(|job| job.waits.first()) else {
+        return statement_of_nodes(fleet, culprits);
+    };
+    let has_part = |host: &String| {
+        let mut members = wait.from.members.iter().chain(&wait.to.members);
+        wait.to.host.as_ref() == Some(host) || members.any(|member| member.host == *host)
+    };
+    if culprits
+        .first()
+        .is_none_or(|culprit| has_part(&culprit.node.host))
+    {
+        Statement::JobWaits
+    } else {
+        statement_of_nodes(fleet, culprits)
+    }
+}
+
+/// The statement as a sentence with no full stop.
+fn words(statement: Statement, fleet: &Fleet, culprits: &[Culprit]) -> String {
+    let words = match statement {
+        Statement::JobWaits => fleet
+            .jobs
+            .first()
+            .and_then(|job| prose::job::sentences(job).into_iter().next()),
+        Statement::Blame => blame(fleet, culprits),
+        Statement::Gravest => fleet.incidents.first().map(|lead| gravest(fleet, lead)),
+        Statement::Order => None,
+    };
+    words.unwrap_or_else(|| order(fleet))
+}
+
+pub fn headline(fleet: &Fleet) -> String {
+    let culprits = fleet.culprits();
+    words(leading_statement(fleet, &culprits), fleet, &culprits)
+}
+
 fn order(fleet: &Fleet) -> String {
     let hosts: BTreeSet<_> = fleet.nodes.iter().map(|node| &node.host).collect();
     let all = counted(fleet.account.nodes.max(hosts.len()), "node");
     let Some(((first, onset), lead)) = fleet.stopped().next().zip(fleet.incidents.first()) else {
-        return match fleet.is_complete() {
-            true => format!("No findings on {all}"),
-            false => format!("No findings on {all}, but not everything could be observed"),
-        };
+        if fleet.is_complete() {
+            return format!("No findings on {all}");
+        }
+        return format!("No findings on {all}, but not everything could be observed");
     };
-    if hosts.len() == 1 {
-        return gravest(fleet, lead);
-    }
     let stopped = lead.hosts.len();
-    let when = match onset.first.age_is_lower_bound {
-        true => "at or before",
-        false => "at",
+    let how = if stopped == 1 {
+        "alone is seen to stop"
+    } else if fleet.doubts().is_empty() {
+        "stopped first"
+    } else {
+        "is the first seen to stop"
     };
-    let how = match fleet.doubts().is_empty() {
-        _ if stopped == 1 => "alone is seen to stop",
-        true => "stopped first",
-        false => "is the first seen to stop",
+    let when = if onset.first.age_is_lower_bound {
+        "at or before"
+    } else {
+        "at"
     };
     format!(
         "{} {how}, {when} {:.3} (findings on {stopped} of {all})",
@@ -96,102 +176,114 @@ fn order(fleet: &Fleet) -> String {
     )
 }
 
-/// The leading incident, if its gravest finding matters more than its first.
-fn outweighing(fleet: &Fleet) -> Option<&Incident> {
-    let (_, onset) = fleet.stopped().next()?;
-    (fleet.incidents.first()).filter(|lead| lead.gravest.gravity() > onset.first.gravity())
-}
-
-fn wait(hosts: &BTreeSet<&str>) -> String {
+/// `a waits`, or `a and b wait`.
+fn hosts_wait(hosts: &BTreeSet<&str>) -> String {
     let verb = if hosts.len() == 1 { "waits" } else { "wait" };
     format!("{} {verb}", some_of(hosts))
 }
 
 /// Only a peer's address ties another node's stall to the culprit's fault.
 fn blame(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
-    let Culprit {
-        node,
-        fault,
-        waiting,
-    } = culprits.first()?;
-    fleet.nodes.iter().find(|other| other.host != node.host)?;
-    let own = format!(
+    let culprit = culprits.first()?;
+    let fault = format!(
         "{}: its own fault ({}, scope node)",
-        node.host,
-        fault.verdict.name()
+        culprit.node.host,
+        culprit.fault.verdict.name()
     );
+    if !culprit.waiting.is_empty() {
+        return Some(format!("{fault}. {} on it", hosts_wait(&culprit.waiting)));
+    }
     let mut others: BTreeSet<_> = fleet
         .peers()
         .into_iter()
-        .flat_map(|peer| peer.hosts)
+        .flat_map(|peer| peer.waiting)
         .collect();
-    others.retain(|host| culprits.iter().all(|culprit| culprit.node.host != *host));
-    Some(match (waiting.is_empty(), others.is_empty()) {
-        (false, _) => format!("{own}. {} on it", wait(waiting)),
-        (true, false) => format!("{own}. {} on a peer", wait(&others)),
-        (true, true) => own,
-    })
+    for culprit in culprits {
+        others.remove(culprit.node.host.as_str());
+    }
+    if others.is_empty() {
+        return Some(fault);
+    }
+    Some(format!("{fault}. {} on a peer", hosts_wait(&others)))
 }
 
-/// Whom a job waits on, unless a node that has no part in that is at fault.
-fn held_up_job(fleet: &Fleet) -> Option<String> {
-    let wait = fleet
-        .jobs
-        .first()
-        .filter(|job| job.id.is_some())?
-        .waits
-        .first()?;
-    let has_part = |host: &String| {
-        let mut members = wait.from.members.iter().chain(&wait.to.members);
-        wait.to.host.as_ref() == Some(host) || members.any(|member| member.host == *host)
-    };
-    let explains_fault =
-        (fleet.culprits().first()).is_none_or(|culprit| has_part(&culprit.node.host));
-    let line = prose::job::holdups(&fleet.jobs).into_iter().next()?;
-    explains_fault.then(|| line.trim_end_matches('.').to_owned())
-}
-
-pub fn headline(fleet: &Fleet) -> String {
-    held_up_job(fleet).unwrap_or_else(|| of_nodes(fleet))
-}
-
-fn of_nodes(fleet: &Fleet) -> String {
-    (blame(fleet, &fleet.culprits()))
-        .or_else(|| outweighing(fleet).map(|lead| gravest(fleet, lead)))
-        .unwrap_or_else(|| order(fleet))
-}
-
-/// What follows the headline: the faults, how sure the order is, what the queues share, and other
-/// incidents.
+/// What follows the headline: the jobs, the faults, how sure the order is, what the stopped queues
+/// share, and the other incidents.
 pub fn reasons(fleet: &Fleet) -> Vec<String> {
-    let (culprits, mut lines) = (fleet.culprits(), prose::job::holdups(&fleet.jobs));
-    lines.push(format!("{}.", of_nodes(fleet)));
-    if let Some((first, others)) = culprits.split_first() {
+    let culprits = fleet.culprits();
+    let lead = leading_statement(fleet, &culprits);
+    let of_nodes = statement_of_nodes(fleet, &culprits);
+    let of_order = statement_of_order(fleet);
+
+    let mut lines = prose::job::holdups(&fleet.jobs);
+    if lead == Statement::JobWaits {
+        // The first of those lines is the headline.
+        lines.drain(..1.min(lines.len()));
+        lines.push(words(of_nodes, fleet, &culprits) + ".");
+    }
+    let has_told_gravest = of_nodes == Statement::Gravest;
+    lines.extend(faults(fleet, &culprits, has_told_gravest));
+    if of_order != of_nodes {
+        lines.push(words(of_order, fleet, &culprits) + ".");
+    }
+    lines.extend(next_to_stop(fleet));
+    lines.extend(doubts(fleet));
+    lines.extend(peers(fleet));
+    lines.extend(next_step(fleet, &culprits));
+    lines.extend(other_incidents(fleet));
+    lines.extend(
+        fleet
+            .gaps
+            .iter()
+            .map(|reason| format!("Unobserved: {reason}.")),
+    );
+    lines.push(account::asked(&fleet.account));
+    lines
+}
+
+fn faults(fleet: &Fleet, culprits: &[Culprit], has_told_gravest: bool) -> Vec<String> {
+    let Some((first, others)) = culprits.split_first() else {
+        return Vec::new();
+    };
+    let mut lines = Vec::new();
+    let is_gravest = fleet
+        .incidents
+        .first()
+        .is_some_and(|lead| lead.gravest_host == first.node.host && lead.gravest == *first.fault);
+    if !(is_gravest && has_told_gravest) {
         lines.push(format!(
             "{}: {}.",
             first.node.host,
             graded(fleet, first.fault)
         ));
-        let others: BTreeSet<_> = others.iter().map(|other| &*other.node.host).collect();
-        lines.extend(
-            (!others.is_empty())
-                .then(|| format!("Also at fault by their own evidence: {}.", some_of(&others))),
-        );
     }
-    lines.push(format!("{}.", order(fleet)));
-    let mut said = BTreeSet::from([format!("{}.", headline(fleet))]);
-    lines.retain(|line| said.insert(line.clone()));
-    let mut stopped = fleet.stopped();
-    if let Some((first, onset)) = stopped.next()
-        && let Some((node, next)) = stopped.find(|(node, _)| node.host != first.host)
-    {
+    if !others.is_empty() {
+        let hosts = others
+            .iter()
+            .map(|other| other.node.host.as_str())
+            .collect();
         lines.push(format!(
-            "{} is next, {} later by the nodes' own clocks. The order holds only if those agree better than that.",
-            node.host,
-            names::duration(gap(onset.since, next.since))
+            "Also at fault by their own evidence: {}.",
+            some_of(&hosts)
         ));
     }
-    lines.extend(fleet.doubts().iter().map(|(doubt, hosts)| {
+    lines
+}
+
+fn next_to_stop(fleet: &Fleet) -> Option<String> {
+    let mut stopped = fleet.stopped();
+    let (first, onset) = stopped.next()?;
+    let (node, next) = stopped.find(|(node, _)| node.host != first.host)?;
+    Some(format!(
+        "{} is next, {} later by the nodes' own clocks. The order holds only if those agree better than that.",
+        node.host,
+        names::duration(gap(onset.since, next.since))
+    ))
+}
+
+fn doubts(fleet: &Fleet) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (doubt, hosts) in fleet.doubts() {
         let why = match doubt {
             Doubt::TooClose => "Too close to tell apart, within one sampling interval",
             Doubt::AlreadyStopped => "Already stopped at the first look, so perhaps earlier",
@@ -200,72 +292,62 @@ pub fn reasons(fleet: &Fleet) -> Vec<String> {
             Doubt::Unobserved => "Not wholly observed",
             Doubt::Unreadable => "Cannot be read, and may show a node that stopped earlier",
         };
-        format!("{why}: {}.", some_of(hosts))
-    }));
-    lines.extend(peers(fleet));
-    lines.extend(next_step(fleet, &culprits));
-    let others = fleet.incidents.iter().skip(1);
-    lines.extend(others.clone().take(NAMED_INCIDENTS).map(|other| {
-        let (since, nodes) = (other.since, counted(other.hosts.len(), "node"));
-        format!(
-            "Another incident, at {since:.3} on {nodes}, first on {}. Its gravest finding is on {}.",
-            other.first_host,
-            gravest(fleet, other)
-        )
-    }));
-    if let more @ 1.. = others.len().saturating_sub(NAMED_INCIDENTS) {
-        lines.push(format!(
-            "And {}; --json lists them.",
-            counted(more, "more incident")
-        ));
+        lines.push(format!("{why}: {}.", some_of(&hosts)));
     }
-    lines.extend((fleet.gaps.iter()).map(|reason| format!("Unobserved: {reason}.")));
-    lines.push(account::asked(&fleet.account));
     lines
 }
 
 fn peers(fleet: &Fleet) -> Vec<String> {
-    let (peers, unknown) = (fleet.peers(), fleet.queues_with_no_peer());
-    let known: usize = peers.iter().map(|peer| peer.queues).sum();
-    let shared = peers
+    let peers = fleet.peers();
+    let with_peer: usize = peers.iter().map(|peer| peer.queues).sum();
+    let without_peer = fleet.queues_with_no_peer();
+    let mut lines = Vec::new();
+    for peer in peers
         .iter()
         .filter(|peer| peer.queues > 1)
-        .take(NAMED_PEERS);
-    let mut lines: Vec<_> = shared
-        .map(|peer| {
-            format!(
-                "Shared peer: {} of {} stopped queues, on {}, lead to {}.",
-                peer.queues,
-                known + unknown,
-                counted(peer.hosts.len(), "node"),
-                called(peer)
-            )
-        })
-        .collect();
-    if lines.is_empty() && known > 1 {
+        .take(NAMED_PEERS)
+    {
         lines.push(format!(
-            "No shared peer: {known} stopped queues lead to {known} different peers."
+            "Shared peer: {} of {} stopped queues, on {}, lead to {}.",
+            peer.queues,
+            with_peer + without_peer,
+            counted(peer.waiting.len(), "node"),
+            peer_name(peer)
         ));
     }
-    if unknown > 0 {
+    if lines.is_empty() && with_peer > 1 {
+        lines.push(format!(
+            "No shared peer: {with_peer} stopped queues lead to {with_peer} different peers."
+        ));
+    }
+    if without_peer > 0 {
         lines.push(format!(
             "No peer is known for {}.",
-            counted(unknown, "stopped queue")
+            counted(without_peer, "stopped queue")
         ));
     }
     lines
 }
 
-fn called(peer: &Peer) -> String {
-    (peer.host).map_or(peer.address.to_owned(), |host| {
-        format!("{host} ({})", peer.address)
-    })
+fn peer_name(peer: &AwaitedPeer) -> String {
+    match peer.host {
+        Some(host) => format!("{host} ({})", peer.address),
+        None => peer.address.to_string(),
+    }
+}
+
+/// True for a LID or a link-local GID, which no one can log in to.
+fn is_fabric_address(address: &Peer) -> bool {
+    match address {
+        Peer::Lid(_) => true,
+        Peer::Address(IpAddr::V6(gid)) => gid.is_unicast_link_local(),
+        Peer::Address(IpAddr::V4(_)) | Peer::Alias(_) => false,
+    }
 }
 
 fn next_step(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
-    if let Some(culprit) = culprits
-        .first()
-        .filter(|culprit| !culprit.waiting.is_empty())
+    if let Some(culprit) = culprits.first()
+        && !culprit.waiting.is_empty()
     {
         return Some(format!(
             "Next: mend {}, whose report follows first. Draining the nodes that wait on it mends nothing.",
@@ -273,22 +355,42 @@ fn next_step(fleet: &Fleet, culprits: &[Culprit]) -> Option<String> {
         ));
     }
     let peers = fleet.peers();
-    let peer = peers.first().filter(|peer| peer.hosts.len() > 1)?;
-    let saw_all = |host| fleet.covering(host).any(|node| node.unobserved.is_none());
-    let is_of_fabric = peer.address.starts_with("fe80:") || peer.address.starts_with("lid ");
+    let peer = peers.first().filter(|peer| peer.waiting.len() > 1)?;
+    let was_observed = |host| fleet.covering(host).any(|node| node.unobserved.is_none());
+    let address = peer.address;
     Some(match peer.host {
-        Some(host) if saw_all(host) => format!(
+        Some(host) if was_observed(host) => format!(
             "Next (read-only): {host} was observed then, and shows no fault of its own; check the path to it."
         ),
-        None if is_of_fabric => format!(
-            "Next (read-only): no trace here is known to be of {}. Find its host with \"ibnetdiscover\", run \"qptrace scan\" there, and check the path to it.",
-            peer.address
+        Some(host) => {
+            format!("Next (read-only): run \"qptrace scan\" on {host}, and check the path to it.")
+        }
+        None if is_fabric_address(address) => format!(
+            "Next (read-only): no trace here is known to be of {address}. Find its host with \"ibnetdiscover\", run \"qptrace scan\" there, and check the path to it."
         ),
-        host => format!(
-            "Next (read-only): run \"qptrace scan\" on {}, and check the path to it.",
-            host.unwrap_or(peer.address)
+        None => format!(
+            "Next (read-only): run \"qptrace scan\" on {address}, and check the path to it."
         ),
     })
+}
+
+fn other_incidents(fleet: &Fleet) -> Vec<String> {
+    let others = fleet.incidents.get(1..).unwrap_or_default();
+    let mut lines = Vec::new();
+    for other in others.iter().take(NAMED_INCIDENTS) {
+        lines.push(format!(
+            "Another incident, at {:.3} on {}, first on {}. Its gravest finding is on {}.",
+            other.since,
+            counted(other.hosts.len(), "node"),
+            other.first_host,
+            gravest(fleet, other)
+        ));
+    }
+    if others.len() > NAMED_INCIDENTS {
+        let more = counted(others.len() - NAMED_INCIDENTS, "more incident");
+        lines.push(format!("And {more}; --json lists them."));
+    }
+    lines
 }
 
 /// What was asked about and is in no run, for the formats that have no table of nodes.
@@ -296,7 +398,9 @@ pub fn unreadable(fleet: Option<&Fleet>) -> impl Iterator<Item = String> {
     let files = fleet.into_iter().flat_map(Fleet::unreadable);
     let files = files.map(|file| format!("cannot read {}: {}", file.file, file.reason));
     let gaps = fleet.into_iter().flat_map(|fleet| fleet.gaps.clone());
-    (files.chain(gaps)).map(|reason| format!("Unobserved: {reason}."))
+    files
+        .chain(gaps)
+        .map(|reason| format!("Unobserved: {reason}."))
 }
 
 pub fn text(out: &mut impl Write, fleet: &Fleet, all_nodes: bool) -> io::Result<()> {
@@ -304,57 +408,17 @@ pub fn text(out: &mut impl Write, fleet: &Fleet, all_nodes: bool) -> io::Result<
     for line in reasons(fleet) {
         writeln!(out, "  {}", printable(&line))?;
     }
-    let mut rows = rows(fleet);
-    let count = rows.len();
     writeln!(out, "\nEach node, by wall time:\n")?;
-    rows.truncate(if all_nodes { count } else { ROWS });
+    let mut rows = rows(fleet);
+    let mut hidden = 0;
+    if !all_nodes {
+        hidden = rows.len().saturating_sub(ROWS);
+        rows.truncate(ROWS);
+    }
     rows.insert(0, COLUMNS.map(str::to_uppercase).into());
     table(out, &rows, COLUMNS.len())?;
-    if let hidden @ 1.. = count + 1 - rows.len() {
+    if hidden > 0 {
         writeln!(out, "and {hidden} more; --all shows them")?;
     }
     Ok(())
-}
-
-pub fn json(out: &mut impl Write, fleet: &Fleet) -> io::Result<()> {
-    let time = |time: jiff::Timestamp| format!("{time:.3}");
-    let nodes = fleet.nodes.iter().map(|node| {
-        let first = fleet.episodes(node).next().map(|onset| {
-            let first = &onset.first;
-            json!({"since": time(onset.since), "age_is_lower_bound": first.age_is_lower_bound,
-                   "verdict": first.verdict, "severity": first.severity, "scope": first.scope,
-                   "outcome": first.outcome, "message": prose::headline(first)})
-        });
-        json!({"host": node.host, "started": time(node.started), "ended": time(node.ended),
-               "broke_off": node.broke_off, "wholly_observed": node.unobserved.is_none(),
-               "findings": node.findings, "first_finding": first})
-    });
-    let incidents = fleet.incidents.iter().map(|incident| {
-        let gravest = &incident.gravest;
-        json!({"since": time(incident.since), "first_host": incident.first_host, "hosts": incident.hosts,
-               "gravest": {"host": incident.gravest_host, "verdict": gravest.verdict, "severity": gravest.severity,
-                           "scope": gravest.scope, "message": prose::headline(gravest)}})
-    });
-    let peers = fleet.peers().into_iter();
-    let peers =
-        peers.map(|peer| json!({"peer": peer.address, "host": peer.host, "hosts": peer.hosts, "queues": peer.queues}));
-    let culprits = fleet.culprits().into_iter().map(|Culprit { node, fault, waiting }| {
-        json!({"host": node.host, "verdict": fault.verdict, "message": prose::headline(fault), "waiting": waiting})
-    });
-    let line = json!({
-        "type": "fleet",
-        "message": headline(fleet),
-        "at_fault": culprits.collect::<Vec<_>>(),
-        "jobs": fleet.jobs,
-        "first_host": fleet.stopped().next().map(|(node, _)| &node.host),
-        "doubts": fleet.doubts(),
-        "peers": peers.collect::<Vec<_>>(),
-        "queues_with_no_peer": fleet.queues_with_no_peer(),
-        "nodes": nodes.collect::<Vec<_>>(),
-        "unreadable": fleet.unreadable(),
-        "asked": account::asked_json(&fleet.account),
-        "unobserved": fleet.gaps,
-        "incidents": incidents.collect::<Vec<_>>(),
-    });
-    super::json::line(out, &line)
 }

@@ -9,7 +9,7 @@ mod traffic;
 
 use std::collections::BTreeMap;
 
-use qptrace_detect::{Detector, Finding, FindingId, StandstillCounts, Summary, Verdict};
+use qptrace_detect::{Detector, Finding, StandstillCounts, Summary, Verdict};
 use strum::VariantArray;
 
 use self::page::{DeviceLabels, Page, labels};
@@ -21,9 +21,6 @@ use super::text::count_attached;
 #[derive(Default)]
 pub struct Metrics {
     made: BTreeMap<Verdict, u64>,
-    newest: Option<FindingId>,
-    /// How often each finding that has come back was counted.
-    repeated: BTreeMap<FindingId, u32>,
     device_labels: DeviceLabels,
     stalls: Stalls,
     traffic: Traffic,
@@ -35,23 +32,14 @@ impl Metrics {
     /// Counts the findings that a pass made or changed.
     pub fn count(&mut self, news: &[Finding]) {
         for finding in news {
-            let before =
-                (finding.count > 1).then(|| self.repeated.insert(finding.id, finding.count));
-            let before = before
-                .flatten()
-                .unwrap_or((Some(finding.id) <= self.newest).into());
-            *self.made.entry(finding.verdict).or_default() +=
-                u64::from(finding.count.saturating_sub(before));
+            *self.made.entry(finding.verdict).or_default() += u64::from(finding.new_times());
         }
         let ended = news.iter().filter(|finding| finding.ended.is_some());
         self.ended.extend(ended.cloned());
-        self.newest = news.iter().map(|finding| finding.id).max().max(self.newest);
     }
 
     /// Returns all metrics as they stand now, in Prometheus's text format.
     pub fn page(&mut self, detector: &Detector) -> String {
-        self.repeated
-            .retain(|id, _| detector.finding(*id).is_some());
         let summary = detector.summary();
         let ended = std::mem::take(&mut self.ended);
         let device_labels = &mut self.device_labels;
@@ -163,12 +151,22 @@ mod tests {
 
     #[test]
     fn a_finding_counts_once_for_each_time_that_it_happens() {
-        let (mut metrics, mut finding) = (Metrics::default(), crate::render::view::any_finding());
-        for count in [1, 1, 2, 2, 3] {
-            finding.count = count;
-            metrics.count(std::slice::from_ref(&finding));
+        let mut metrics = Metrics::default();
+        let mut detector = Detector::new(Default::default());
+        // The port is down for 3 s, three times. Each time is news when it begins and when it ends.
+        let states = ["ACTIVE", "DOWN", "DOWN", "DOWN"].repeat(3);
+        for (state, second) in states.into_iter().chain(["ACTIVE"]).zip(0u64..) {
+            let t = second * 1_000_000_000;
+            for record in [
+                serde_json::json!({"type": "link", "t": t, "device": "mlx5_0", "port": 1, "state": state}),
+                serde_json::json!({"type": "tick", "t": t, "took_us": 1}),
+            ] {
+                detector.push(&serde_json::from_value(record).unwrap());
+            }
+            metrics.count(&detector.take_news());
         }
-        assert_eq!(metrics.made, [(finding.verdict, 3)].into());
+        assert_eq!(detector.findings().count(), 1);
+        assert_eq!(metrics.made, [(Verdict::PortDown, 3)].into());
     }
 
     #[test]

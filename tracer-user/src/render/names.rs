@@ -5,10 +5,12 @@ use std::time::Duration;
 use qptrace_detect::{Finding, Subject};
 use qptrace_trace::{BootTime, Header, Link, PortState, QueueInfo, Ring, RingUnit};
 
+/// The value as text, if there is one.
 pub fn text(value: &Option<impl ToString>) -> Option<String> {
     value.as_ref().map(ToString::to_string)
 }
 
+/// `mlx5_0/1`, or `mlx5_0`.
 pub fn with_port(device: &str, port: Option<u32>) -> String {
     port.map_or(device.to_owned(), |port| format!("{device}/{port}"))
 }
@@ -24,7 +26,7 @@ pub fn queue(info: &QueueInfo) -> String {
     }
 }
 
-/// With its generation, type, owner and peer.
+/// A queue with its generation, type, owner and peer.
 pub fn queue_in_full(info: &QueueInfo) -> String {
     let parts = [
         Some(queue(info)),
@@ -43,49 +45,55 @@ pub fn clock(header: &Header, time: BootTime) -> String {
 
 /// `nvme_rdma`, or `ib_write_bw[4242]`, or `solver[4242] rank 7`.
 pub fn owner(info: &QueueInfo) -> Option<String> {
-    let owner = info.owner.as_deref();
-    let pid = info
-        .pid
-        .map(|pid| match info.job.as_ref().and_then(|job| job.rank) {
-            Some(rank) => format!("[{pid}] rank {rank}"),
-            None => format!("[{pid}]"),
-        });
-    (owner.is_some() || pid.is_some())
-        .then(|| owner.unwrap_or_default().to_owned() + &pid.unwrap_or_default())
+    let Some(pid) = info.pid else {
+        return info.owner.clone();
+    };
+    let mut words = format!("{}[{pid}]", info.owner.as_deref().unwrap_or_default());
+    if let Some(rank) = info.job.as_ref().and_then(|job| job.rank) {
+        words += &format!(" rank {rank}");
+    }
+    Some(words)
 }
 
 /// What a finding is about, with whose it is and where it leads.
 pub fn subject(finding: &Finding) -> String {
-    let info = match &finding.subject {
-        Subject::Card => {
-            let address = finding.evidence.pci_address.as_deref();
-            return address.unwrap_or("this node").to_owned();
-        }
-        Subject::Device(device, port) => return with_port(device, *port),
-        Subject::Queue(_, info) | Subject::RecalledQueue(info) => info,
-        Subject::Consumer(info) => {
-            let name = text(&info.serves).unwrap_or_default();
-            let peer = text(&info.peer).filter(|peer| !name.ends_with(peer));
-            return name + &peer.map(|peer| format!(" to {peer}")).unwrap_or_default();
-        }
+    subject_with_peer(finding, None)
+}
+
+/// The finding's subject, with its peer called by this name in place of its address.
+pub fn subject_with_peer(finding: &Finding, peer_name: Option<&str>) -> String {
+    let mut words = match &finding.subject {
+        Subject::Card => finding
+            .evidence
+            .pci_address()
+            .unwrap_or("this node")
+            .to_owned(),
+        Subject::Device(device, port) => with_port(device, *port),
+        Subject::Queue(_, info) | Subject::RecalledQueue(info) => match owner(info) {
+            Some(owner) if info.netdev.is_none() => format!("{} of {owner}", queue(info)),
+            _ => queue(info),
+        },
+        Subject::Consumer(info) => text(&info.serves).unwrap_or_default(),
     };
-    let owner = owner(info).filter(|_| info.netdev.is_none());
-    let owner = owner.map(|owner| format!(" of {owner}"));
-    let peer = info.peer.as_ref().map(|peer| format!(" to {peer}"));
-    [Some(queue(info)), owner, peer]
-        .into_iter()
-        .flatten()
-        .collect()
+    if let Some(address) = finding.info().and_then(|info| text(&info.peer)) {
+        // Some storage clients, such as Lustre's, are named by their server's address.
+        let is_named_by_peer =
+            matches!(finding.subject, Subject::Consumer(_)) && words.ends_with(&address);
+        if !is_named_by_peer {
+            words += &format!(" to {}", peer_name.unwrap_or(&address));
+        }
+    }
+    words
 }
 
 /// `ACTIVE, 100 Gb/s (4X EDR)`. A port that is down states a rate all the same, which means nothing.
 pub fn link(link: &Link) -> String {
-    let rate = link.rate_mbps.zip(link.width).zip(link.speed.as_ref());
-    let rate = rate.filter(|_| link.state != PortState::Down);
-    let rate = rate.map(|((rate, width), speed)| {
-        format!(", {} Gb/s ({width}X {speed})", rate as f64 / 1000.0)
-    });
-    let mut words = link.state.to_string() + &rate.unwrap_or_default();
+    let mut words = link.state.to_string();
+    if link.state != PortState::Down
+        && let (Some(mbps), Some(width), Some(speed)) = (link.rate_mbps, link.width, &link.speed)
+    {
+        words += &format!(", {} Gb/s ({width}X {speed})", mbps as f64 / 1000.0);
+    }
     if link.disabled {
         words += ", turned off by an administrator";
     }
@@ -116,13 +124,28 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Tense {
+    Present,
+    Past,
+}
+
 /// `5 of 85 slots are in use (head 405, tail 400)`
 pub fn ring(ring: &Ring) -> String {
+    ring_in(Tense::Present, ring)
+}
+
+pub fn ring_in(tense: Tense, ring: &Ring) -> String {
     let unit = match ring.unit {
         RingUnit::Request => "slots",
         RingUnit::Wqebb => "ring blocks",
     };
-    let verb = if ring.outstanding == 1 { "is" } else { "are" };
+    let verb = match (tense, ring.outstanding) {
+        (Tense::Present, 1) => "is",
+        (Tense::Present, _) => "are",
+        (Tense::Past, 1) => "was",
+        (Tense::Past, _) => "were",
+    };
     format!(
         "{} of {} {unit} {verb} in use (head {}, tail {})",
         ring.outstanding, ring.capacity, ring.head, ring.tail

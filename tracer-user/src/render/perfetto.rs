@@ -86,7 +86,7 @@ impl<W: Write> Perfetto<W> {
     fn add_tracks_if_new(&mut self, id: QueueId, detector: &Detector) -> io::Result<()> {
         if !self.run.queues.contains_key(&id)
             && let Some(queue) = detector.queue(id)
-            && !queue.is_closed
+            && !queue.is_closed()
         {
             let group = self.add_track_of_host(&names::queue_in_full(&queue.info))?;
             let tracks = QueueTracks {
@@ -160,7 +160,7 @@ impl<W: Write> Perfetto<W> {
             let ended = finding.ended.unwrap_or(detector.now());
             let label = finding_label(name, finding);
             self.writer.slice(track, wall(onset), wall(ended), label)
-        } else if let Some(unobserved_ms) = finding.evidence.unobserved_ms {
+        } else if let Some(unobserved_ms) = finding.evidence.unobserved_ms() {
             let latest = onset + Duration::from_millis(unobserved_ms);
             let label = finding_label(&format!("{name}, at some time in here"), finding);
             self.writer.slice(track, wall(onset), wall(latest), label)

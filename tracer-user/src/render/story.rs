@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use qptrace_detect::{Finding, FindingId, Outcome, Scope, Severity, Subject, Verdict};
+use qptrace_detect::{Finding, FindingId, Gist, Outcome, Subject, Verdict};
 use qptrace_trace::{BootTime, Header};
 
 use super::names::{self, clock};
@@ -13,41 +13,33 @@ use super::terminal::printable;
 /// When many queues stop at once, this many are told in full or named, and the rest are counted.
 const TOLD_AT_ONCE: usize = 5;
 
-/// What was last said of each finding that has not ended.
+/// How each finding that goes on has been told so far.
 #[derive(Default)]
-pub struct Story(BTreeMap<FindingId, Told>);
+pub struct Story(BTreeMap<FindingId, Telling>);
 
 #[derive(Clone, Copy, PartialEq)]
-struct Told {
-    verdict: Verdict,
-    severity: Severity,
-    scope: Scope,
-    parent: Option<FindingId>,
-    has_port: bool,
-    /// It was only named or counted, so its changes are not told either.
-    is_folded: bool,
-    is_repeat: bool,
+enum Telling {
+    InFull,
+    /// The finding was only named or counted, so its changes are not told either.
+    Folded,
+    /// The finding has come back, and is no worse than before.
+    AsRepeat,
 }
 
-impl Told {
-    fn of(finding: &Finding) -> Self {
-        Self {
-            verdict: finding.verdict,
-            severity: finding.severity,
-            scope: finding.scope,
-            parent: finding.parent,
-            has_port: finding.evidence.port_readings.is_some(),
-            is_folded: false,
-            is_repeat: false,
-        }
-    }
+/// The news of one pass, while it is being written.
+struct Page<'a, W> {
+    out: &'a mut W,
+    header: &'a Header,
+    now: BootTime,
+    /// How many queues have had their first line.
+    new_queues: usize,
+    /// How many queues got no line, by verdict.
+    only_counted: BTreeMap<&'static str, u64>,
+    /// These are told last, as a timeout and the reopening that it causes come in the same pass.
+    endings: Vec<String>,
 }
 
-fn say(out: &mut impl Write, text: &str) -> io::Result<()> {
-    writeln!(out, "{}", printable(text))
-}
-
-/// The adapter's finding tells its story.
+/// True for a queue's finding that the finding of its adapter or port explains.
 fn is_part_of_adapters(finding: &Finding) -> bool {
     finding.parent.is_some() && finding.queue().is_some() && finding.verdict != Verdict::TxTimeout
 }
@@ -69,167 +61,160 @@ impl Story {
                 !is_part_of_adapters(finding),
             )
         });
-        let (mut shown, mut untold) = (0, BTreeMap::<&str, u64>::new());
-        // Told last, as a timeout and the reopening that it causes come in the same pass.
-        let mut endings = Vec::new();
+        let mut page = Page {
+            out,
+            header,
+            now,
+            new_queues: 0,
+            only_counted: BTreeMap::new(),
+            endings: Vec::new(),
+        };
         for finding in news {
-            let mut before = self.0.remove(&finding.id);
-            if let Some(repeats) = finding.evidence.repeats {
-                if !repeats.is_worse {
-                    self.repeat(out, header, finding, before)?;
-                    continue;
-                }
-                before = before.filter(|told| !told.is_repeat);
-            }
-            let is_in_full = before.is_some_and(|told| !told.is_folded);
-            let is_of_queue = matches!(
-                finding.subject,
-                Subject::Queue(..) | Subject::RecalledQueue(_)
-            );
-            let is_over_limit = shown >= TOLD_AT_ONCE && is_of_queue;
-            let told = Told {
-                is_folded: before.map_or(is_part_of_adapters(finding) || is_over_limit, |told| {
-                    told.is_folded
-                }),
-                ..Told::of(finding)
-            };
-            match before {
-                None if is_over_limit => *untold.entry(finding.verdict.name()).or_default() += 1,
-                None if told.is_folded => say(out, &one_line(header, finding))?,
-                None => in_full(out, header, finding.found, finding)?,
-                Some(before) if is_in_full && before.verdict != told.verdict => {
-                    in_full(out, header, now, finding)?
-                }
-                Some(before) if is_in_full && finding.outcome == Outcome::Ongoing => {
-                    revision(out, header, now, finding, before)?
-                }
-                Some(_) => {}
-            }
-            shown += usize::from(before.is_none() && is_of_queue);
-            match prose::ending(finding) {
-                Some(ending)
-                    if !told.is_folded
-                        && (finding.verdict != Verdict::TxTimeout || finding.parent.is_none()) =>
-                {
-                    let time = clock(header, finding.ended.unwrap_or(now));
-                    endings.push(format!("{time} [{}] {ending}", finding.id.0));
-                }
-                Some(_) => {}
-                None => drop(self.0.insert(finding.id, told)),
+            let so_far = self.0.remove(&finding.id);
+            let telling = page.tell(finding, so_far)?;
+            if finding.outcome == Outcome::Ongoing {
+                self.0.insert(finding.id, telling);
             }
         }
-        for (verdict, count) in untold {
-            writeln!(
-                out,
-                "  and {} with {verdict}",
-                names::counted(count, "more queue")
-            )?;
-        }
-        endings.iter().try_for_each(|ending| say(out, ending))
-    }
-
-    /// A finding that comes and goes gets a line ever more rarely.
-    fn repeat(
-        &mut self,
-        out: &mut impl Write,
-        header: &Header,
-        finding: &Finding,
-        before: Option<Told>,
-    ) -> io::Result<()> {
-        if finding.outcome == Outcome::Ongoing {
-            self.0.insert(
-                finding.id,
-                Told {
-                    is_repeat: true,
-                    ..Told::of(finding)
-                },
-            );
-        }
-        match before.is_none() && finding.count.is_power_of_two() && finding.parent.is_none() {
-            true => say(out, &one_line(header, finding)),
-            false => Ok(()),
-        }
+        page.finish()
     }
 }
 
-fn one_line(header: &Header, finding: &Finding) -> String {
-    let parent = finding
-        .parent
-        .map(|parent| format!(" (part of finding {})", parent.0));
-    format!(
-        "{} [{}] {}{}",
-        clock(header, finding.found),
-        finding.id.0,
-        prose::headline(finding),
-        parent.unwrap_or_default()
-    )
-}
-
-fn in_full(
-    out: &mut impl Write,
-    header: &Header,
-    time: BootTime,
-    finding: &Finding,
-) -> io::Result<()> {
-    let prose = prose(finding);
-    say(
-        out,
-        &format!(
-            "{} [{}] {}",
-            clock(header, time),
-            finding.id.0,
-            prose.headline
-        ),
-    )?;
-    writeln!(
-        out,
-        "  Verdict: {} ({}, scope {})",
-        finding.verdict.name(),
-        finding.severity.name(),
-        finding.scope.name()
-    )?;
-    prose
-        .evidence
-        .iter()
-        .chain([&prose.next])
-        .try_for_each(|line| say(out, &format!("  {line}")))
-}
-
-fn revision(
-    out: &mut impl Write,
-    header: &Header,
-    now: BootTime,
-    finding: &Finding,
-    before: Told,
-) -> io::Result<()> {
-    let mut changes = Vec::new();
-    if let Some(parent) = finding
-        .parent
-        .filter(|parent| before.parent != Some(*parent))
-    {
-        changes.push(format!("It follows from finding {}.", parent.0));
-    } else if (before.severity, before.scope) != (finding.severity, finding.scope) {
-        changes.push(format!(
-            "It is now graded {}, scope {}.",
-            finding.severity.name(),
-            finding.scope.name()
-        ));
-        if before.scope != finding.scope {
-            changes.push(prose::reason(finding));
+impl<W: Write> Page<'_, W> {
+    fn tell(&mut self, finding: &Finding, so_far: Option<Telling>) -> io::Result<Telling> {
+        if finding.repeats.is_some_and(|repeats| !repeats.is_worse) {
+            // A finding that comes and goes gets a line ever more rarely.
+            if so_far.is_none() && finding.count.is_power_of_two() && finding.parent.is_none() {
+                self.one_line(finding)?;
+            }
+            return Ok(Telling::AsRepeat);
         }
+        let telling = match (so_far, finding.last_told) {
+            (Some(Telling::Folded), _) => Telling::Folded,
+            (Some(Telling::InFull), Some(before)) => {
+                self.changes(finding, before)?;
+                Telling::InFull
+            }
+            _ => self.introduce(finding)?,
+        };
+        // The stall that explains a timeout tells how both ended.
+        let ends_with_parent = finding.verdict == Verdict::TxTimeout && finding.parent.is_some();
+        if telling == Telling::InFull
+            && !ends_with_parent
+            && let Some(ending) = prose::ending(finding)
+        {
+            let time = finding.ended.unwrap_or(self.now);
+            self.endings
+                .push(format!("{} {ending}", self.prefix(time, finding)));
+        }
+        Ok(telling)
     }
-    changes.extend(prose::port(&finding.evidence).filter(|_| !before.has_port));
-    if changes.is_empty() {
-        return Ok(());
+
+    fn introduce(&mut self, finding: &Finding) -> io::Result<Telling> {
+        if matches!(
+            finding.subject,
+            Subject::Queue(..) | Subject::RecalledQueue(_)
+        ) {
+            self.new_queues += 1;
+            if self.new_queues > TOLD_AT_ONCE {
+                *self.only_counted.entry(finding.verdict.name()).or_default() += 1;
+                return Ok(Telling::Folded);
+            }
+        }
+        if is_part_of_adapters(finding) {
+            self.one_line(finding)?;
+            return Ok(Telling::Folded);
+        }
+        self.in_full(finding.found, finding)?;
+        Ok(Telling::InFull)
     }
-    say(
-        out,
-        &format!(
-            "{} [{}] {}: {}",
-            clock(header, now),
-            finding.id.0,
+
+    fn changes(&mut self, finding: &Finding, before: Gist) -> io::Result<()> {
+        if before.verdict != finding.verdict {
+            return self.in_full(self.now, finding);
+        }
+        if finding.outcome != Outcome::Ongoing {
+            return Ok(());
+        }
+        let mut changes = Vec::new();
+        if let Some(parent) = finding.parent
+            && before.parent != finding.parent
+        {
+            changes.push(format!("It follows from finding {}.", parent.0));
+        } else if before.severity != finding.severity || before.scope != finding.scope {
+            changes.push(format!(
+                "It is now graded {}, scope {}.",
+                finding.severity.name(),
+                finding.scope.name()
+            ));
+            if before.scope != finding.scope {
+                changes.push(prose::reason(finding));
+            }
+        }
+        if !before.has_port_readings {
+            changes.extend(prose::port_readings(&finding.evidence));
+        }
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let prefix = self.prefix(self.now, finding);
+        self.say(&format!(
+            "{prefix} {}: {}",
             names::subject(finding),
             changes.join(" ")
-        ),
-    )
+        ))
+    }
+
+    fn one_line(&mut self, finding: &Finding) -> io::Result<()> {
+        let mut line = format!(
+            "{} {}",
+            self.prefix(finding.found, finding),
+            prose::headline(finding)
+        );
+        if let Some(parent) = finding.parent {
+            line += &format!(" (part of finding {})", parent.0);
+        }
+        self.say(&line)
+    }
+
+    fn in_full(&mut self, time: BootTime, finding: &Finding) -> io::Result<()> {
+        let prose = prose(finding);
+        self.say(&format!(
+            "{} {}",
+            self.prefix(time, finding),
+            prose.headline
+        ))?;
+        self.say(&format!(
+            "  Verdict: {} ({}, scope {})",
+            finding.verdict.name(),
+            finding.severity.name(),
+            finding.scope.name()
+        ))?;
+        for line in prose.evidence.iter().chain([&prose.next]) {
+            self.say(&format!("  {line}"))?;
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        for (verdict, count) in std::mem::take(&mut self.only_counted) {
+            self.say(&format!(
+                "  and {} with {verdict}",
+                names::counted(count, "more queue")
+            ))?;
+        }
+        for ending in std::mem::take(&mut self.endings) {
+            self.say(&ending)?;
+        }
+        Ok(())
+    }
+
+    /// `03:14:07.250Z [2]`
+    fn prefix(&self, time: BootTime, finding: &Finding) -> String {
+        format!("{} [{}]", clock(self.header, time), finding.id.0)
+    }
+
+    fn say(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "{}", printable(text))
+    }
 }

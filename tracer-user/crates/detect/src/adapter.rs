@@ -1,31 +1,34 @@
-//! What is known of one adapter, and whether its driver takes it for dead.
+//! What is known of one adapter: its ports, its health, and whether it is still there.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use qptrace_trace::{Adapter, AsyncEvent, BootTime, DeviceFault, Module, QueueId, QueueInfo};
+use qptrace_trace::{Adapter, Module, QueueId, QueueInfo};
 
-use super::finding::*;
-use super::findings::Findings;
-use super::port::Port;
+use crate::port::Port;
+use crate::rules::adapter_failure::Health;
 
 #[derive(Default)]
 pub struct AdapterState {
     pub adapter: Adapter,
-    /// A record has described it. An Ethernet card with no RDMA device has only queues.
+    /// True if a record has described the adapter. An Ethernet card with no RDMA device is known
+    /// only by its queues.
     pub is_described: bool,
     pub ports: BTreeMap<u32, Port>,
+    pub health: Health,
     pub has_shown_queue: bool,
-    /// Its management QPs that are open. They close only when the device goes away.
-    management_queues: BTreeSet<QueueId>,
-    /// The device has lost those QPs or its driver, and has not come back.
+    /// True if the device has lost its management QPs or its driver, and has not come back.
     pub has_gone: bool,
-    pub fatal: Option<FindingId>,
-    fault: Option<DeviceFault>,
-    syndrome: Option<u8>,
-    has_raised_fatal: bool,
+    /// The management QPs that are open. They close only when the device goes away.
+    management_queues: BTreeSet<QueueId>,
 }
 
 impl AdapterState {
+    fn new(device: &str) -> Self {
+        let mut state = Self::default();
+        device.clone_into(&mut state.adapter.device);
+        state
+    }
+
     /// The port that a queue sends through. A queue that states none is on port 1 only if the
     /// adapter is not known to have any other.
     pub fn port_of(&self, queue: &QueueInfo) -> Option<u32> {
@@ -45,6 +48,15 @@ impl AdapterState {
         }
     }
 
+    /// A queue may be the first to tell of a port.
+    pub fn note_port_of(&mut self, queue: &QueueInfo) {
+        if let Some(number) = queue.port {
+            self.ports.entry(number).or_default();
+        } else if self.ports.is_empty() {
+            self.ports.insert(1, Port::default());
+        }
+    }
+
     pub fn note_new_queue(&mut self, id: QueueId, queue: &QueueInfo) {
         self.has_shown_queue = true;
         self.has_gone = false;
@@ -54,7 +66,8 @@ impl AdapterState {
     }
 
     pub fn note_closed_queue(&mut self, id: QueueId) {
-        if self.management_queues.remove(&id) && self.management_queues.is_empty() {
+        let was_management = self.management_queues.remove(&id);
+        if was_management && self.management_queues.is_empty() {
             self.has_gone = true;
         }
     }
@@ -65,80 +78,32 @@ impl AdapterState {
             self.has_gone = true;
         }
     }
+}
 
-    /// Its driver completes what is outstanding by itself, as flushed.
-    pub fn is_flushing(&self) -> bool {
-        self.has_raised_fatal || self.fault == Some(DeviceFault::ErrorState)
+/// The node's adapters, by the names of their devices.
+#[derive(Default)]
+pub struct Adapters {
+    pub by_name: BTreeMap<String, AdapterState>,
+}
+
+impl Adapters {
+    /// The adapter of this name, which is added if it is new.
+    pub fn entry(&mut self, device: &str) -> &mut AdapterState {
+        let entry = self.by_name.entry(device.to_owned());
+        entry.or_insert_with(|| AdapterState::new(device))
     }
 
-    fn state_fatal(
-        &mut self,
-        t: BootTime,
-        findings: &mut Findings,
-        add: impl FnOnce(&mut Finding),
-    ) {
-        let device = &self.adapter.device;
-        let id = *self.fatal.get_or_insert_with(|| {
-            findings.open(Finding::new(Verdict::DeviceFatal, t).on(device, None))
-        });
-        findings.revise(id, add);
-        if self.is_flushing() {
-            findings.revoke_recoveries(&self.adapter.device);
-        }
+    /// The port of this device, which is added if it is new.
+    pub fn port_entry(&mut self, device: &str, number: u32) -> &mut Port {
+        self.entry(device).ports.entry(number).or_default()
     }
 
-    pub fn take_fault(
-        &mut self,
-        fault: Option<DeviceFault>,
-        t: BootTime,
-        is_first_look: bool,
-        findings: &mut Findings,
-    ) {
-        // A driver leaves its error state only by resetting the adapter.
-        let outcome = if self.is_flushing() {
-            Outcome::Reset
-        } else {
-            Outcome::Recovered
-        };
-        self.has_raised_fatal &= fault.is_some();
-        self.fault = fault;
-        self.judge(outcome, t, is_first_look, findings);
+    pub fn port_number(&self, queue: &QueueInfo) -> Option<u32> {
+        self.by_name.get(&queue.device)?.port_of(queue)
     }
 
-    pub fn take_syndrome(
-        &mut self,
-        syndrome: Option<u8>,
-        t: BootTime,
-        is_first_look: bool,
-        findings: &mut Findings,
-    ) {
-        self.syndrome = syndrome;
-        self.judge(Outcome::Recovered, t, is_first_look, findings);
-    }
-
-    fn judge(
-        &mut self,
-        if_well: Outcome,
-        t: BootTime,
-        is_first_look: bool,
-        findings: &mut Findings,
-    ) {
-        let (fault, syndrome) = (self.fault.clone(), self.syndrome);
-        if fault.is_none() && syndrome.is_none() && !self.has_raised_fatal {
-            return findings.end(&mut self.fatal, if_well, t);
-        }
-        self.state_fatal(t, findings, |finding| {
-            let evidence = &mut finding.evidence;
-            evidence.fault = fault.or(evidence.fault.take());
-            evidence.firmware_syndrome = syndrome.or(evidence.firmware_syndrome);
-            finding.age_is_lower_bound |= is_first_look;
-        });
-    }
-
-    pub fn take_fatal_event(&mut self, event: &AsyncEvent, t: BootTime, findings: &mut Findings) {
-        self.has_raised_fatal = true;
-        self.state_fatal(t, findings, |finding| {
-            finding.evidence.async_event = Some(event.to_owned())
-        });
+    pub fn described(&self) -> impl Iterator<Item = &Adapter> {
+        let described = self.by_name.values().filter(|state| state.is_described);
+        described.map(|state| &state.adapter)
     }
 }

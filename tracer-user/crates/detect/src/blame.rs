@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use qptrace_trace::{ProcessState, QueueInfo, Settings, Side, WcStatus};
 
-use super::finding::*;
+use crate::finding::*;
 
 named!(
     /// Why a finding has its scope.
@@ -60,7 +60,7 @@ named!(
 );
 
 impl Reason {
-    /// For a finding that has no parent.
+    /// The scope of a finding that has this reason, and no parent.
     fn scope(self) -> Scope {
         use Reason::*;
         match self {
@@ -78,51 +78,6 @@ impl Reason {
     }
 }
 
-/// Another finding, which may explain this one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cause {
-    pub id: FindingId,
-    pub scope: Scope,
-}
-
-/// How a fault of our own bears on a storage client that has lost its connection.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum OwnFault {
-    #[default]
-    None,
-    /// A port or an adapter is down or was, and it is not known that this cut the client off.
-    MayBear,
-    CutItOff(Cause),
-}
-
-/// What else was so while a finding lasted. Each rule fills in what it knows.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Circumstances {
-    pub adapter_failure: Option<Cause>,
-    pub cq_overrun: Option<Cause>,
-    pub port_down: Option<Cause>,
-    pub port_stalled: Option<Cause>,
-    /// The stall that filled the interface's queue, for a watchdog timeout.
-    pub queue_stall: Option<Cause>,
-    pub own_fault: OwnFault,
-    /// Another host answered over the same cable while this queue's retries ran out.
-    pub other_host_answered: bool,
-    /// The port is known to have been active earlier in this boot.
-    pub port_was_active: bool,
-    /// The port had no link at some time of its outage. Otherwise it only waits to be activated.
-    pub port_lost_link: bool,
-    /// The InfiniBand port gave its physical state as Disabled at some time of its outage.
-    pub port_showed_disabled: bool,
-    /// Every queue that the finding speaks for is a process's.
-    pub only_processes: bool,
-    /// Tasks have been seen blocked on the storage client.
-    pub has_blocked_tasks: bool,
-    /// The trace has a hole, and what still holds has not been stated again since.
-    pub follows_hole: bool,
-    /// What the watch that made the finding concluded, for one that a scan has only recalled.
-    pub recalled: Option<(Reason, Severity)>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Blame {
     pub reason: Reason,
@@ -131,8 +86,10 @@ pub struct Blame {
     pub severity: Severity,
 }
 
-pub fn blame(finding: &Finding, settings: &Settings) -> Blame {
-    let parent = parent(finding);
+/// `follows_hole` says that the trace has a hole, and that what still holds has not been stated
+/// again since. The scope and the severity in `finding` are those that it had so far.
+pub fn blame(finding: &Finding, follows_hole: bool, settings: &Settings) -> Blame {
+    let parent = parent(&finding.evidence);
     let severity = severity(finding, parent.is_some(), settings);
     if let Some(parent) = parent {
         return Blame {
@@ -143,10 +100,9 @@ pub fn blame(finding: &Finding, settings: &Settings) -> Blame {
         };
     }
     let mut reason = reason(finding);
-    if finding.circumstances.follows_hole
-        && reason.scope() == Scope::Node
-        && !reason.is_stated_outright()
-    {
+    // A fault of the node that was proved before the hole stays proved.
+    let is_new_accusation = reason.scope() == Scope::Node && finding.scope != Scope::Node;
+    if follows_hole && is_new_accusation && !reason.is_stated_outright() {
         reason = Reason::RecordsMissing;
     }
     Blame {
@@ -157,40 +113,57 @@ pub fn blame(finding: &Finding, settings: &Settings) -> Blame {
     }
 }
 
-fn parent(finding: &Finding) -> Option<Cause> {
-    let around = &finding.circumstances;
-    let no_completion_can_come = around.adapter_failure.or(around.cq_overrun);
-    match finding.verdict {
-        Verdict::NoCompletions => no_completion_can_come
-            .or(around.port_down)
-            .or(around.port_stalled),
-        Verdict::NoProgress => no_completion_can_come.or(around.port_down),
-        Verdict::DrainStuck => no_completion_can_come,
-        Verdict::DeviceStalled => around.adapter_failure.or(around.port_down),
-        Verdict::PortDown => around.adapter_failure,
-        Verdict::QpError => around.port_down,
-        Verdict::TxTimeout => around.queue_stall,
-        Verdict::ConsumerDown => match around.own_fault {
-            OwnFault::CutItOff(fault) => Some(fault),
-            OwnFault::None | OwnFault::MayBear => None,
+fn parent(evidence: &Evidence) -> Option<Cause> {
+    match evidence {
+        Evidence::Stall(stall) => parent_of_stall(stall),
+        Evidence::QpFailure(failure) if failure.is_cq_overrun => None,
+        Evidence::QpFailure(failure) => failure.port_down,
+        Evidence::Timeout(timeout) => timeout.stall,
+        Evidence::PortStall(stall) => stall.adapter_failure.or(stall.port_down),
+        Evidence::PortOutage(outage) => outage.adapter_failure,
+        Evidence::DeadLegs(legs) => legs.adapter_failure,
+        Evidence::LostConnection(connection) => match connection.node_fault {
+            NodeFault::CutItOff(fault) => Some(fault),
+            NodeFault::None | NodeFault::MayBear => None,
         },
-        _ => None,
+        Evidence::AdapterFailure(_)
+        | Evidence::FailedProbe(_)
+        | Evidence::PortCount(_)
+        | Evidence::Starvation(_)
+        | Evidence::StoppedRank(_)
+        | Evidence::Recollection(_) => None,
+    }
+}
+
+fn parent_of_stall(stall: &Stall) -> Option<Cause> {
+    let causes = &stall.causes;
+    let no_completion_can_come = causes.adapter_failure.or(causes.cq_overrun);
+    match stall.kind {
+        StallKind::NoCompletions => no_completion_can_come
+            .or(causes.port_down)
+            .or(causes.port_stalled),
+        StallKind::NoProgress => no_completion_can_come.or(causes.port_down),
+        StallKind::DrainStuck { .. } => no_completion_can_come,
+        StallKind::MissedInterrupt
+        | StallKind::NotPolled
+        | StallKind::UnsignaledFull
+        | StallKind::PeerNotReady => None,
     }
 }
 
 fn severity(finding: &Finding, has_parent: bool, settings: &Settings) -> Severity {
-    if let Some((_, severity)) = finding.circumstances.recalled {
-        return severity;
-    }
     let age = Duration::from_millis(finding.stalled_ms.unwrap_or(0));
     let is_young = age < settings.rc_stall_after();
-    let may_be_harmless = match finding.verdict {
-        Verdict::NoCompletions | Verdict::NoProgress | Verdict::PeerNotReady => {
-            is_young && !has_parent && finding.info().is_some_and(QueueInfo::may_retry)
+    let may_be_harmless = match &finding.evidence {
+        Evidence::Recollection(recollection) => return recollection.severity,
+        Evidence::Stall(stall) if stall.kind.verdict().is_unanswered() => {
+            is_young && !has_parent && may_retry(finding)
         }
         // The process may be computing.
-        Verdict::NotPolled => finding.evidence.process == Some(ProcessState::Running),
-        Verdict::ConsumerDown => is_young && !finding.circumstances.has_blocked_tasks,
+        Evidence::Stall(stall) if stall.kind == StallKind::NotPolled => {
+            stall.queue.process == Some(ProcessState::Running)
+        }
+        Evidence::LostConnection(connection) => is_young && !connection.has_blocked_tasks,
         _ => false,
     };
     // A finding that keeps coming back stays as severe as it has been.
@@ -202,38 +175,45 @@ fn severity(finding: &Finding, has_parent: bool, settings: &Settings) -> Severit
     }
 }
 
-/// For a finding that no other explains.
+/// The reason of a finding that no other finding explains.
 fn reason(finding: &Finding) -> Reason {
-    let (evidence, around) = (&finding.evidence, &finding.circumstances);
-    if let Some((reason, _)) = around.recalled {
-        return reason;
-    }
-    match finding.verdict {
-        Verdict::DeviceFatal => Reason::AdapterFailed,
-        Verdict::PciProbeFailed if evidence.errno.is_some() => Reason::ProbeFailed,
+    match &finding.evidence {
+        Evidence::Stall(stall) => stall_reason(finding, stall),
+        Evidence::QpFailure(failure) if failure.is_cq_overrun => owners_fault(finding),
+        Evidence::QpFailure(failure) => qp_error(finding, failure),
+        // A switch that holds the port back makes the watchdog fire too.
+        Evidence::Timeout(_) => Reason::NoStallSeen,
+        Evidence::AdapterFailure(_) => Reason::AdapterFailed,
+        Evidence::FailedProbe(probe) if probe.attempt.is_some() => Reason::ProbeFailed,
         // An administrator may have kept the card's module from loading.
-        Verdict::PciProbeFailed => Reason::NoDriverTried,
-        Verdict::TooFewPorts => Reason::TooFewPorts,
-        Verdict::PortDown => port_down(finding),
-        Verdict::DeviceStalled => silence(evidence.link.as_ref()),
-        Verdict::NoCompletions => no_completions(finding),
-        Verdict::MissedInterrupt if is_of_process(finding) => Reason::ProcessRing,
-        Verdict::MissedInterrupt => Reason::InterruptLost,
-        Verdict::NotPolled if evidence.cq.as_ref().is_some_and(|cq| cq.may_poll_late) => {
+        Evidence::FailedProbe(_) => Reason::NoDriverTried,
+        Evidence::PortStall(stall) => silence(&stall.link),
+        Evidence::PortOutage(outage) => port_outage(outage),
+        Evidence::DeadLegs(_) => Reason::BondLegDown,
+        Evidence::PortCount(_) => Reason::TooFewPorts,
+        Evidence::Starvation(starvation) if starvation.only_processes => Reason::Process,
+        Evidence::Starvation(_) => Reason::PeerMayOverrun,
+        Evidence::LostConnection(connection) if connection.node_fault == NodeFault::None => {
+            Reason::NoOwnFault
+        }
+        Evidence::LostConnection(_) => Reason::OwnFaultMayBear,
+        Evidence::StoppedRank(_) => Reason::Process,
+        Evidence::Recollection(recollection) => recollection.reason,
+    }
+}
+
+fn stall_reason(finding: &Finding, stall: &Stall) -> Reason {
+    match stall.kind {
+        StallKind::MissedInterrupt if is_of_process(finding) => Reason::ProcessRing,
+        StallKind::MissedInterrupt => Reason::InterruptLost,
+        StallKind::NotPolled if stall.cq().is_some_and(|cq| cq.may_poll_late) => {
             Reason::MayPollLate
         }
-        Verdict::NotPolled | Verdict::UnsignaledFull | Verdict::CqOverrun => its_owner(finding),
-        Verdict::NoProgress => Reason::TooLittleRead,
-        Verdict::DrainStuck => drain_stuck(finding),
-        Verdict::QpError => qp_error(finding),
-        // A switch that holds the port back makes the watchdog fire too.
-        Verdict::TxTimeout => Reason::NoStallSeen,
-        Verdict::PeerNotReady => Reason::PeerRefused,
-        Verdict::ReceiveStarved if around.only_processes => Reason::Process,
-        Verdict::ReceiveStarved => Reason::PeerMayOverrun,
-        Verdict::ConsumerDown if around.own_fault == OwnFault::None => Reason::NoOwnFault,
-        Verdict::ConsumerDown => Reason::OwnFaultMayBear,
-        Verdict::RankStopped => Reason::Process,
+        StallKind::NotPolled | StallKind::UnsignaledFull => owners_fault(finding),
+        StallKind::NoCompletions => no_completions(finding, stall),
+        StallKind::PeerNotReady => Reason::PeerRefused,
+        StallKind::NoProgress => Reason::TooLittleRead,
+        StallKind::DrainStuck { drain_seen } => drain_stuck(finding, &stall.queue, drain_seen),
     }
 }
 
@@ -241,8 +221,12 @@ fn is_of_process(finding: &Finding) -> bool {
     finding.info().is_some_and(|queue| queue.user)
 }
 
-/// For a fault of whoever posts to the queue and polls it.
-fn its_owner(finding: &Finding) -> Reason {
+fn may_retry(finding: &Finding) -> bool {
+    finding.info().is_some_and(QueueInfo::may_retry)
+}
+
+/// The reason for a fault of whoever posts to the queue and polls it.
+fn owners_fault(finding: &Finding) -> Reason {
     if is_of_process(finding) {
         Reason::Process
     } else {
@@ -250,16 +234,13 @@ fn its_owner(finding: &Finding) -> Reason {
     }
 }
 
-fn port_down(finding: &Finding) -> Reason {
-    let (link, around) = (&finding.evidence.link, &finding.circumstances);
-    if link.as_ref().is_some_and(|link| !link.dead_legs.is_empty()) {
-        Reason::BondLegDown
-    } else if !around.port_lost_link {
+fn port_outage(outage: &PortOutage) -> Reason {
+    if !outage.lost_link {
         Reason::NoSubnetManager
-    } else if around.port_showed_disabled {
+    } else if outage.showed_disabled {
         // An administrator's command gives that state, but a card may enter it by itself too.
         Reason::MayBeDisabled
-    } else if around.port_was_active {
+    } else if outage.was_active_before {
         Reason::PortWentDown
     } else {
         // Somebody may have configured, or posted to, a port that has never had a cable.
@@ -267,11 +248,13 @@ fn port_down(finding: &Finding) -> Reason {
     }
 }
 
-fn no_completions(finding: &Finding) -> Reason {
-    let link = finding.evidence.link.as_ref();
-    if finding.info().is_some_and(QueueInfo::may_retry) {
+fn no_completions(finding: &Finding, stall: &Stall) -> Reason {
+    if may_retry(finding) {
         return Reason::MayBeRetrying;
     }
+    let Some(link) = &stall.link else {
+        return Reason::PortUnknown;
+    };
     let reason = silence(link);
     // A process can write what it likes into its rings.
     if is_of_process(finding) && reason.scope() == Scope::Node {
@@ -280,12 +263,9 @@ fn no_completions(finding: &Finding) -> Reason {
     reason
 }
 
-/// For sends that need no peer's answer and still do not complete. Only a switch can hold those
-/// back, so the node is at fault once the port is seen not to be waiting for its switch.
-fn silence(link: Option<&LinkEvidence>) -> Reason {
-    let Some(link) = link else {
-        return Reason::PortUnknown;
-    };
+/// The reason for sends that need no peer's answer and still do not complete. Only a switch can
+/// hold those back, so the node is at fault once the port is seen not to be waiting for its switch.
+fn silence(link: &LinkEvidence) -> Reason {
     if link.is_inactive() {
         return Reason::PortNotActive;
     }
@@ -300,12 +280,10 @@ fn silence(link: Option<&LinkEvidence>) -> Reason {
     }
 }
 
-fn drain_stuck(finding: &Finding) -> Reason {
-    let evidence = &finding.evidence;
+fn drain_stuck(finding: &Finding, queue: &StalledQueue, drain_seen: bool) -> Reason {
     // Unsignaled requests that were done before the error are never flushed.
-    let is_flush_owed = evidence.drain_seen == Some(true)
-        || evidence.signaled_outstanding > Some(0)
-        || evidence.receives_outstanding > Some(0);
+    let is_flush_owed =
+        drain_seen || queue.signaled_outstanding > Some(0) || queue.receives_outstanding > Some(0);
     if !is_flush_owed {
         Reason::MayBeDone
     } else if is_of_process(finding) {
@@ -315,26 +293,17 @@ fn drain_stuck(finding: &Finding) -> Reason {
     }
 }
 
-fn qp_error(finding: &Finding) -> Reason {
-    let evidence = &finding.evidence;
-    let Some(error) = &evidence.error else {
+fn qp_error(finding: &Finding, failure: &QpFailure) -> Reason {
+    let Some(error) = &failure.error else {
         return Reason::OriginUnknown;
     };
-    let status = WcStatus(error.status);
-    if status.is_peers_answer() {
+    if error.status.is_peers_answer() {
         return Reason::PeerRefused;
     }
-    if status == WcStatus::RETRIES_EXCEEDED {
-        // The silence may be our own link's, unless another host answers over it.
-        return match &evidence.link {
-            _ if finding.circumstances.other_host_answered => Reason::OtherHostAnswered,
-            None => Reason::PortUnknown,
-            Some(link) if link.is_inactive() => Reason::PortNotActive,
-            Some(link) if link.bonded => Reason::BondLegUnknown,
-            Some(_) => Reason::NobodyAnswered,
-        };
+    if error.status == WcStatus::RETRIES_EXCEEDED {
+        return retries_ran_out(failure);
     }
-    if !status.is_local() {
+    if !error.status.is_local() {
         return Reason::OriginUnknown;
     }
     // The driver restarts an interface's queue in place. What a peer sends can fail a receive.
@@ -342,5 +311,18 @@ fn qp_error(finding: &Finding) -> Reason {
     if is_interface || error.side == Some(Side::Recv) {
         return Reason::MayBeOnePacket;
     }
-    its_owner(finding)
+    owners_fault(finding)
+}
+
+/// The silence may come from our own link, unless another host answers over that link.
+fn retries_ran_out(failure: &QpFailure) -> Reason {
+    if failure.other_host_answered {
+        return Reason::OtherHostAnswered;
+    }
+    match &failure.link {
+        None => Reason::PortUnknown,
+        Some(link) if link.is_inactive() => Reason::PortNotActive,
+        Some(link) if link.bonded => Reason::BondLegUnknown,
+        Some(_) => Reason::NobodyAnswered,
+    }
 }

@@ -10,10 +10,12 @@ use std::time::Duration;
 use qptrace_trace::{AbsentDevice, Coverage, UnreadConsumer, millis};
 use serde::Serialize;
 
-use super::adapter::AdapterState;
-use super::finding::named;
-use super::port::Port;
-use super::{Detector, Queue, Scope, Unobserved};
+use crate::adapter::AdapterState;
+use crate::finding::named;
+use crate::port::Port;
+use crate::processes::Process;
+use crate::rules::dead_legs;
+use crate::{Detector, Queue, Scope, Unobserved};
 
 named!(
     /// The kinds of thing that a run is asked about.
@@ -35,9 +37,9 @@ pub struct Account {
 }
 
 /// `Ok` if there is evidence that the thing was seen.
-pub(super) type Check = Result<(), Box<Unobserved>>;
+type Check = Result<(), Box<Unobserved>>;
 
-pub(super) fn not_seen(what: Unobserved) -> Check {
+fn not_seen(what: Unobserved) -> Check {
     Err(Box::new(what))
 }
 
@@ -57,17 +59,18 @@ impl Account {
 }
 
 /// Whether a finding of this scope could be missing because of what is listed.
-pub(super) fn covers(unobserved: &[Unobserved], scope: Scope) -> bool {
+pub(crate) fn covers(unobserved: &[Unobserved], scope: Scope) -> bool {
     !unobserved.iter().any(|entry| entry.could_hide(scope))
 }
 
 /// What the sampler says that it cannot see.
-pub(super) fn stated_by_sampler(coverage: &Coverage) -> Vec<Unobserved> {
+pub(crate) fn stated_by_sampler(coverage: &Coverage) -> Vec<Unobserved> {
     let mut all = Vec::new();
     for spot in &coverage.blind_spots {
         all.push(Unobserved::new(Topic::Devices, &spot.reason).on(spot.device.as_deref()));
     }
-    if let left_out @ 1.. = coverage.queues_left_out {
+    let left_out = coverage.queues_left_out;
+    if left_out > 0 {
         let reason = format!(
             "{left_out} queues were left out; raise --max-queues, or narrow the run with --device"
         );
@@ -104,7 +107,7 @@ fn absence(AbsentDevice { device, others }: &AbsentDevice) -> Unobserved {
 }
 
 impl Detector {
-    pub(super) fn account(&self, queues: &[&Queue]) -> Account {
+    pub(crate) fn account(&self, queues: &[&Queue]) -> Account {
         let mut account = Account::default();
         for unobserved in self.blindness.present() {
             account.enter_unseen(unobserved);
@@ -120,7 +123,7 @@ impl Detector {
         for queue in queues {
             account.enter(Topic::Queues, self.check_queue(queue));
         }
-        for (device, adapter) in &self.adapters {
+        for (device, adapter) in &self.adapters.by_name {
             account.enter(Topic::Devices, self.check_device(device, adapter));
             for (number, port) in &adapter.ports {
                 account.enter(Topic::Ports, self.check_port(device, *number, port));
@@ -129,11 +132,11 @@ impl Detector {
         if self.header.settings.expected_ports.is_some() {
             account.enter(Topic::Ports, self.check_port_count());
         }
-        for check in self.check_processes() {
-            account.enter(Topic::Processes, check);
+        for (pid, process) in &self.processes.by_pid {
+            account.enter(Topic::Processes, self.check_process(*pid, process));
         }
-        if self.end.is_some_and(|(status, _)| status.is_some()) {
-            account.enter(Topic::Processes, self.check_command());
+        if let Some(status) = self.end.and_then(|end| end.command_status) {
+            account.enter(Topic::Processes, self.check_command(status));
         }
         if !self.header.settings.filtered {
             account.enter(Topic::Storage, self.check_storage_clients());
@@ -148,14 +151,14 @@ impl Detector {
     }
 
     /// The time that gaps in sampling took, once it is enough to hide a stall.
-    pub(super) fn time_unobserved(&self) -> Option<Duration> {
+    pub(crate) fn time_unobserved(&self) -> Option<Duration> {
         Some(self.blindness.gap_time).filter(|time| *time > self.header.settings.stall_after())
     }
 
     fn why_nothing_was_looked_at(&self) -> Option<Unobserved> {
-        if self.ticks.is_none() || self.has_seen_queue {
+        if self.is_first_look() || self.has_seen_queue {
             None
-        } else if self.described_adapters().count() == 0 {
+        } else if self.adapters.described().next().is_none() {
             Some(Unobserved::new(
                 Topic::Devices,
                 "the node has no RDMA device",
@@ -173,28 +176,26 @@ impl Detector {
 
     /// Time is seen by passes that follow each other without long gaps.
     fn check_time(&self) -> Check {
-        let of_time = |reason: &str| Unobserved::new(Topic::Time, reason);
-        if self.ticks.is_none() {
-            return not_seen(of_time("no sample was taken"));
+        if self.is_first_look() {
+            return not_seen(Unobserved::new(Topic::Time, "no sample was taken"));
         }
-        match self.time_unobserved() {
-            None => Ok(()),
-            Some(time) => not_seen(of_time(&format!(
-                "sampling fell behind by {time:.1?} in all; a stall that began and ended in a gap is not seen"
-            ))
-            .over()),
-        }
+        let Some(time) = self.time_unobserved() else {
+            return Ok(());
+        };
+        let reason = format!(
+            "sampling fell behind by {time:.1?} in all; a stall that began and ended in a gap is not seen"
+        );
+        not_seen(Unobserved::new(Topic::Time, reason).over())
     }
 
     fn check_records(&self) -> Check {
-        match self.blindness.dropped_records {
-            0 => Ok(()),
-            count => {
-                let reason =
-                    format!("the trace lacks up to {count} records, which its output did not take");
-                not_seen(Unobserved::new(Topic::Records, reason).over())
-            }
+        let count = self.blindness.dropped_records;
+        if count == 0 {
+            return Ok(());
         }
+        let reason =
+            format!("the trace lacks up to {count} records, which its output did not take");
+        not_seen(Unobserved::new(Topic::Records, reason).over())
     }
 
     /// Only the log tells of a CQ's overrun, and of a fault that a driver has recovered from.
@@ -215,7 +216,7 @@ impl Detector {
     /// A watch may see a device come and go. A scan is asked how the device is now.
     fn check_device(&self, device: &str, adapter: &AdapterState) -> Check {
         let was_seen_before_it_went = adapter.has_shown_queue && !self.is_scan();
-        if !adapter.has_gone || was_seen_before_it_went || adapter.fatal.is_some() {
+        if !adapter.has_gone || was_seen_before_it_went || adapter.health.finding.is_open() {
             return Ok(());
         }
         let reason = "it went away during the run, as when its driver is unloaded; run qptrace again when it is back";
@@ -225,8 +226,8 @@ impl Detector {
     /// A port is seen if it is active, is turned off, was never active, or has a finding.
     fn check_port(&self, device: &str, number: u32, port: &Port) -> Check {
         let is_accounted_for =
-            port.is_disabled() || port.down_finding().is_some() || port.was_active() == Some(false);
-        let doubt = if port.has_undecided_leg() {
+            port.is_disabled() || port.down.finding.is_open() || port.was_active() == Some(false);
+        let doubt = if dead_legs::is_undecided(port) {
             "has just lost a leg of its bond"
         } else if !port.is_down() || is_accounted_for {
             return Ok(());
@@ -242,7 +243,7 @@ impl Detector {
     }
 
     fn check_port_count(&self) -> Check {
-        if !self.expected_ports.is_undecided() {
+        if !self.too_few_ports.is_undecided() {
             return Ok(());
         }
         let reason = "fewer ports are seen to be active than --expect-ports says, and it is too early to call that a fault";
@@ -250,16 +251,16 @@ impl Detector {
     }
 
     /// A queue that has waited this long may be on its way to a stall.
-    pub(super) fn undecided_after(&self) -> Duration {
+    pub(crate) fn undecided_after(&self) -> Duration {
         self.header.settings.stall_after() / 2
     }
 
-    pub(super) fn is_undecided(&self, queue: &Queue) -> bool {
+    pub(crate) fn is_undecided(&self, queue: &Queue) -> bool {
         queue.undecided_for(self.now()) >= Some(self.undecided_after())
     }
 
     fn check_queue(&self, queue: &Queue) -> Check {
-        if let Some(reason) = queue.why_unobserved(self.now()) {
+        if let Some(reason) = queue.why_unobserved(self.now(), &self.header.settings) {
             return not_seen(Unobserved::queue(queue, reason));
         }
         if self.is_undecided(queue) {
@@ -272,11 +273,60 @@ impl Detector {
         Ok(())
     }
 
+    /// A process is seen if each of its queues has moved within `--stall-after`, or has had its
+    /// last requests confirmed.
+    fn check_process(&self, pid: u32, process: &Process) -> Check {
+        let is_unchecked = |queue: &&Queue| {
+            let was_never_seen_to_move = queue
+                .resting_since()
+                .is_some_and(|since| since.is_lower_bound);
+            was_never_seen_to_move || self.has_rested_unconfirmed(queue)
+        };
+        let unchecked = self
+            .queues_by_id(&process.unconfirmed)
+            .filter(is_unchecked)
+            .count();
+        if unchecked == 0 {
+            return Ok(());
+        }
+        let stall_after = self.header.settings.stall_after();
+        if process.pause.still_for(self.now(), stall_after).is_some() {
+            let reason = "this job made no progress, and the fabric cannot be cleared: its last \
+                          requests asked for no completion, and the adapter has not confirmed them";
+            return not_seen(Unobserved {
+                span: Some((process.pause.since().t, self.now())),
+                ..Unobserved::process(Some(pid), reason)
+            });
+        }
+        let reason = format!(
+            "{unchecked} of the queues of process {pid} could not be checked: the last requests asked for no completion, and the adapter has not confirmed them"
+        );
+        not_seen(Unobserved::process(Some(pid), reason))
+    }
+
+    /// The clients that can be read are seen, unless one is down and cannot be judged yet.
+    fn check_storage_clients(&self) -> Check {
+        for outage in self.consumer_down.undecided() {
+            let reason = if outage.first_seen.is_lower_bound {
+                "a storage client had no connection when we could first look, and it is not known for how long"
+            } else if outage
+                .first_seen
+                .has_lasted(self.undecided_after(), self.now())
+            {
+                "a storage client had no connection at the end, though not yet for --stall-after"
+            } else {
+                continue;
+            };
+            let device = outage.consumer.device.as_deref();
+            return not_seen(Unobserved::new(Topic::Storage, reason).on(device));
+        }
+        Ok(())
+    }
+
     /// Whatever killed a command may have been written to a CQ after the last look.
-    fn check_command(&self) -> Check {
-        let has_succeeded = matches!(self.end, Some((Some(0), _)));
+    fn check_command(&self, status: i32) -> Check {
         let had_qps = self.has_closed_user_queue || self.coverage.unsampled_qps > 0;
-        if has_succeeded || !had_qps {
+        if status == 0 || !had_qps {
             return Ok(());
         }
         let reason =

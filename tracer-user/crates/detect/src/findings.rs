@@ -1,106 +1,159 @@
-//! The findings so far, and which of them are news. Each is blamed anew whenever it changes.
+//! The findings so far. Each is blamed anew whenever it changes.
+//!
+//! A rule keeps its finding in a [`Slot`], and opens, revises and ends it through that.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::marker::PhantomData;
 use std::time::Duration;
 
-use qptrace_trace::{BootTime, QueueId, QueueInfo, Settings, millis};
+use qptrace_trace::{BootTime, Settings, millis};
 
-use super::blame::{Cause, Circumstances, Reason, blame};
-use super::finding::*;
-use super::progress::Since;
+use crate::blame::blame;
+use crate::finding::*;
 
-/// A run may last for ever, so beyond this many that have ended, the least grave are let go.
+/// A run may last for ever. Beyond this many ended findings, those that matter least are let go.
 const KEPT_ENDED: usize = 4096;
-/// Yet this many of each gravity stay.
-const KEPT_OF_EACH: usize = 64;
-/// What comes back within this long of recovering is the same finding.
+/// Even then, this many ended findings of each gravity are kept.
+const KEPT_OF_EACH_GRAVITY: usize = 64;
+/// A fault that comes back within this long after its recovery continues the same finding.
 const REPEATS_WITHIN: Duration = Duration::from_secs(60);
+
+/// Where a rule keeps its finding about one subject. `E` is the type of that finding's evidence.
+///
+/// While the slot has no open finding, the methods that would change one do nothing.
+pub struct Slot<E> {
+    open: Option<FindingId>,
+    /// The latest finding, open or ended.
+    last: Option<FindingId>,
+    evidence: PhantomData<fn(E)>,
+}
+
+impl<E> Default for Slot<E> {
+    fn default() -> Self {
+        Self {
+            open: None,
+            last: None,
+            evidence: PhantomData,
+        }
+    }
+}
+
+impl<E> Clone for Slot<E> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<E> Copy for Slot<E> {}
+
+impl<E: EvidenceType> Slot<E> {
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    pub fn has_had_finding(&self) -> bool {
+        self.last.is_some()
+    }
+
+    /// The open finding.
+    pub fn finding<'a>(&self, findings: &'a Findings) -> Option<&'a Finding> {
+        findings.get(self.open?)
+    }
+
+    /// The latest finding, even if it has ended.
+    pub fn last_finding<'a>(&self, findings: &'a Findings) -> Option<&'a Finding> {
+        findings.get(self.last?)
+    }
+
+    pub fn evidence<'a>(&self, findings: &'a Findings) -> Option<&'a E> {
+        self.finding(findings)?.evidence.get()
+    }
+
+    /// The open finding, as something that may explain another.
+    pub fn as_cause(&self, findings: &Findings) -> Option<Cause> {
+        self.finding(findings).map(Finding::as_cause)
+    }
+
+    /// Opens a finding of its own.
+    pub fn open(&mut self, findings: &mut Findings, finding: Finding) {
+        debug_assert!(finding.evidence.get::<E>().is_some());
+        self.open = Some(findings.add(finding));
+        self.last = self.open;
+    }
+
+    /// Opens the slot's last finding again if that has just recovered, and else a new one.
+    pub fn open_or_repeat(&mut self, findings: &mut Findings, finding: Finding) {
+        match self.last_finding(findings) {
+            Some(last) if is_repeat(last, &finding) => {
+                let id = last.id;
+                findings.repeat(id, finding);
+                self.open = Some(id);
+            }
+            _ => self.open(findings, finding),
+        }
+    }
+
+    /// Makes sure that the slot's next finding is no repeat of an earlier one.
+    pub fn forget_last(&mut self) {
+        self.last = None;
+    }
+
+    /// Changes the evidence of the open finding.
+    pub fn revise(&self, findings: &mut Findings, change: impl FnOnce(&mut E)) {
+        self.revise_finding(findings, |finding| {
+            if let Some(evidence) = E::within_mut(&mut finding.evidence) {
+                change(evidence);
+            }
+        });
+    }
+
+    /// Changes the subject or the dates of the open finding.
+    pub fn revise_finding(&self, findings: &mut Findings, change: impl FnOnce(&mut Finding)) {
+        if let Some(id) = self.open {
+            findings.revise(id, change);
+        }
+    }
+
+    /// Brings the open finding's age up to `t`.
+    pub fn age(&self, findings: &mut Findings, t: BootTime) {
+        self.revise_finding(findings, |finding| {
+            finding.stalled_ms = Some(millis(t.since(finding.latest_onset())));
+        });
+    }
+
+    #[inline]
+    pub fn end(&mut self, findings: &mut Findings, outcome: Outcome, t: BootTime) {
+        if let Some(id) = self.open.take() {
+            findings.end(id, outcome, t);
+        }
+    }
+}
+
+/// True if `new` is the fault of `earlier` again, soon after its recovery.
+fn is_repeat(earlier: &Finding, new: &Finding) -> bool {
+    // The port's counters tell these two verdicts apart only once a stall has lasted.
+    let family = |verdict| match verdict {
+        Verdict::PeerNotReady => Verdict::NoCompletions,
+        other => other,
+    };
+    let is_soon_after = |end: BootTime| new.since.since(end) <= REPEATS_WITHIN;
+    family(earlier.verdict) == family(new.verdict)
+        && earlier.outcome == Outcome::Recovered
+        && earlier.ended.is_some_and(is_soon_after)
+}
 
 #[derive(Default)]
 pub struct Findings {
     settings: Settings,
-    /// The trace has a hole, and what still holds has not been stated again since.
+    /// True if the trace has a hole, and what still holds has not been stated again since.
     pub follows_hole: bool,
     kept: BTreeMap<FindingId, Finding>,
     made: u32,
     news: BTreeSet<FindingId>,
-    /// By gravity, in the order of their ends.
+    /// The kept findings that have ended, by gravity, each list in the order of their ends.
     ended: BTreeMap<u8, VecDeque<FindingId>>,
-    /// Of every finding that has ended, kept or not.
+    /// The scopes of all findings that have ended, kept or not.
     ended_scopes: BTreeSet<Scope>,
-}
-
-impl Finding {
-    /// Its scope, parent, severity and reason are set when it is opened.
-    pub(super) fn new(verdict: Verdict, found: BootTime) -> Self {
-        Self {
-            id: FindingId(0),
-            parent: None,
-            verdict,
-            severity: Severity::Warning,
-            scope: Scope::Unknown,
-            reason: Reason::TooLittleRead,
-            found,
-            since: found,
-            count: 1,
-            ended: None,
-            subject: Subject::Card,
-            stalled_ms: None,
-            age_is_lower_bound: false,
-            outcome: Outcome::Ongoing,
-            evidence: Evidence::default(),
-            circumstances: Circumstances::default(),
-        }
-    }
-
-    fn take_blame(&mut self, settings: &Settings, follows_hole: bool) {
-        // What was proved before a hole stays proved.
-        self.circumstances.follows_hole = follows_hole && self.scope != Scope::Node;
-        let blame = blame(self, settings);
-        self.reason = blame.reason;
-        self.scope = blame.scope;
-        self.parent = blame.parent;
-        self.severity = blame.severity;
-    }
-
-    pub(super) fn on(self, device: &str, port: Option<u32>) -> Self {
-        let subject = Subject::Device(device.to_owned(), port);
-        Self { subject, ..self }
-    }
-
-    pub(super) fn begun(self, since: Since) -> Self {
-        Self {
-            since: since.t,
-            age_is_lower_bound: since.is_lower_bound,
-            ..self
-        }
-    }
-
-    pub(super) fn about(self, id: QueueId, info: &QueueInfo) -> Self {
-        let subject = Subject::Queue(id, Box::new(info.clone()));
-        Self { subject, ..self }
-    }
-
-    /// What a reader must be told again if it changes. Ages and counts are not among it.
-    fn gist(&self) -> impl PartialEq + use<> {
-        let evidence = &self.evidence;
-        let arrived = (
-            evidence.history.is_some(),
-            evidence.port_readings.is_some(),
-            evidence.async_event.is_some(),
-            evidence.counters.as_ref().and_then(|moved| moved.point_to),
-            evidence.error.as_ref().map(|error| error.status),
-            evidence.repeats.map(|repeats| repeats.is_worse),
-        );
-        (
-            self.verdict,
-            self.severity,
-            self.scope,
-            self.parent,
-            self.outcome,
-            arrived,
-        )
-    }
 }
 
 impl Findings {
@@ -111,123 +164,110 @@ impl Findings {
         }
     }
 
-    pub fn open(&mut self, mut finding: Finding) -> FindingId {
-        finding.take_blame(&self.settings, self.follows_hole);
-        self.made += 1;
-        let id = FindingId(self.made);
-        self.kept.insert(id, Finding { id, ..finding });
-        self.news.insert(id);
-        id
-    }
-
-    /// Opens `finding` as one more time of the `last` about its subject, if that has just recovered.
-    pub fn open_again(&mut self, last: &mut Option<FindingId>, mut finding: Finding) -> FindingId {
-        let is_repeated = |earlier: &&mut Finding| {
-            // The counters tell these two apart only once a stall has lasted.
-            let kind = |verdict| match verdict {
-                Verdict::PeerNotReady => Verdict::NoCompletions,
-                other => other,
-            };
-            (kind(earlier.verdict), earlier.outcome) == (kind(finding.verdict), Outcome::Recovered)
-                && earlier
-                    .ended
-                    .is_some_and(|end| finding.since.since(end) <= REPEATS_WITHIN)
-        };
-        let earlier = last.and_then(|id| self.kept.get_mut(&id));
-        let Some(earlier) = earlier.filter(is_repeated) else {
-            return *last.insert(self.open(finding));
-        };
-        let (id, lasted, before) = (
-            earlier.id,
-            earlier.stalled_ms.unwrap_or(0),
-            earlier.evidence.repeats,
-        );
-        finding.evidence.repeats = Some(Repeats {
-            earlier_total_ms: lasted
-                .saturating_add(before.map_or(0, |before| before.earlier_total_ms)),
-            earlier_longest_ms: lasted.max(before.map_or(0, |before| before.earlier_longest_ms)),
-            is_worse: false,
-            latest_onset: finding.since,
-        });
-        if let Some(ended) = self.ended.get_mut(&earlier.gravity())
-            && let Some(place) = ended.iter().rposition(|other| *other == id)
-        {
-            ended.remove(place);
-        }
-        *earlier = Finding {
-            id,
-            since: earlier.since,
-            count: earlier.count.saturating_add(1),
-            age_is_lower_bound: earlier.age_is_lower_bound,
-            severity: earlier.severity,
-            ..finding
-        };
-        earlier.take_blame(&self.settings, self.follows_hole);
-        self.news.insert(id);
-        id
-    }
-
     pub fn get(&self, id: FindingId) -> Option<&Finding> {
         self.kept.get(&id)
     }
 
-    /// The finding, if there is one, as something that may explain another.
-    pub fn as_cause(&self, held: Option<FindingId>) -> Option<Cause> {
-        let Finding { id, scope, .. } = *self.get(held?)?;
-        Some(Cause { id, scope })
+    pub fn all(&self) -> impl Iterator<Item = &Finding> {
+        self.kept.values()
     }
 
-    pub fn revise(&mut self, id: FindingId, change: impl FnOnce(&mut Finding)) {
+    /// How many findings were let go.
+    pub fn left_out(&self) -> u64 {
+        u64::from(self.made) - self.kept.len() as u64
+    }
+
+    /// The scopes of all findings, also of those that were let go.
+    pub fn scopes(&self) -> BTreeSet<Scope> {
+        let mut scopes = self.ended_scopes.clone();
+        scopes.extend(self.all().map(|finding| finding.scope));
+        scopes
+    }
+
+    /// Opens a finding that no slot holds.
+    pub fn add(&mut self, mut finding: Finding) -> FindingId {
+        self.made += 1;
+        let id = FindingId(self.made);
+        finding.id = id;
+        set_blame(&mut finding, self.follows_hole, &self.settings);
+        self.kept.insert(id, finding);
+        self.news.insert(id);
+        id
+    }
+
+    /// Makes `new` one more time of the ended finding `id`.
+    fn repeat(&mut self, id: FindingId, new: Finding) {
         let Some(finding) = self.kept.get_mut(&id) else {
             return;
         };
-        let (before, verdict, severity) = (finding.gist(), finding.verdict, finding.severity);
+        if let Some(ended) = self.ended.get_mut(&finding.gravity())
+            && let Some(place) = ended.iter().rposition(|other| *other == id)
+        {
+            ended.remove(place);
+        }
+        let lasted_ms = finding.stalled_ms.unwrap_or(0);
+        let mut repeats = Repeats {
+            earlier_total_ms: lasted_ms,
+            earlier_longest_ms: lasted_ms,
+            is_worse: false,
+            latest_onset: new.since,
+        };
+        if let Some(before) = finding.repeats {
+            repeats.earlier_total_ms = lasted_ms.saturating_add(before.earlier_total_ms);
+            repeats.earlier_longest_ms = lasted_ms.max(before.earlier_longest_ms);
+        }
+        *finding = Finding {
+            id,
+            since: finding.since,
+            age_is_lower_bound: finding.age_is_lower_bound,
+            severity: finding.severity,
+            count: finding.count.saturating_add(1),
+            repeats: Some(repeats),
+            last_told: finding.last_told,
+            ..new
+        };
+        set_blame(finding, self.follows_hole, &self.settings);
+        self.news.insert(id);
+    }
+
+    fn revise(&mut self, id: FindingId, change: impl FnOnce(&mut Finding)) {
+        let Some(finding) = self.kept.get_mut(&id) else {
+            return;
+        };
+        let before = finding.gist();
         change(finding);
-        finding.take_blame(&self.settings, self.follows_hole);
-        if let Some(repeats) = &mut finding.evidence.repeats {
-            repeats.is_worse |= (finding.verdict, finding.severity) != (verdict, severity)
-                || finding.stalled_ms > Some(repeats.earlier_longest_ms.saturating_mul(2));
+        set_blame(finding, self.follows_hole, &self.settings);
+        if let Some(repeats) = &mut finding.repeats {
+            let is_much_longer =
+                finding.stalled_ms > Some(repeats.earlier_longest_ms.saturating_mul(2));
+            let is_regraded =
+                finding.verdict != before.verdict || finding.severity != before.severity;
+            repeats.is_worse |= is_much_longer || is_regraded;
         }
         if finding.gist() != before {
             self.news.insert(id);
         }
     }
 
-    pub fn revise_if(&mut self, held: Option<FindingId>, change: impl FnOnce(&mut Finding)) {
-        if let Some(id) = held {
-            self.revise(id, change);
-        }
-    }
-
-    /// Brings the age of a stall up to `t`.
-    pub fn age(&mut self, held: Option<FindingId>, t: BootTime) {
-        self.revise_if(held, |finding| {
-            finding.stalled_ms = Some(millis(t.since(finding.latest_onset())))
-        });
-    }
-
-    /// Ends the finding, if there is one, and forgets it in its holder.
-    #[inline]
-    pub fn end(&mut self, held: &mut Option<FindingId>, outcome: Outcome, t: BootTime) {
-        if let Some(id) = held.take() {
-            self.end_now(id, outcome, t);
-        }
-    }
-
-    fn end_now(&mut self, id: FindingId, outcome: Outcome, t: BootTime) {
+    pub fn end(&mut self, id: FindingId, outcome: Outcome, t: BootTime) {
         let Some(finding) = self.kept.get_mut(&id) else {
             return;
         };
-        (finding.outcome, finding.ended) = (outcome, Some(t));
-        let lasted = millis(t.since(finding.latest_onset()));
-        finding.stalled_ms = finding.stalled_ms.and(Some(lasted));
-        self.news.insert(finding.id);
-        let ended = self.ended.entry(finding.gravity()).or_default();
-        ended.push_back(finding.id);
+        finding.outcome = outcome;
+        finding.ended = Some(t);
+        if finding.stalled_ms.is_some() {
+            finding.stalled_ms = Some(millis(t.since(finding.latest_onset())));
+        }
+        self.news.insert(id);
+        self.ended
+            .entry(finding.gravity())
+            .or_default()
+            .push_back(id);
         self.ended_scopes.insert(finding.scope);
     }
 
-    /// A driver makes up completions for a dead adapter, and a pass shows those before the death.
+    /// Takes back this pass's recoveries on a device that has died. Its driver makes up completions
+    /// for a dead adapter, and a pass shows those before it shows the death.
     pub fn revoke_recoveries(&mut self, device: &str) {
         for id in &self.news {
             if let Some(finding) = self.kept.get_mut(id)
@@ -240,49 +280,53 @@ impl Findings {
     }
 
     pub fn rename_device(&mut self, from: &str, to: &str) {
-        let devices = self
-            .kept
-            .values_mut()
-            .filter_map(|finding| match &mut finding.subject {
-                Subject::Card => None,
-                Subject::Device(device, _) => Some(device),
+        for finding in self.kept.values_mut() {
+            let device = match &mut finding.subject {
+                Subject::Card => continue,
+                Subject::Device(device, _) => device,
                 Subject::Queue(_, info)
                 | Subject::Consumer(info)
-                | Subject::RecalledQueue(info) => Some(&mut info.device),
-            });
-        devices
-            .filter(|device| *device == from)
-            .for_each(|device| to.clone_into(device));
+                | Subject::RecalledQueue(info) => &mut info.device,
+            };
+            if device == from {
+                to.clone_into(device);
+            }
+        }
     }
 
+    /// The findings that have become news since the last call.
     pub fn take_news(&mut self) -> Vec<Finding> {
-        let news = std::mem::take(&mut self.news);
-        let news = news.iter().filter_map(|id| self.kept.get(id));
-        let news = news.cloned().collect();
-        let ended: usize = self.ended.values().map(VecDeque::len).sum();
-        let mut excess = ended.saturating_sub(KEPT_ENDED);
-        for ended in self.ended.values_mut() {
-            // The first and the last say most.
-            let count = excess.min(ended.len().saturating_sub(KEPT_OF_EACH));
-            let from = (ended.len() - count) / 2;
-            ended
-                .drain(from..from + count)
-                .for_each(|id| drop(self.kept.remove(&id)));
-            excess -= count;
+        let mut news = Vec::new();
+        for id in std::mem::take(&mut self.news) {
+            if let Some(finding) = self.kept.get_mut(&id) {
+                news.push(finding.clone());
+                finding.last_told = Some(finding.gist());
+            }
         }
+        self.let_go_of_excess();
         news
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Finding> {
-        self.kept.values()
+    fn let_go_of_excess(&mut self) {
+        let ended_count: usize = self.ended.values().map(VecDeque::len).sum();
+        let mut excess = ended_count.saturating_sub(KEPT_ENDED);
+        for ended in self.ended.values_mut() {
+            let count = excess.min(ended.len().saturating_sub(KEPT_OF_EACH_GRAVITY));
+            // The first findings and the last say most, so those in the middle go.
+            let from = (ended.len() - count) / 2;
+            for id in ended.drain(from..from + count) {
+                self.kept.remove(&id);
+            }
+            excess -= count;
+        }
     }
+}
 
-    pub fn left_out(&self) -> u64 {
-        u64::from(self.made) - self.kept.len() as u64
-    }
-
-    pub fn scopes(&self) -> BTreeSet<Scope> {
-        let kept = self.all().map(|finding| finding.scope);
-        kept.chain(self.ended_scopes.iter().copied()).collect()
-    }
+fn set_blame(finding: &mut Finding, follows_hole: bool, settings: &Settings) {
+    finding.verdict = finding.evidence.verdict();
+    let blame = blame(finding, follows_hole, settings);
+    finding.reason = blame.reason;
+    finding.scope = blame.scope;
+    finding.parent = blame.parent;
+    finding.severity = blame.severity;
 }

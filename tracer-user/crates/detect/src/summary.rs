@@ -6,8 +6,8 @@ use std::time::Duration;
 use qptrace_trace::{Adapter, BootTime, Coverage, Event, Header, Link, UnboundCard};
 use serde::Serialize;
 
-use super::port::Port;
-use super::{
+use crate::port::Port;
+use crate::{
     Decision, Detector, Finding, ProcessSummary, Queue, QueueStatus, Scope, StandstillCounts,
     Tally, Topic, Unobserved, coverage,
 };
@@ -16,9 +16,9 @@ use super::{
 pub struct PortSummary<'a> {
     #[serde(flatten)]
     pub link: &'a Link,
-    /// How often it was seen to leave the active state, other than on purpose.
+    /// How often the port was seen to leave the active state, other than on purpose.
     pub outages: u32,
-    /// It has not been active since the boot, and nobody has turned it off.
+    /// True if the port has not been active since the boot, and nobody has turned it off.
     #[serde(rename = "never_active")]
     pub is_never_active: bool,
 }
@@ -28,7 +28,7 @@ pub struct Summary<'a> {
     /// The time of the last pass.
     pub now: BootTime,
     pub observed_for: Duration,
-    /// How much of that was gaps, if enough to hide a stall.
+    /// How much of that time was gaps, if that is enough to hide a stall.
     pub time_unobserved: Option<Duration>,
     pub adapters: Vec<&'a Adapter>,
     pub links: Vec<PortSummary<'a>>,
@@ -36,9 +36,9 @@ pub struct Summary<'a> {
     pub queues: Vec<(&'a Queue, QueueStatus)>,
     pub processes: Vec<ProcessSummary>,
     pub findings: Vec<&'a Finding>,
-    /// Of all findings, those left out too.
+    /// The scopes of all findings, also of those that were left out.
     pub scopes: BTreeSet<Scope>,
-    /// The latest that concern a device or the probes.
+    /// The latest events that concern a device or the probes.
     pub events: Vec<&'a (BootTime, Event)>,
     pub unbound_cards: &'a [UnboundCard],
     pub coverage: &'a Coverage,
@@ -57,7 +57,7 @@ pub struct Summary<'a> {
 }
 
 impl Summary<'_> {
-    /// All that were made, those left out too.
+    /// How many findings were made, with those that were left out.
     pub fn finding_count(&self) -> u64 {
         self.findings.len() as u64 + self.findings_left_out
     }
@@ -67,19 +67,19 @@ impl Summary<'_> {
         self.seen.values().all(|tally| tally.seen == tally.asked)
     }
 
-    /// The same for the findings of one scope.
+    /// Whether "nothing of this scope found" would mean that there is nothing of this scope.
     pub fn covers(&self, scope: Scope) -> bool {
         coverage::covers(&self.unobserved, scope)
     }
 
     /// The exit status of `--fail-on node` says the same: 1, 3 or 0.
     pub fn decision(&self) -> Decision {
-        match () {
-            () if self.scopes.contains(&Scope::Node) => Decision::Drain,
-            () if self.scopes.contains(&Scope::Unknown) || !self.covers(Scope::Node) => {
-                Decision::Unknown
-            }
-            () => Decision::Keep,
+        if self.scopes.contains(&Scope::Node) {
+            Decision::Drain
+        } else if self.scopes.contains(&Scope::Unknown) || !self.covers(Scope::Node) {
+            Decision::Unknown
+        } else {
+            Decision::Keep
         }
     }
 
@@ -98,21 +98,25 @@ impl Detector {
             (&info.device, interface, info.lqpn, *id)
         });
         let status = |queue: &Queue| queue.status(self.now(), &self.header.settings);
-        let ports = self.adapters.values().flat_map(|own| own.ports.values());
-        let (command_status, cpu_ms) = self.end.unwrap_or_default();
+        let ports = self
+            .adapters
+            .by_name
+            .values()
+            .flat_map(|adapter| adapter.ports.values());
+        let end = self.end.unwrap_or_default();
         let account = self.account(&queues);
         Summary {
             header: &self.header,
             now: self.now(),
             observed_for: self.observed_for(),
             links: ports.filter_map(Port::summary).collect(),
-            adapters: self.described_adapters().collect(),
+            adapters: self.adapters.described().collect(),
             seen: account.tallies,
             unobserved: account.unobserved,
             standstills: self.standstill_counts(),
             time_unobserved: self.time_unobserved(),
             queues: queues.iter().map(|&queue| (queue, status(queue))).collect(),
-            processes: self.processes(),
+            processes: self.process_summaries(),
             findings: self.findings().collect(),
             scopes: self.findings.scopes(),
             events: self.events.iter().collect(),
@@ -123,8 +127,8 @@ impl Detector {
             lost_kernel_messages: self.lost_kernel_messages,
             closed_queues_left_out: self.closed_left_out,
             findings_left_out: self.findings.left_out(),
-            command_status,
-            cpu_ms,
+            command_status: end.command_status,
+            cpu_ms: end.cpu_ms,
             ended_cleanly: self.end.is_some(),
         }
     }

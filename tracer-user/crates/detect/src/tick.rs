@@ -1,78 +1,168 @@
-//! The end of a pass: judges the queues that have stood still, and then their ports.
+//! The end of a pass, when the rules that rest on time are applied.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use qptrace_trace::{BootTime, QpState, QpType, QueueId, Settings};
+use qptrace_trace::{BootTime, QpState, QpType, QueueId};
 
-use super::port::{PortMoment, PortUse};
-use super::queue::Suspect;
-use super::{Detector, Outcome, Queue, Verdict, port_number};
+use crate::clocks::{Passes, Since};
+use crate::port::{PortMoment, PortUse};
+use crate::queue::Suspect;
+use crate::rules::port_stalled::SilentQueue;
+use crate::rules::{
+    dead_legs, dump, past, port_down, port_stalled, qp_failure, rank_stopped, recalled,
+    receive_starved, stall, timeout, too_few_ports,
+};
+use crate::{Detector, Queue, Verdict};
 
-/// A pass leaves a gap when it is this late, or `--stall-after`, and at least an interval.
-const LATENESS: Duration = Duration::from_secs(1);
-
-pub struct Ticks {
-    pub first: BootTime,
-    pub last: BootTime,
-    /// The clocks of the queues that stood at the first look run from here.
-    first_seen: BootTime,
-    pub followed_gap: bool,
-}
-
-impl Ticks {
-    /// By how much a pass at `t` is late, if that leaves a gap.
-    pub fn gap_before(&self, t: BootTime, settings: &Settings) -> Option<Duration> {
-        let lateness = t.since(self.last + settings.interval());
-        let allowed = LATENESS
-            .min(settings.stall_after())
-            .max(settings.interval());
-        (lateness > allowed).then_some(lateness)
-    }
-}
-
-/// True for a QP that has been connected to another, and so expects its port to work.
-fn is_connection(queue: &Queue) -> bool {
-    let is_connected_type = matches!(
-        queue.info.qp_type,
-        Some(QpType::RC | QpType::XRC_INI | QpType::XRC_TGT)
-    );
-    is_connected_type
-        && !queue.is_closed
-        && !matches!(queue.sample.qp_state, Some(QpState::Reset | QpState::Init))
+/// The stalled queues of one port that the port itself may be holding up.
+#[derive(Default)]
+struct StallsOnPort<'a> {
+    /// True if any queue has `no-completions` or `no-progress`.
+    has_victim: bool,
+    silent: Vec<SilentQueue<'a>>,
 }
 
 impl Detector {
-    /// For how long the queues that stood at the first look have been watched.
-    fn looked_for(&self) -> Option<Duration> {
-        let ticks = self.ticks.as_ref()?;
-        Some(ticks.last.since(ticks.first_seen))
-    }
-
-    /// Whether a scan may end: what stood at the first look has been judged, or cannot be.
-    pub fn has_looked_long_enough(&self) -> bool {
-        let stall_after = self.header.settings.stall_after();
-        let (Some(ticks), Some(looked_for)) = (&self.ticks, self.looked_for()) else {
-            return false;
-        };
-        if looked_for < stall_after || self.awaits_contexts() {
-            return false;
+    /// Ends the pass that began at `t`. The order of the rules matters: a finding must be up to date
+    /// before it is used to explain another.
+    pub(crate) fn tick(&mut self, t: BootTime, took: Duration) {
+        let settings = self.header.settings;
+        if self.is_first_look() {
+            self.blindness.start_clocks(t);
+            past::judge_unbound_cards(self, t);
         }
-        if ticks.followed_gap && self.blindness.gaps <= 1 {
-            return false;
+        if let Some(logged) = self.logged.take() {
+            past::judge_logged(self, &logged, t);
         }
-        // A queue that stopped during the scan gets the time that its verdict needs.
-        looked_for >= stall_after * 2 || !self.has_undecided_queue()
+        self.count_pass(t, took);
+
+        // The queues' stalls show whether a port is stalled, and the ports' findings then explain them.
+        let suspects = self.judge_queues(t);
+        self.judge_ports(&suspects, t);
+        for &id in &suspects {
+            self.with_queue(id, t, |queue, at, findings| {
+                stall::state_surroundings(queue, at, findings)
+            });
+        }
+        timeout::tie_to_stalls(self, &suspects, t);
+        receive_starved::judge(self, t);
+
+        // Any finding above may be what has cut a storage client off.
+        self.consumer_down
+            .judge(&self.adapters, t, &settings, &mut self.findings);
+        too_few_ports::judge(self, t);
+        recalled::open_all(self, t);
+
+        self.follow_query_candidates();
+        rank_stopped::judge(self, t);
+        self.follow_standstills(t);
     }
 
-    fn has_undecided_queue(&self) -> bool {
-        let suspects = self.suspects_for(self.undecided_after());
-        let mut queues = suspects.iter().filter_map(|id| self.queues.get(id));
-        queues.any(|queue| self.is_undecided(queue))
+    /// Enters the pass in the clock of passes, and corrects the queues' clocks if it was late or slow.
+    fn count_pass(&mut self, t: BootTime, took: Duration) {
+        let settings = self.header.settings;
+        // A slow pass may have come to a queue only at its end.
+        let is_slow = took > settings.interval();
+        let read_by = if is_slow { t + took } else { t };
+        let gap = self
+            .passes
+            .and_then(|passes| passes.gap_before(t, &settings));
+        if let Some(gap) = gap {
+            self.blindness.note_gap(gap);
+        }
+        match &mut self.passes {
+            Some(passes) => passes.add(t, gap.is_some()),
+            None => self.passes = Some(Passes::first(t, read_by)),
+        }
+        if gap.is_some() || is_slow {
+            for id in self.suspects_for(Duration::ZERO) {
+                self.with_queue(id, t, |queue, _, _| {
+                    queue.clock.allow_for_delay(gap.is_some(), t, read_by);
+                });
+            }
+        }
     }
 
-    /// In order. On a busy node nearly every queue has a request outstanding, but not for long.
-    pub(super) fn suspects_for(&self, time: Duration) -> Vec<QueueId> {
+    /// Returns the queues that have a finding, or have waited for long enough to get one.
+    fn judge_queues(&mut self, t: BootTime) -> Vec<QueueId> {
+        let settings = self.header.settings;
+        if settings.mode().is_dump() {
+            let mut all: Vec<_> = self.queues.keys().copied().collect();
+            all.sort_unstable();
+            for id in all {
+                self.with_queue(id, t, |queue, at, findings| {
+                    dump::judge(queue, at, findings)
+                });
+            }
+            return self.suspects_for(settings.stall_after());
+        }
+        let suspects = self.suspects_for(settings.stall_after());
+        for &id in &suspects {
+            self.with_queue(id, t, |queue, at, findings| {
+                qp_failure::judge_unasked_flush(queue, at, findings);
+                stall::judge(queue, at, findings);
+            });
+        }
+        suspects
+    }
+
+    fn judge_ports(&mut self, suspects: &[QueueId], t: BootTime) {
+        let mut by_port = BTreeMap::<_, StallsOnPort>::new();
+        for queue in suspects.iter().filter_map(|id| self.queues.get(id)) {
+            let Some(stall) = queue.stall.finding(&self.findings) else {
+                continue;
+            };
+            self.last_stall_seen = Some(t);
+            let Some(number) = self.adapters.port_number(&queue.info) else {
+                continue;
+            };
+            let stalls = by_port
+                .entry((queue.info.device.as_str(), number))
+                .or_default();
+            stalls.has_victim |=
+                matches!(stall.verdict, Verdict::NoCompletions | Verdict::NoProgress);
+            if stall.verdict == Verdict::NoCompletions {
+                stalls.silent.push(SilentQueue {
+                    info: &queue.info,
+                    finding: stall.id,
+                    since: Since {
+                        t: stall.latest_onset(),
+                        is_lower_bound: stall.age_is_lower_bound,
+                    },
+                });
+            }
+        }
+        let no_stalls = StallsOnPort::default();
+        for (device, adapter) in &mut self.adapters.by_name {
+            for (&number, port) in &mut adapter.ports {
+                let stalls = by_port
+                    .get(&(device.as_str(), number))
+                    .unwrap_or(&no_stalls);
+                let at = PortMoment {
+                    t,
+                    settings: &self.header.settings,
+                    device,
+                    number,
+                    adapter_failure: adapter.health.finding,
+                };
+                let find_connections = || use_of_port(self.queues.values(), device, number);
+                port_down::judge(
+                    port,
+                    stalls.has_victim,
+                    find_connections,
+                    &at,
+                    &mut self.findings,
+                );
+                dead_legs::judge(port, &at, &mut self.findings);
+                port_stalled::judge(port, &stalls.silent, &at, &mut self.findings);
+            }
+        }
+    }
+
+    /// The queues that are in trouble or have waited for `time`, in the order of their ids. On a
+    /// busy node nearly every queue has a request outstanding, but few have had it for long.
+    pub(crate) fn suspects_for(&self, time: Duration) -> Vec<QueueId> {
         let now = self.now();
         let suspects = self.suspects.iter().filter(|(_, suspect)| match suspect {
             Suspect::WaitingSince(since) => now.since(*since) >= time,
@@ -83,151 +173,46 @@ impl Detector {
         ids
     }
 
-    pub(super) fn tick(&mut self, t: BootTime, took: Duration) {
-        let settings = self.header.settings;
-        if self.ticks.is_none() {
-            self.blindness.start_clocks(t);
-            self.judge_unbound_cards(t);
-        }
-        if let Some(logged) = self.logged.take() {
-            self.judge_logged(&logged, t);
-        }
-        let gap = self
-            .ticks
-            .as_ref()
-            .and_then(|ticks| ticks.gap_before(t, &settings));
-        self.blindness.gaps += u64::from(gap.is_some());
-        self.blindness.gap_time = self
-            .blindness
-            .gap_time
-            .saturating_add(gap.unwrap_or_default());
-        // A slow pass may have come to a queue only at its end.
-        let seen = if took > settings.interval() {
-            t + took
-        } else {
-            t
+    /// True if a scan may end: what stood at the first look has been judged, or cannot be.
+    pub fn has_looked_long_enough(&self) -> bool {
+        let stall_after = self.header.settings.stall_after();
+        let Some(passes) = &self.passes else {
+            return false;
         };
-        self.ticks = Some(Ticks {
-            first: self.ticks.as_ref().map_or(t, |ticks| ticks.first),
-            first_seen: self.ticks.as_ref().map_or(seen, |ticks| ticks.first_seen),
-            last: t,
-            followed_gap: gap.is_some(),
-        });
-        if gap.is_some() || seen != t {
-            for id in self.suspects_for(Duration::ZERO) {
-                self.with_queue(id, t, |queue, _, _| {
-                    queue.progress.allow_for_delay(gap.is_some(), t, seen)
-                });
-            }
+        if passes.looked_for() < stall_after || self.awaits_contexts() {
+            return false;
         }
-        if settings.instant {
-            self.judge_instant(t);
+        // The pass after a gap leaves some queues unjudged. One more pass is worth it, but only once.
+        if passes.last_followed_gap && self.blindness.gaps <= 1 {
+            return false;
         }
-        let suspects = self.suspects_for(settings.stall_after());
-        if !settings.instant {
-            for &id in &suspects {
-                self.with_queue(id, t, |queue, at, findings| queue.judge(at, findings));
-            }
-        }
-        self.judge_ports(&suspects, t);
-        for &id in &suspects {
-            self.with_queue(id, t, |queue, at, findings| {
-                queue.state_surroundings(at, findings)
-            });
-        }
-        self.tie_timeouts(&suspects, t);
-        self.judge_receives(t);
-        self.judge_consumers(t);
-        self.judge_port_count(t);
-        self.open_recalled(t);
+        // A queue that stopped during the scan gets the time that its verdict needs.
+        passes.looked_for() >= stall_after * 2 || !self.has_undecided_queue()
     }
 
-    fn judge_ports(&mut self, suspects: &[QueueId], t: BootTime) {
-        let mut silent = BTreeMap::<_, Vec<_>>::new();
-        let mut with_victims = BTreeSet::new();
-        for queue in suspects.iter().filter_map(|id| self.queues.get(id)) {
-            let Some(stall) = queue.stall.and_then(|id| self.findings.get(id)) else {
-                continue;
-            };
-            self.last_stall_seen = Some(t);
-            let Some(number) = port_number(&self.adapters, &queue.info) else {
-                continue;
-            };
-            let port = (queue.info.device.as_str(), number);
-            if matches!(stall.verdict, Verdict::NoCompletions | Verdict::NoProgress) {
-                with_victims.insert(port);
-            }
-            if stall.verdict == Verdict::NoCompletions {
-                silent
-                    .entry(port)
-                    .or_default()
-                    .push((&*queue.info, stall.id));
-            }
-        }
-        for (device, adapter) in &mut self.adapters {
-            for (&number, port) in &mut adapter.ports {
-                let key = (device.as_str(), number);
-                let at = PortMoment {
-                    t,
-                    settings: &self.header.settings,
-                    device,
-                    number,
-                    fatal: adapter.fatal,
-                };
-                let find_connections = || {
-                    let connections = self.queues.values().filter(|queue| {
-                        is_connection(queue)
-                            && queue.info.port == Some(number)
-                            && queue.info.device == *device
-                    });
-                    let uses = connections.map(|queue| PortUse::by(&queue.info));
-                    uses.max().unwrap_or(PortUse::Unused)
-                };
-                let has_victim = with_victims.contains(&key);
-                port.judge_down(has_victim, find_connections, &at, &mut self.findings);
-                port.judge_legs(&at, &mut self.findings);
-                let silent = silent.get(&key).map_or(&[][..], Vec::as_slice);
-                port.judge_stalled(silent, &at, &mut self.findings);
-            }
-        }
+    fn has_undecided_queue(&self) -> bool {
+        let suspects = self.suspects_for(self.undecided_after());
+        self.queues_by_id(&suspects)
+            .any(|queue| self.is_undecided(queue))
     }
+}
 
-    /// In connected mode any peer's QP can hold the slots of the netdev queue that timed out.
-    fn tie_timeouts(&mut self, suspects: &[QueueId], t: BootTime) {
-        let suspects = || suspects.iter().filter_map(|id| self.queues.get(id));
-        let tie = |queue: &Queue| {
-            let shares_netdev_queue = |other: &&Queue| {
-                // Interfaces of different network namespaces may have the same name.
-                other.info.device == queue.info.device
-                    && other.info.netdev == queue.info.netdev
-                    && other.info.txq == queue.info.txq
-            };
-            let holders = suspects()
-                .filter(shares_netdev_queue)
-                .filter(|other| other.stall.is_some());
-            let fullest =
-                holders.max_by_key(|other| other.sample.ring.map(|ring| ring.outstanding));
-            (queue.id, fullest.and_then(|other| other.stall))
-        };
-        let ties: Vec<_> = suspects()
-            .filter(|queue| queue.timeout.is_some())
-            .map(tie)
-            .collect();
-        for (id, stall) in ties {
-            self.with_queue(id, t, |queue, _, findings| {
-                let known = queue.timeout.and_then(|id| findings.get(id)?.parent);
-                let Some(parent) = stall.or(known).and_then(|id| findings.get(id)) else {
-                    return;
-                };
-                let outcome = parent.outcome;
-                let queue_stall = findings.as_cause(Some(parent.id));
-                findings.revise_if(queue.timeout, |finding| {
-                    finding.circumstances.queue_stall = queue_stall
-                });
-                if outcome != Outcome::Ongoing {
-                    findings.end(&mut queue.timeout, outcome, t);
-                }
-            });
-        }
-    }
+fn use_of_port<'a>(queues: impl Iterator<Item = &'a Queue>, device: &str, number: u32) -> PortUse {
+    let on_port =
+        queues.filter(|queue| queue.info.port == Some(number) && queue.info.device == device);
+    let uses = on_port
+        .filter(|queue| is_connection(queue))
+        .map(|queue| PortUse::by(&queue.info));
+    uses.max().unwrap_or(PortUse::Unused)
+}
+
+/// True for a QP that has been connected to another, and so expects its port to work.
+fn is_connection(queue: &Queue) -> bool {
+    let is_connected_type = matches!(
+        queue.info.qp_type,
+        Some(QpType::RC | QpType::XRC_INI | QpType::XRC_TGT)
+    );
+    is_connected_type
+        && !queue.is_closed()
+        && !matches!(queue.sample.qp_state, Some(QpState::Reset | QpState::Init))
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use qptrace_trace::{BootTime, Qpn};
 use serde::Serialize;
 
-use super::coverage::Topic;
-use super::{Queue, Scope};
+use crate::coverage::Topic;
+use crate::{Queue, Scope};
 
-/// Of the kernel's queues and of processes' each. One is enough to decide the exit status.
+/// How many past entries of each kind are kept. One is enough to decide the exit status.
 const KEPT_PAST: usize = 64;
 
 /// A queue, a device, the whole node or a stretch of time that could not be seen.
@@ -31,7 +31,7 @@ pub struct Unobserved {
 }
 
 impl Unobserved {
-    pub(super) fn new(topic: Topic, reason: impl Into<String>) -> Self {
+    pub(crate) fn new(topic: Topic, reason: impl Into<String>) -> Self {
         Self {
             topic,
             device: None,
@@ -46,7 +46,7 @@ impl Unobserved {
         }
     }
 
-    pub(super) fn queue(Queue { info, .. }: &Queue, reason: &str) -> Self {
+    pub(crate) fn queue(Queue { info, .. }: &Queue, reason: &str) -> Self {
         Self {
             device: Some(info.device.clone()),
             lqpn: info.lqpn,
@@ -58,7 +58,7 @@ impl Unobserved {
         }
     }
 
-    pub(super) fn process(pid: Option<u32>, reason: impl Into<String>) -> Self {
+    pub(crate) fn process(pid: Option<u32>, reason: impl Into<String>) -> Self {
         Self {
             pid,
             user: true,
@@ -66,31 +66,35 @@ impl Unobserved {
         }
     }
 
-    pub(super) fn on(self, device: Option<&str>) -> Self {
+    pub(crate) fn on(self, device: Option<&str>) -> Self {
         let device = device.map(str::to_owned);
         Self { device, ..self }
     }
 
-    pub(super) fn over(self) -> Self {
+    /// The same entry, for a thing that is in sight again or gone.
+    pub(crate) fn over(self) -> Self {
         Self {
             is_over: true,
             ..self
         }
     }
 
-    /// Neither a process's queue nor a storage client ever shows by itself that the node is at fault.
+    /// Whether a finding of this scope could be missing because of this entry. Neither a process's
+    /// queue nor a storage client ever shows by itself that the node is at fault.
     pub fn could_hide(&self, scope: Scope) -> bool {
         let spares_node = self.user || self.topic == Topic::Storage;
         scope != Scope::Node || !spares_node
     }
 }
 
-/// What a run that ends with everything in sight must still own up to.
+/// What a run has failed to see. That counts even if everything is in sight at the end.
 #[derive(Default)]
 pub struct Blindness {
+    /// What was out of sight earlier in the run.
     pub past: Vec<Unobserved>,
     /// What the sampler says that it cannot see now, and since when.
     present: Vec<(Unobserved, BootTime)>,
+    /// How many passes came late enough to leave a gap.
     pub gaps: u64,
     /// By how much those passes were late, in all.
     pub gap_time: Duration,
@@ -98,6 +102,7 @@ pub struct Blindness {
 }
 
 impl Blindness {
+    /// Remembers a thing that was not seen, and is over.
     pub fn note(&mut self, unobserved: Unobserved) {
         let unobserved = unobserved.over();
         let alike = self.past.iter().filter(|past| {
@@ -109,13 +114,21 @@ impl Blindness {
         }
     }
 
-    /// For what was out of sight for long enough to hide a stall.
-    pub fn note_spell(&mut self, mut unobserved: Unobserved) {
-        unobserved.reason.insert_str(0, "for a time, ");
-        self.note(unobserved);
+    /// Remembers a thing that is in sight again, after long enough to hide a stall.
+    pub fn note_spell(&mut self, unobserved: Unobserved) {
+        let reason = format!("for a time, {}", unobserved.reason);
+        self.note(Unobserved {
+            reason,
+            ..unobserved
+        });
     }
 
-    /// Takes all that the sampler cannot see now, and remembers what it could not for long.
+    pub fn note_gap(&mut self, lateness: Duration) {
+        self.gaps += 1;
+        self.gap_time = self.gap_time.saturating_add(lateness);
+    }
+
+    /// Takes all that the sampler cannot see now, and remembers what it could not see for long.
     pub fn follow(&mut self, present: Vec<Unobserved>, now: BootTime, stall_after: Duration) {
         let mut before = std::mem::take(&mut self.present);
         for unobserved in present {

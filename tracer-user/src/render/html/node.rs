@@ -94,7 +94,7 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
     let prose = prose::prose(finding);
     let since = if finding.age_is_lower_bound {
         "since before"
-    } else if finding.evidence.unobserved_ms.is_some() {
+    } else if finding.evidence.unobserved_ms().is_some() {
         "at some time after"
     } else {
         "since"
@@ -120,7 +120,7 @@ fn evidence(summary: &Summary, finding: &Finding) -> Markup {
         }
         (list(&prose.evidence))
         p { (printable(&ending)) "." }
-        p { b { (printable(&prose.next_in_report())) } }
+        p { b { (printable(&prose.next_in_report)) } }
     }
 }
 

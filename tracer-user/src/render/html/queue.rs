@@ -68,7 +68,7 @@ fn queue(detector: &Detector, plot: &Plot) -> Markup {
                 span.tag.(finding.severity.name()) { (finding.verdict.name()) }
                 " (finding " (finding.id.0) ", " (finding.outcome.name()) ") "
             }
-            @if let Some(ring) = &first.evidence.ring { "· " (names::ring(ring)) }
+            @if let Some(ring) = &first.evidence.ring() { "· " (names::ring(ring)) }
             @if let Some(rate) = plot.rate() { " · " (rounded(rate)) " sends/s until it stopped" }
             @if let Some(serves) = served(first) { " · serves " (printable(&serves)) }
         }
@@ -124,7 +124,7 @@ fn events(header: &Header, plot: &Plot) -> Markup {
 fn flight_recorder(header: &Header, findings: &[&Finding]) -> Markup {
     let steps = findings
         .iter()
-        .find_map(|finding| finding.evidence.history.as_deref())
+        .find_map(|finding| finding.evidence.history())
         .unwrap_or_default();
     if steps.is_empty() {
         return html! { p.soft { (recorder::EMPTY) } };

@@ -52,7 +52,7 @@ pub fn write(page: &mut Page, summary: &Summary, device_labels: &mut DeviceLabel
         gauges.devices.entry(label).or_default();
     }
     for (queue, status) in &summary.queues {
-        if !queue.is_closed {
+        if !queue.is_closed() {
             let label = device_labels.of(&queue.info.device);
             let device = gauges.devices.entry(label).or_default();
             device.add_queue(queue, *status, summary.now);

@@ -136,7 +136,7 @@ impl Traffic {
             // Where a queue's completions are not counted, those of its CQ are added, once for all
             // the queues that share that CQ.
             if let Some(cq) = &queue.sample.send_cq_total
-                && !queue.is_closed
+                && !queue.is_closed()
                 && queue
                     .sample
                     .counts

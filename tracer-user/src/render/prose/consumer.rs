@@ -1,17 +1,23 @@
 //! What a queue serves, and the evidence for a storage client that has lost its connection.
 
-use qptrace_detect::{Finding, Reason};
-use qptrace_trace::{Serves, ServiceKind};
+use qptrace_detect::{Finding, LostConnection, Reason, Subject};
+use qptrace_trace::{Blocked, Serves, ServiceKind};
 
-use super::{Story, reason, see_parent, story};
+use super::{Account, Step, reason_line};
 use crate::render::names::{self, counted};
 
 const NAMED: usize = 4;
 
+/// `a, b, c, d and 3 more`
 fn some_of(names: &[String]) -> String {
-    let more = names.len().saturating_sub(NAMED);
-    let more = (more > 0).then(|| format!(" and {more} more"));
-    names[..names.len().min(NAMED)].join(", ") + &more.unwrap_or_default()
+    if names.len() <= NAMED {
+        return names.join(", ");
+    }
+    format!(
+        "{} and {} more",
+        names[..NAMED].join(", "),
+        names.len() - NAMED
+    )
 }
 
 /// `disk nvme0n1, mounted at /scratch`
@@ -31,31 +37,43 @@ fn storage(serves: &Serves) -> Option<String> {
 
 /// `nvme0 queue 1 (disk nvme0n1, mounted at /scratch)`
 pub fn serves(serves: &Serves) -> String {
-    let queue = serves.queue.map(|queue| match (serves.kind, queue) {
-        (ServiceKind::Nvme, 0) => " admin queue".to_owned(),
-        (ServiceKind::Nvme, _) => format!(" queue {queue}"),
-        _ => format!(" channel {queue}"),
-    });
-    let storage = storage(serves).map(|storage| format!(" ({storage})"));
-    format!(
-        "{serves}{}{}",
-        queue.unwrap_or_default(),
-        storage.unwrap_or_default()
-    )
+    let mut words = serves.to_string();
+    match (serves.kind, serves.queue) {
+        (_, None) => {}
+        (ServiceKind::Nvme, Some(0)) => words += " admin queue",
+        (ServiceKind::Nvme, Some(queue)) => words += &format!(" queue {queue}"),
+        (_, Some(channel)) => words += &format!(" channel {channel}"),
+    }
+    if let Some(storage) = storage(serves) {
+        words += &format!(" ({storage})");
+    }
+    words
 }
 
-/// An interface is named in the headline already.
-pub fn holds_up(finding: &Finding) -> Option<String> {
-    let own = finding.queue().and(finding.info())?.serves.as_deref();
-    let own = own.filter(|own| own.kind != ServiceKind::Netdev)?;
-    Some(format!("It serves {}.", serves(own)))
+/// `None` for an interface's queue, since the headline names the interface.
+pub fn what_queue_serves(finding: &Finding) -> Option<String> {
+    let Subject::Queue(_, info) = &finding.subject else {
+        return None;
+    };
+    let served = info
+        .serves
+        .as_deref()
+        .filter(|served| served.kind != ServiceKind::Netdev)?;
+    Some(format!("It serves {}.", serves(served)))
 }
 
-pub fn consumer_down(finding: &Finding) -> Story {
-    let (evidence, info) = (&finding.evidence, finding.info());
-    let peer = info.and_then(|info| names::text(&info.peer));
-    let peer = peer.unwrap_or("its server".to_owned());
-    let attempts = evidence.reconnect_attempts.filter(|count| *count > 0);
+fn blocked_tasks(blocked: &Blocked) -> String {
+    let commands = some_of(&blocked.commands);
+    match blocked.tasks {
+        0 => "No task is seen to be blocked on it.".to_owned(),
+        1 => format!("At least 1 task is blocked on it: {commands}."),
+        count => format!("At least {count} tasks are blocked on it: {commands}."),
+    }
+}
+
+pub(super) fn consumer_down(finding: &Finding, connection: &LostConnection) -> Account {
+    let info = finding.info();
+    let attempts = connection.reconnect_attempts.filter(|count| *count > 0);
     let attempts = attempts.map(|count| {
         format!(
             "It is reconnecting, and has made {}.",
@@ -63,29 +81,19 @@ pub fn consumer_down(finding: &Finding) -> Story {
         )
     });
     let storage = info.and_then(|info| storage(info.serves.as_deref()?));
-    let blocked = evidence
-        .blocked
-        .as_ref()
-        .map(|blocked| match blocked.tasks {
-            0 => "No task is seen to be blocked on it.".to_owned(),
-            1 => format!(
-                "At least 1 task is blocked on it: {}.",
-                some_of(&blocked.commands)
-            ),
-            count => format!(
-                "At least {count} tasks are blocked on it: {}.",
-                some_of(&blocked.commands)
-            ),
-        });
-    let next = match see_parent(finding) {
+    let storage = storage.map(|storage| format!("It serves {storage}."));
+    let blocked = connection.blocked.as_ref().map(blocked_tasks);
+
+    let peer = info
+        .and_then(|info| names::text(&info.peer))
+        .unwrap_or("its server".to_owned());
+    let next = match Step::see_parent(finding) {
         Some(next) => next,
         None if finding.reason == Reason::NoOwnFault => format!(
-            "(read-only): see whether {peer} is up and still offers it, and run \"dmesg | qptrace explain\" for its answer."
-        ),
-        None => {
-            format!("(read-only): see which interface leads there, with \"ip route get {peer}\".")
-        }
+            "see whether {peer} is up and still offers it, and run \"dmesg | qptrace explain\" for its answer."
+        )
+        .into(),
+        None => format!("see which interface leads there, with \"ip route get {peer}\".").into(),
     };
-    let storage = storage.map(|storage| format!("It serves {storage}."));
-    story([attempts, storage, blocked, Some(reason(finding))], next)
+    Account::new([attempts, storage, blocked, reason_line(finding)], next)
 }

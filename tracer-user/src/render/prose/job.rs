@@ -1,16 +1,17 @@
 //! Jobs in words: who holds one up, and the findings that only a process's queue has.
 
 use qptrace_detect::fleet::waits::{self, Holdup, Party, PortTrouble, Wait, WaitEvidence};
-use qptrace_detect::{Finding, Standstill, Summary};
+use qptrace_detect::{Finding, Stall, Standstill, Summary};
 use qptrace_trace::{Scheduler, TaskState};
 
-use super::{Story, said, story};
+use super::{Account, said};
 use crate::render::names::{self, counted};
 
 const LISTED_RANGES: usize = 8;
 const LISTED_PROCESSES: usize = 3;
 const LISTED_WAITS: usize = 5;
 const LISTED_JOBS: usize = 5;
+/// Traces that end further apart than this may not show the same moment of a job.
 const ONE_MOMENT_MS: u64 = 60_000;
 
 pub fn job_name(scheduler: Option<Scheduler>, id: &str) -> String {
@@ -25,6 +26,7 @@ pub fn job_name(scheduler: Option<Scheduler>, id: &str) -> String {
     format!("{scheduler} {id}")
 }
 
+/// The first `listed` items, and a mark if there are more.
 fn some_of(items: impl ExactSizeIterator<Item = String>, listed: usize) -> String {
     let more = if items.len() > listed { ", …" } else { "" };
     items.take(listed).collect::<Vec<_>>().join(", ") + more
@@ -64,14 +66,13 @@ pub fn members(party: &Party) -> Option<String> {
 
 /// `node12, mlx5_1`
 pub fn place(party: &Party) -> Option<String> {
-    let pid = match &party.members[..] {
-        [only] if party.device.is_none() && only.rank.is_some() => {
-            Some(format!("pid {}", only.pid))
-        }
-        _ => None,
-    };
-    let parts = [party.host.clone(), party.device.clone(), pid];
-    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    let mut parts: Vec<_> = party.host.iter().chain(&party.device).cloned().collect();
+    if let [only] = &party.members[..]
+        && party.device.is_none()
+        && only.rank.is_some()
+    {
+        parts.push(format!("pid {}", only.pid));
+    }
     (!parts.is_empty()).then(|| parts.join(", "))
 }
 
@@ -87,7 +88,7 @@ fn task(party: &Party) -> Option<String> {
     Some(format!("{} {state}", verb(party, "is", "are")))
 }
 
-/// What is wrong with it, as a clause.
+/// What is wrong with the party, as a clause.
 pub fn trouble(party: &Party) -> Option<String> {
     Some(match party.port {
         Some(PortTrouble::AdapterFailed) => "whose adapter has failed".to_owned(),
@@ -106,37 +107,47 @@ fn party(party: &Party) -> String {
     }
 }
 
-pub fn wait(Wait { evidence, from, to }: &Wait) -> String {
-    if *evidence == WaitEvidence::Inferred {
-        let held = format!("{} {}", party(to), task(to).unwrap_or_default());
-        let Some(others) = members(from) else {
-            return held;
-        };
-        let (stand, wait) = (
-            verb(from, "stands", "stand"),
-            verb(from, "it waits", "they wait"),
-        );
-        return format!(
-            "{held}, and {others} {stand} still; that {wait} for {} is inferred",
-            verb(to, "it", "those")
-        );
+pub fn wait(wait: &Wait) -> String {
+    match wait.evidence {
+        WaitEvidence::Inferred => inferred_wait(&wait.from, &wait.to),
+        WaitEvidence::Outstanding => outstanding_wait(&wait.from, &wait.to),
     }
-    let is_one_port = (&from.host, &from.device) == (&to.host, &to.device);
-    let near = trouble(from).filter(|_| !(is_one_port && from.port.is_some()));
+}
+
+fn inferred_wait(from: &Party, to: &Party) -> String {
+    let held = format!("{} {}", party(to), task(to).unwrap_or_default());
+    let Some(others) = members(from) else {
+        return held;
+    };
     format!(
-        "{}{} {} requests outstanding to {}{}",
-        party(from),
-        near.map(|clause| format!(", {clause},"))
-            .unwrap_or_default(),
-        verb(from, "has", "have"),
-        party(to),
-        trouble(to)
-            .map(|clause| format!(", {clause}"))
-            .unwrap_or_default()
+        "{held}, and {others} {} still; that {} for {} is inferred",
+        verb(from, "stands", "stand"),
+        verb(from, "it waits", "they wait"),
+        verb(to, "it", "those")
     )
 }
 
-/// Of a job in which no request is known to be stuck.
+fn outstanding_wait(from: &Party, to: &Party) -> String {
+    let mut words = party(from);
+    // If both sides are on one port, that port's trouble is told once, at the end.
+    let is_one_port = from.host == to.host && from.device == to.device;
+    if let Some(clause) = trouble(from)
+        && !(is_one_port && from.port.is_some())
+    {
+        words += &format!(", {clause},");
+    }
+    words += &format!(
+        " {} requests outstanding to {}",
+        verb(from, "has", "have"),
+        party(to)
+    );
+    if let Some(clause) = trouble(to) {
+        words += &format!(", {clause}");
+    }
+    words
+}
+
+/// The sentence for a job that stands still, and in which no request is known to be stuck.
 fn standstill(holdup: &Holdup, still_ms: u64) -> String {
     let (time, seen) = (names::millis(still_ms), counted(holdup.ranks_seen, "rank"));
     let doubt = match (holdup.unconfirmed, holdup.queues_in_doubt) {
@@ -158,41 +169,45 @@ fn standstill(holdup: &Holdup, still_ms: u64) -> String {
     format!("this job made no progress for {time}, and the fabric cannot be cleared ({doubt})")
 }
 
-/// Its sentences, the one that says who holds it up first.
-pub fn holdup(holdup: &Holdup) -> Vec<String> {
+/// What is said of a job, with no full stops. The first sentence says who holds the job up.
+pub fn sentences(holdup: &Holdup) -> Vec<String> {
     let mut lines: Vec<_> = holdup.waits.iter().take(LISTED_WAITS).map(wait).collect();
-    if let more @ 1.. = holdup.waits.len().saturating_sub(LISTED_WAITS) {
-        lines.push(format!(
-            "and {}; --json lists them",
-            counted(more, "more wait")
-        ));
+    if holdup.waits.len() > LISTED_WAITS {
+        let more = counted(holdup.waits.len() - LISTED_WAITS, "more wait");
+        lines.push(format!("and {more}; --json lists them"));
     }
-    let is_inferred = |wait: &Wait| wait.evidence == WaitEvidence::Inferred;
-    let still_ms = holdup
-        .still_ms
-        .filter(|_| holdup.waits.iter().all(is_inferred));
-    lines.extend(still_ms.map(|still_ms| standstill(holdup, still_ms)));
+    let has_stuck_request = holdup
+        .waits
+        .iter()
+        .any(|wait| wait.evidence == WaitEvidence::Outstanding);
+    if !has_stuck_request && let Some(still_ms) = holdup.still_ms {
+        lines.push(standstill(holdup, still_ms));
+    }
     if holdup.spread_ms > ONE_MOMENT_MS {
         lines.push(format!(
             "its traces end up to {} apart, so they may not show one moment",
             names::millis(holdup.spread_ms)
         ));
     }
-    let name = holdup
-        .id
-        .as_deref()
-        .map(|id| job_name(holdup.scheduler, id) + ": ");
-    let name = name.unwrap_or_default();
-    lines.iter().map(|line| format!("{name}{line}.")).collect()
+    let Some(id) = &holdup.id else {
+        return lines;
+    };
+    let name = job_name(holdup.scheduler, id);
+    lines.iter().map(|line| format!("{name}: {line}")).collect()
+}
+
+pub fn holdup(holdup: &Holdup) -> Vec<String> {
+    sentences(holdup)
+        .into_iter()
+        .map(|line| line + ".")
+        .collect()
 }
 
 pub fn holdups(holdups: &[Holdup]) -> Vec<String> {
     let mut lines: Vec<_> = holdups.iter().take(LISTED_JOBS).flat_map(holdup).collect();
-    if let more @ 1.. = holdups.len().saturating_sub(LISTED_JOBS) {
-        lines.push(format!(
-            "And {}; --json lists them.",
-            counted(more, "more job")
-        ));
+    if holdups.len() > LISTED_JOBS {
+        let more = counted(holdups.len() - LISTED_JOBS, "more job");
+        lines.push(format!("And {more}; --json lists them."));
     }
     lines
 }
@@ -201,9 +216,9 @@ pub fn of_node(summary: &Summary) -> Vec<String> {
     holdups(&waits::of_node(summary))
 }
 
-/// One line for the processes that have begun to stand still, and one for those that have ended to.
+/// One line for the processes that have begun to stand still, and one for those that no longer do.
 pub fn standstills(news: &[Standstill]) -> Vec<String> {
-    let (ended, begun): (Vec<_>, Vec<_>) = news.iter().partition(|one| one.has_ended);
+    let (ended, begun): (Vec<_>, Vec<_>) = news.iter().partition(|standstill| standstill.has_ended);
     let mut lines = Vec::new();
     if let Some((who, lasted)) = who_stands(&begun) {
         lines.push(format!(
@@ -220,13 +235,19 @@ pub fn standstills(news: &[Standstill]) -> Vec<String> {
 
 /// The processes' names, and the longest that one of them has stood.
 fn who_stands(processes: &[&Standstill]) -> Option<(String, String)> {
-    let lasted = processes.iter().map(|one| one.lasted).max()?;
-    let name = |one: &&Standstill| {
-        let mut name = format!("{}[{}]", one.owner.as_deref().unwrap_or_default(), one.pid);
-        if let Some(job) = &one.job {
+    let lasted = processes.iter().map(|process| process.lasted).max()?;
+    let name = |process: &&Standstill| {
+        let mut name = format!(
+            "{}[{}]",
+            process.owner.as_deref().unwrap_or_default(),
+            process.pid
+        );
+        if let Some(job) = &process.job {
             name.extend(job.rank.map(|rank| format!(" rank {rank}")));
             name.extend(
-                (job.id.as_deref()).map(|id| format!(" of {}", job_name(job.scheduler, id))),
+                job.id
+                    .as_deref()
+                    .map(|id| format!(" of {}", job_name(job.scheduler, id))),
             );
         }
         name
@@ -235,25 +256,24 @@ fn who_stands(processes: &[&Standstill]) -> Option<(String, String)> {
     Some((who, names::duration(lasted)))
 }
 
-pub(super) fn rank_stopped(finding: &Finding) -> Story {
+pub(super) fn rank_stopped(finding: &Finding) -> Account {
     let pid = finding.info().and_then(|info| info.pid).unwrap_or_default();
-    story(
+    Account::new(
         [
             said("A signal, a debugger or a frozen cgroup holds its process."),
             said("Its adapter goes on acknowledging, so no ring shows who waits for it."),
         ],
         format!(
-            "(read-only): see State and TracerPid in /proc/{pid}/status, and whether the job was suspended."
+            "see State and TracerPid in /proc/{pid}/status, and whether the job was suspended."
         ),
     )
 }
 
-/// Of a stall that only the adapter's context of the QP shows.
-pub(super) fn unsignaled_stall(finding: &Finding) -> Option<String> {
-    let evidence = &finding.evidence;
-    let (context, ring) = evidence.qp_context.zip(evidence.ring)?;
-    let requests = counted(evidence.unsignaled_outstanding?, "request");
-    let told = match (ring.head as u16).wrapping_sub(context.hw_sq_counter) {
+/// The evidence for a stall that only the adapter's context of the QP shows.
+pub(super) fn stuck_unsignaled(stall: &Stall) -> Option<String> {
+    let stuck = stall.unsignaled?;
+    let context = stuck.qp_context;
+    let answer = match (stall.queue.ring?.head as u16).wrapping_sub(context.hw_sq_counter) {
         0 => format!(
             "it retries {}",
             counted(context.unacknowledged_packets(), "unacknowledged packet")
@@ -264,6 +284,7 @@ pub(super) fn unsignaled_stall(finding: &Finding) -> Option<String> {
         ),
     };
     Some(format!(
-        "Its last {requests} asked for no completion, so the adapter was asked twice: {told}."
+        "Its last {} asked for no completion, so the adapter was asked twice: {answer}.",
+        counted(stuck.unsignaled_outstanding, "request")
     ))
 }

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use qptrace_detect::Detector;
 use qptrace_detect::fleet::waits::*;
 use qptrace_trace::{Header, TaskState};
@@ -19,7 +21,7 @@ struct Fate {
     job: u32,
 }
 
-fn node(rank: u32, fate: Fate) -> Ranks {
+fn node(rank: u32, fate: Fate) -> Arc<Connections> {
     let host = format!("node{}", 5 + rank + 100 * fate.job);
     let mut detector = Detector::new(Header {
         host,
@@ -45,16 +47,20 @@ fn node(rank: u32, fate: Fate) -> Ranks {
     }
     push(json!({"type": "process", "t": 0, "pid": 900, "state": fate.task}));
     (0..9).for_each(|pass| push(json!({"type": "tick", "t": pass * 250_000_000, "took_us": 1})));
-    Ranks::of(&detector.summary())
+    Arc::new(Connections::of(&detector.summary()))
 }
 
-fn job(first_seven: Fate, last: Fate) -> Vec<Ranks> {
+fn job(first_seven: Fate, last: Fate) -> Vec<Arc<Connections>> {
     (0..RANKS)
         .map(|rank| node(rank, if rank < 7 { first_seven } else { last }))
         .collect()
 }
 
-fn told(nodes: &[Ranks]) -> Vec<String> {
+fn join(nodes: &[Arc<Connections>]) -> Vec<Holdup> {
+    WaitGraph::new(nodes.iter().cloned()).holdups()
+}
+
+fn told(nodes: &[Arc<Connections>]) -> Vec<String> {
     holdups(&join(nodes))
 }
 
@@ -141,7 +147,8 @@ fn the_wait_for_a_rank_that_cannot_run_is_inferred() {
 
 #[test]
 fn the_fabric_is_cleared_only_if_every_rank_is_seen_and_every_request_confirmed() {
-    let clears = |nodes: &[Ranks]| told(nodes)[0].contains("the hang is not the fabric's");
+    let clears =
+        |nodes: &[Arc<Connections>]| told(nodes)[0].contains("the hang is not the fabric's");
     let nodes = job(Fate::default(), Fate::default());
     assert!(clears(&nodes) && !clears(&nodes[1..]));
     let nodes = job(

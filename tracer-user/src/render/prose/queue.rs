@@ -1,37 +1,34 @@
 //! The evidence for a finding about one queue, and what to do next.
 
-use qptrace_detect::{DumpEvidence, Evidence, Finding, Reason};
-use qptrace_trace::{CqState, ProcessState, Side};
+use qptrace_detect::{
+    DumpEvidence, Evidence, Finding, FirstError, QpFailure, Reason, Stall, Timeout, TimeoutSeen,
+};
+use qptrace_trace::{ProcessState, Side};
 
-use super::adapter::{silence_of_port, switch_side};
-use super::{Story, reason, said, see_parent, story, waits};
-use crate::render::names::{self, counted};
+use super::{Account, Step, job, port, reason_line, said, waits};
+use crate::render::names::{self, Tense, counted};
 
-pub fn ring(evidence: &Evidence) -> Option<String> {
-    let ring = names::ring(&evidence.ring?);
-    Some(match evidence.signaled_outstanding {
+pub fn ring(stall: &Stall) -> Option<String> {
+    let ring = names::ring(&stall.queue.ring?);
+    Some(match stall.queue.signaled_outstanding {
         Some(signaled) => format!("{ring}, with {}.", counted(signaled, "signaled request")),
         None => format!("{ring}."),
     })
 }
 
-fn cq_name(cq: &CqState, side: Option<Side>) -> String {
-    let side = if side == Some(Side::Recv) {
-        "receive"
-    } else {
-        "send"
+fn waiting_completions(stall: &Stall) -> Option<String> {
+    let cq = stall.cq()?;
+    let side = match stall.cq_side()? {
+        Side::Send => "send",
+        Side::Recv => "receive",
     };
-    cq.cqn.map_or(format!("its {side} CQ"), |cqn| {
-        format!("its {side} CQ {cqn}")
-    })
-}
-
-fn waiting(evidence: &Evidence) -> Option<String> {
-    let cq = evidence.cq.as_ref()?;
+    let name = match cq.cqn {
+        Some(cqn) => format!("its {side} CQ {cqn}"),
+        None => format!("its {side} CQ"),
+    };
     Some(format!(
-        "The adapter wrote {} to {} ({} for this queue), and nobody took them.",
+        "The adapter wrote {} to {name} ({} for this queue), and nobody took them.",
         counted(cq.waiting, "completion"),
-        cq_name(cq, evidence.cq_side),
         cq.waiting_for_queue
     ))
 }
@@ -46,44 +43,43 @@ pub fn peer(finding: &Finding) -> String {
     peer.unwrap_or("the peer".to_owned())
 }
 
-pub fn no_completions(finding: &Finding) -> Story {
-    let cq = match finding
-        .evidence
-        .cq
-        .as_ref()
-        .is_some_and(|cq| cq.waiting_for_queue > 0)
-    {
-        true => "Its CQ holds completions for earlier requests only.",
-        false => "Its CQ holds no completion for it, so no interrupt was lost.",
+pub(super) fn no_completions(finding: &Finding, stall: &Stall) -> Account {
+    let shown = if let Some(answer) = job::stuck_unsignaled(stall) {
+        answer
+    } else if stall.cq().is_some_and(|cq| cq.waiting_for_queue > 0) {
+        "Its CQ holds completions for earlier requests only.".to_owned()
+    } else {
+        "Its CQ holds no completion for it, so no interrupt was lost.".to_owned()
     };
-    let (cause, next) = match finding.reason {
-        Reason::MayBeRetrying => waits::party(finding).unwrap_or_else(|| retrying(finding)),
-        _ => silence_of_port(finding),
+    let (cause, next) = if finding.reason == Reason::MayBeRetrying {
+        waits::where_counters_point(finding, stall).unwrap_or_else(|| retrying(finding, stall))
+    } else {
+        port::silence(finding)
     };
-    let shown = super::job::unsignaled_stall(finding).or(said(cq));
-    story([ring(&finding.evidence), shown, Some(cause)], next)
+    Account::new([ring(stall), Some(shown), cause], next)
 }
 
-fn retrying(finding: &Finding) -> (String, String) {
-    let cause = match &finding.evidence.link {
-        Some(link) if link.sends && link.bonded => {
-            "The bond sends for other queues, so it may be retrying: the peer, the path and one leg of the bond can each cause this."
-        }
-        Some(link) if link.sends => {
-            "The port sends, so it may be retrying: the peer and the path to it can each cause this."
-        }
-        _ => &reason(finding),
+/// For a connected queue that gets no answer, when the port's counters point nowhere.
+fn retrying(finding: &Finding, stall: &Stall) -> (Option<String>, Step) {
+    let cause = match &stall.link {
+        Some(link) if link.sends && link.bonded => said(
+            "The bond sends for other queues, so it may be retrying: the peer, the path and one leg of the bond can each cause this.",
+        ),
+        Some(link) if link.sends => said(
+            "The port sends, so it may be retrying: the peer and the path to it can each cause this.",
+        ),
+        _ => reason_line(finding),
     };
+    (cause, scan_the_peer(finding))
+}
+
+pub(super) fn scan_the_peer(finding: &Finding) -> Step {
     let peer = peer(finding);
-    let next = format!(
-        "(read-only): run \"qptrace scan\" on {peer}, and see whether other nodes reach it."
-    );
-    (cause.to_owned(), next)
+    format!("run \"qptrace scan\" on {peer}, and see whether other nodes reach it.").into()
 }
 
-pub fn missed_interrupt(finding: &Finding) -> Story {
-    let evidence = &finding.evidence;
-    let eq = evidence.cq.as_ref().and_then(|cq| cq.eq);
+pub(super) fn missed_interrupt(stall: &Stall) -> Account {
+    let eq = stall.cq().and_then(|cq| cq.eq);
     let event = match eq {
         Some(eq) if eq.event_waiting => format!(
             "Its event waits in EQ {}: IRQ {} was not delivered, or not served.",
@@ -95,167 +91,175 @@ pub fn missed_interrupt(finding: &Finding) -> Story {
         ),
         None => "The CQ is armed, and the driver has handled no event for it.".to_owned(),
     };
-    let irq = eq.map_or("the adapter's IRQs".to_owned(), |eq| {
-        format!("IRQ {}", eq.irq)
-    });
-    let next = format!(
-        "(read-only): watch {irq} in /proc/interrupts, and look for IOMMU and APIC errors in dmesg."
-    );
-    story(
-        [
-            waiting(evidence),
-            Some(event),
-            if evidence.cq_side == Some(Side::Recv) {
-                None
-            } else {
-                ring(evidence)
-            },
-        ],
-        next,
-    )
+    let mut lines = vec![waiting_completions(stall), Some(event)];
+    // The send ring says nothing of a completion that waits for a receive.
+    if stall.cq_side() != Some(Side::Recv) {
+        lines.push(ring(stall));
+    }
+    let irq = match eq {
+        Some(eq) => format!("IRQ {}", eq.irq),
+        None => "the adapter's IRQs".to_owned(),
+    };
+    let next =
+        format!("watch {irq} in /proc/interrupts, and look for IOMMU and APIC errors in dmesg.");
+    Account::new(lines, next)
 }
 
-pub fn not_polled(finding: &Finding) -> Story {
+pub(super) fn not_polled(finding: &Finding, stall: &Stall) -> Account {
     let owner = owner(finding);
-    let cause = match finding.evidence.process {
+    let cause = match stall.queue.process {
         Some(ProcessState::Stopped) => format!("The adapter did its part, and {owner} is stopped."),
         Some(ProcessState::Running) => {
             format!("The adapter did its part: {owner} is hung, or is computing for this long.")
         }
-        None if finding.reason == Reason::MayPollLate => reason(finding),
+        None if finding.reason == Reason::MayPollLate => super::reason(finding),
         None => format!(
             "No event is pending, so the adapter did its part: {owner} is not polling, or its CPU is stuck."
         ),
     };
     let next = match finding.info().and_then(|info| info.pid) {
-        Some(pid) => format!(
-            "(read-only): see what it is doing, in /proc/{pid}/status and /proc/{pid}/stack."
-        ),
-        None => {
-            "(read-only): look for blocked workers with \"echo w >/proc/sysrq-trigger; dmesg\"."
-                .to_owned()
-        }
+        Some(pid) => format!("see what it is doing, in /proc/{pid}/status and /proc/{pid}/stack."),
+        None => "look for blocked workers with \"echo w >/proc/sysrq-trigger; dmesg\".".to_owned(),
     };
-    story([waiting(&finding.evidence), Some(cause)], next)
+    Account::new([waiting_completions(stall), Some(cause)], next)
 }
 
-pub fn unsignaled_full(finding: &Finding) -> Story {
-    let owner = owner(finding);
-    let cause = format!(
-        "Only a signaled request's completion frees slots, so the fault is in {owner}, not in the adapter."
-    );
-    let has_blocks_left = finding
-        .evidence
+pub(super) fn unsignaled_full(finding: &Finding, stall: &Stall) -> Account {
+    let mut lines = vec![ring(stall)];
+    let has_blocks_left = stall
+        .queue
         .ring
         .is_some_and(|ring| ring.outstanding < ring.capacity);
-    let limit = said("Its library takes no more requests than that.").filter(|_| has_blocks_left);
-    story(
-        [ring(&finding.evidence), limit, Some(cause)],
-        format!("(read-only): report this to the maintainers of {owner}, with a trace (-o)."),
+    if has_blocks_left {
+        lines.push(said("Its library takes no more requests than that."));
+    }
+    lines.push(Some(format!(
+        "Only a signaled request's completion frees slots, so the fault is in {}, not in the adapter.",
+        owner(finding)
+    )));
+    Account::new(lines, Step::report_to_maintainers(finding))
+}
+
+pub(super) fn no_progress(finding: &Finding, stall: &Stall) -> Account {
+    let mut lines = vec![ring(stall)];
+    if stall.cq().is_some_and(|cq| cq.waiting > 0) {
+        lines.push(waiting_completions(stall));
+    }
+    lines.push(reason_line(finding));
+    let next =
+        "run \"qptrace check\" to see what can be read here, and \"dmesg | qptrace explain\".";
+    Account::new(lines, next)
+}
+
+pub(super) fn drain_stuck(finding: &Finding, stall: &Stall, drain_seen: bool) -> Account {
+    let start = if drain_seen {
+        "Its consumer began to drain it, and waits for that with no timeout."
+    } else {
+        "It was set to the error state, which should flush it at once."
+    };
+    let receives = stall.queue.receives_outstanding.filter(|count| *count > 0);
+    let receives = receives.map(|count| format!("It still holds {}.", counted(count, "receive")));
+    let next = Step::WithEvidence {
+        before: "find who waits with \"echo w >/proc/sysrq-trigger; dmesg\", and send ".to_owned(),
+        after: " to the vendor.",
+    };
+    Account::new(
+        [said(start), ring(stall), receives, reason_line(finding)],
+        next,
     )
 }
 
-pub fn no_progress(finding: &Finding) -> Story {
-    let evidence = &finding.evidence;
-    story(
-        [
-            ring(evidence),
-            waiting(evidence).filter(|_| evidence.cq.as_ref().is_some_and(|cq| cq.waiting > 0)),
-            Some(reason(finding)),
-        ],
-        "(read-only): run \"qptrace check\" to see what can be read here, and \"dmesg | qptrace explain\".",
+fn first_error(error: &FirstError) -> String {
+    if error.cause_overwritten {
+        return "Its requests were flushed, though the driver never set it to the error state."
+            .to_owned();
+    }
+    let side = match error.side {
+        Some(Side::Send) => "send",
+        Some(Side::Recv) => "receive",
+        None => "completion",
+    };
+    let syndrome = match error.vendor_syndrome {
+        Some(syndrome) => format!(", vendor syndrome {syndrome:#x}"),
+        None => String::new(),
+    };
+    format!(
+        "The first failed {side} had status {} ({}){syndrome}.",
+        error.status.0, error.name
     )
 }
 
-pub fn qp_error(finding: &Finding) -> Story {
-    let evidence = &finding.evidence;
-    let error = evidence.error.as_ref().map(|error| {
-        let side = match error.side {
-            Some(Side::Send) => "send",
-            Some(Side::Recv) => "receive",
-            None => "completion",
-        };
-        let syndrome = error
-            .vendor_syndrome
-            .map(|syndrome| format!(", vendor syndrome {syndrome:#x}"));
-        match error.cause_overwritten {
-            true => "Its requests were flushed, though the driver never set it to the error state."
-                .to_owned(),
-            false => format!(
-                "The first failed {side} had status {} ({}){}.",
-                error.status,
-                error.name,
-                syndrome.unwrap_or_default()
-            ),
-        }
-    });
-    let event = evidence
-        .async_event
-        .as_ref()
-        .map(|event| format!("The adapter raised the asynchronous event {event}."));
-    let peer = peer(finding);
+pub(super) fn qp_error(finding: &Finding, failure: &QpFailure) -> Account {
+    let error = failure.error.as_ref().map(first_error);
+    let event = failure.async_event.as_ref();
+    let event = event.map(|event| format!("The adapter raised the asynchronous event {event}."));
     let cause = match finding.parent {
-        Some(parent) => format!("Our own port was down: see finding {}.", parent.0),
-        None => reason(finding),
+        Some(parent) => Some(format!("Our own port was down: see finding {}.", parent.0)),
+        None => reason_line(finding),
     };
     let next = match finding.reason {
-        Reason::FollowsParent | Reason::PortNotActive => switch_side(finding),
-        Reason::KernelConsumer | Reason::Process => format!(
-            "(read-only): report this to the maintainers of {}, with a trace (-o).",
-            owner(finding)
-        ),
-        _ => format!("(read-only): run \"dmesg | qptrace explain\" here and on {peer}."),
-    };
-    story([error, event, Some(cause)], next)
-}
-
-pub fn drain_stuck(finding: &Finding) -> Story {
-    let evidence = &finding.evidence;
-    let start = match evidence.drain_seen {
-        Some(true) => "Its consumer began to drain it, and waits for that with no timeout.",
-        _ => "It was set to the error state, which should flush it at once.",
-    };
-    let receives = evidence.receives_outstanding.filter(|count| *count > 0);
-    story(
-        [
-            said(start),
-            ring(evidence),
-            receives.map(|count| format!("It still holds {}.", counted(count, "receive"))),
-            Some(reason(finding)),
-        ],
-        "(read-only): find who waits with \"echo w >/proc/sysrq-trigger; dmesg\", and send a trace (-o) to the vendor.",
-    )
-}
-
-pub fn tx_timeout(finding: &Finding) -> Story {
-    let evidence = &finding.evidence;
-    let ring = evidence.ring.map(|ring| {
-        let when = match evidence.ring_is_earlier {
-            Some(true) => "At the last look before the timeout",
-            _ => "At the timeout",
-        };
-        format!(
-            "{when} {}.",
-            names::ring(&ring)
-                .replacen(" are ", " were ", 1)
-                .replacen(" is ", " was ", 1)
+        Reason::FollowsParent | Reason::PortNotActive => port::check_cable(finding),
+        Reason::KernelConsumer | Reason::Process => Step::report_to_maintainers(finding),
+        _ => format!(
+            "run \"dmesg | qptrace explain\" here and on {}.",
+            peer(finding)
         )
-    });
-    let repeats = evidence
-        .timeouts
-        .filter(|count| *count > 1)
-        .map(|count| format!("It has timed out {count} times."));
-    let was_missed = evidence.from_log.is_some() || evidence.unobserved_ms.is_some();
-    let next = match see_parent(finding) {
-        Some(next) => next,
-        None if was_missed => "(read-only): run \"dmesg | qptrace explain\", and leave \"qptrace watch -o\" running for the next time.".to_owned(),
-        None => "(read-only): keep watching; the cause is told once the queue has stood for --stall-after.".to_owned(),
+        .into(),
     };
-    story([Some(reason(finding)), ring, repeats], next)
+    Account::new([error, event, cause], next)
 }
 
-pub fn in_dump(evidence: &Evidence) -> Option<String> {
-    said(match evidence.in_dump? {
+pub(super) fn tx_timeout(finding: &Finding, timeout: &Timeout) -> Account {
+    let mut lines = vec![reason_line(finding)];
+    if let TimeoutSeen::WithRing {
+        ring,
+        ring_is_earlier,
+    } = timeout.seen
+    {
+        let when = if ring_is_earlier {
+            "At the last look before the timeout"
+        } else {
+            "At the timeout"
+        };
+        lines.push(Some(format!(
+            "{when} {}.",
+            names::ring_in(Tense::Past, &ring)
+        )));
+    }
+    if timeout.timeouts > 1 {
+        lines.push(Some(format!(
+            "It has timed out {} times.",
+            timeout.timeouts
+        )));
+    }
+    let was_missed = matches!(
+        timeout.seen,
+        TimeoutSeen::InLog { .. } | TimeoutSeen::InGap { .. }
+    );
+    let next = match Step::see_parent(finding) {
+        Some(next) => next,
+        None if was_missed => {
+            "run \"dmesg | qptrace explain\", and leave \"qptrace watch -o\" running for the next time.".into()
+        }
+        None => "keep watching; the cause is told once the queue has stood for --stall-after.".into(),
+    };
+    Account::new(lines, next)
+}
+
+/// How often the watchdog had fired before the run, if the evidence says.
+pub fn earlier_timeouts(evidence: &Evidence) -> Option<u32> {
+    match evidence {
+        Evidence::Stall(stall) => stall.queue.earlier_timeouts,
+        Evidence::Timeout(timeout) => match timeout.seen {
+            TimeoutSeen::InLog { earlier_timeouts } => Some(earlier_timeouts),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+pub fn in_dump(stall: &Stall) -> Option<String> {
+    said(match stall.in_dump? {
         DumpEvidence::LastSend => "The dump dates this by the queue's last send (trans_start).",
         DumpEvidence::Watchdog => {
             "The dump dates this by the queue's last send (trans_start), and the watchdog fired after it."
@@ -267,21 +271,21 @@ pub fn in_dump(evidence: &Evidence) -> Option<String> {
     })
 }
 
-pub fn failed_posts(evidence: &Evidence) -> Option<String> {
-    let errnos = evidence
+pub fn failed_posts(stall: &Stall) -> Option<String> {
+    let failed = stall.queue.failed_posts.as_ref()?;
+    let errnos: Vec<_> = failed
         .post_errnos
         .iter()
-        .flatten()
-        .map(|(name, count)| format!("{count} with -{name}"));
-    let errnos: Vec<_> = errnos.collect();
-    let inferred = if evidence.post_errors_inferred == Some(true) {
+        .map(|(name, count)| format!("{count} with -{name}"))
+        .collect();
+    let inferred = if failed.post_errors_inferred == Some(true) {
         ", as inferred from the ring"
     } else {
         ""
     };
     Some(format!(
         "{} failed{inferred}: {}.",
-        counted(evidence.post_errors?, "post"),
+        counted(failed.post_errors, "post"),
         errnos.join(", ")
     ))
 }

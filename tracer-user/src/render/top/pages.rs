@@ -212,7 +212,7 @@ impl Page {
         }
         let steps = of_queue
             .iter()
-            .find_map(|finding| finding.evidence.history.as_deref());
+            .find_map(|finding| finding.evidence.history());
         match steps {
             Some(steps) => self.add_flight_recorder(&snapshot.header, steps),
             None => self.add(recorder::EMPTY, Style::new()),

@@ -72,7 +72,11 @@ impl Snapshot {
 
 fn queue_views(summary: &Summary) -> Vec<QueueView> {
     let mut senders_of_cq = FxHashMap::<_, u32>::default();
-    for (queue, _) in summary.queues.iter().filter(|(queue, _)| !queue.is_closed) {
+    for (queue, _) in summary
+        .queues
+        .iter()
+        .filter(|(queue, _)| !queue.is_closed())
+    {
         if let Some(cq) = &queue.sample.send_cq_total {
             let key = (&queue.info.device, cq.cqn);
             *senders_of_cq.entry(key).or_default() += 1;
@@ -80,10 +84,10 @@ fn queue_views(summary: &Summary) -> Vec<QueueView> {
     }
     let mut views = Vec::new();
     for &(queue, status) in &summary.queues {
-        if queue.is_closed && !queue.has_had_finding {
+        if queue.is_closed() && !queue.has_had_finding {
             continue;
         }
-        let mut view = QueueView::of(queue, status, summary.now);
+        let mut view = QueueView::of(queue, status, summary);
         // A CQ's completions can stand for a queue's only if no other queue sends through that CQ.
         if let Some(cq) = &queue.sample.send_cq_total
             && senders_of_cq.get(&(&queue.info.device, cq.cqn)) == Some(&1)
@@ -97,7 +101,8 @@ fn queue_views(summary: &Summary) -> Vec<QueueView> {
 }
 
 impl QueueView {
-    fn of(queue: &Queue, status: QueueStatus, now: BootTime) -> Self {
+    fn of(queue: &Queue, status: QueueStatus, summary: &Summary) -> Self {
+        let now = summary.now;
         let sample = &queue.sample;
         Self {
             id: queue.id,
@@ -113,7 +118,9 @@ impl QueueView {
             }),
             last_completion: queue.last_completion,
             longest_wait: queue.longest_wait(now),
-            why_unobserved: queue.why_unobserved(now).map(str::to_owned),
+            why_unobserved: queue
+                .why_unobserved(now, &summary.header.settings)
+                .map(str::to_owned),
         }
     }
 

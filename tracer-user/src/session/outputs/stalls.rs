@@ -66,7 +66,11 @@ fn position(sample: &Sample) -> Position {
 fn stall(finding: &Finding, detector: &Detector) -> Option<Stall> {
     let queue = detector.queue(finding.queue()?)?;
     let is_stall = finding.outcome == Outcome::Ongoing && finding.stalled_ms.is_some();
-    let is_of_cq = finding.evidence.cq_side == Some(Side::Recv)
+    let is_of_cq = finding
+        .evidence
+        .get()
+        .and_then(qptrace_detect::Stall::cq_side)
+        == Some(Side::Recv)
         || (finding.verdict == Verdict::NotPolled
             && (queue.info.user || queue.sample.frees_unsignaled));
     (is_stall && queue.sample.ring.is_some()).then(|| Stall {

@@ -179,7 +179,6 @@ fn finding(id: u32, verdict: Verdict, severity: Severity) -> Finding {
         scope: Scope::Unknown,
         outcome: Outcome::Ongoing,
         subject: Subject::Device("mlx5_0".into(), None),
-        evidence: Default::default(),
         ..crate::render::view::any_finding()
     }
 }

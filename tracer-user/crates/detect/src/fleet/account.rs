@@ -11,14 +11,16 @@ use super::digest::{Blindness, Spell};
 use super::{Digest, Unreadable, gap};
 use crate::Scope;
 
-/// Beyond a sampling interval. Times are printed in whole seconds, and are asked for in them.
+/// A gap counts if it is this much longer than a sampling interval. Less would be noise, since times
+/// are printed and asked for in whole seconds.
 const LEAST_GAP: Duration = Duration::from_secs(1);
 
+/// What the user has asked `report` about.
 #[derive(Clone, Debug, Default)]
 pub struct Question {
-    /// How many were given or found.
+    /// How many files were given or found.
     pub files: usize,
-    /// Those of them that cannot be read, and may hold a trace.
+    /// The files that cannot be read, and may hold a trace.
     pub unreadable: Vec<Unreadable>,
     pub selection: Selection,
     /// The ends of the time that the user named. Where there is none, each node is asked about from
@@ -27,13 +29,13 @@ pub struct Question {
     pub until: Option<Timestamp>,
 }
 
-/// What is known of one run. It has neither digest if it lies outside the selection.
+/// What is known of one run. A run has neither digest if it lies outside the selection.
 #[derive(Clone, Default)]
 pub struct Evidence {
     pub host: String,
-    /// Of all of the run, from its trace, its index or both.
+    /// The digest of the whole run, from its trace, its index or both.
     pub whole: Option<Digest>,
-    /// Of a replay of the selection.
+    /// The digest of a replay of the selection.
     pub replay: Option<Digest>,
 }
 
@@ -53,7 +55,7 @@ pub enum Gap {
         reason: String,
         span: Option<(Timestamp, Timestamp)>,
         hidden_scopes: BTreeSet<String>,
-        /// A replay of the run tells it too.
+        /// True if a replay of the run tells of this gap too.
         is_in_replay: bool,
     },
 }
@@ -90,7 +92,7 @@ impl Evidence {
         })
     }
 
-    /// The first of each scope.
+    /// The first such finding of each scope that the replay does not show.
     pub fn unshown<'a>(&'a self, selection: &'a Selection) -> Vec<Unshown<'a>> {
         let shown = self.replay.iter().flat_map(|replay| &replay.scopes);
         let mut told: BTreeSet<_> = shown.map(String::as_str).collect();
@@ -129,7 +131,12 @@ impl Evidence {
         };
         let mut gaps = Vec::new();
         if let Some(replay) = &self.replay {
-            gaps.extend(replay.blindness.iter().map(|one| gap(replay, one, true)));
+            gaps.extend(
+                replay
+                    .blindness
+                    .iter()
+                    .map(|blindness| gap(replay, blindness, true)),
+            );
         }
         let Some(whole) = &self.whole else {
             return gaps;
@@ -176,16 +183,13 @@ impl Account {
         for run in runs {
             by_host.entry(&run.host).or_default().push(run);
             found.extend(run.selected(selection).map(|spell| spell.scope));
-            let whole = if selection.is_all() {
-                run.whole.as_ref()
-            } else {
-                None
-            };
-            let scopes = whole
-                .into_iter()
-                .chain(&run.replay)
-                .flat_map(|digest| &digest.scopes);
-            found.extend(scopes.map(String::as_str));
+            let mut digests: Vec<_> = run.replay.iter().collect();
+            if selection.is_all() {
+                digests.extend(&run.whole);
+            }
+            for digest in digests {
+                found.extend(digest.scopes.iter().map(String::as_str));
+            }
         }
         let mut gaps = Vec::new();
         for (host, runs) in &mut by_host {
@@ -198,8 +202,8 @@ impl Account {
             runs.iter()
                 .filter_map(|run| Some(run.witness(selection)?.span()))
         };
-        let since = (question.since).or(spans().map(|(first, _)| first).min());
-        let until = (question.until).or(spans().map(|(_, last)| last).max());
+        let since = question.since.or(spans().map(|(first, _)| first).min());
+        let until = question.until.or(spans().map(|(_, last)| last).max());
         Self {
             question: question.clone(),
             nodes: by_host.len(),
@@ -215,7 +219,10 @@ impl Account {
 
     /// Whether evidence covers all of the question, as far as findings of this scope go.
     pub fn covers(&self, scope: Scope) -> bool {
-        let is_harmless = |gap: &Gap| matches!(gap, Gap::NotSeen { hidden_scopes, .. } if !hidden_scopes.contains(scope.name()));
+        let is_harmless = |gap: &Gap| match gap {
+            Gap::NotSeen { hidden_scopes, .. } => !hidden_scopes.contains(scope.name()),
+            Gap::NoRun { .. } | Gap::NotRecorded { .. } => false,
+        };
         self.nodes > 0 && self.question.unreadable.is_empty() && self.gaps.iter().all(is_harmless)
     }
 

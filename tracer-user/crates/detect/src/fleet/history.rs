@@ -7,11 +7,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use qptrace_trace::runs::Selection;
 
-use super::digest::{ENTRIES, QUIET};
-use super::{Digest, Entry, INCIDENT_GAP};
+use super::digest::{ENTRIES, Part};
+use super::{Digest, Entry};
+use crate::incident::{self, GAP_IN_FLEET, GAP_ON_ONE_NODE, Onsets};
 
-/// How much of the time around an incident belongs to it.
-const LEAD_IN: Duration = QUIET;
+/// How much of the time before an incident, and after it, is shown with it.
+const LEAD_IN: Duration = GAP_ON_ONE_NODE;
 const LEAD_OUT: Duration = Duration::from_secs(60);
 
 pub struct History {
@@ -19,56 +20,83 @@ pub struct History {
     pub runs: Vec<Digest>,
     /// The oldest first.
     pub incidents: Vec<Listed>,
-    /// How many there are, with those that were not selected.
+    /// How many incidents there are, with those that were not selected.
     pub count: usize,
-    /// The runs that reach into the selected time.
+    /// The indexes of the runs that reach into the selected time.
     shown: Vec<usize>,
 }
 
+/// An incident in the list.
 pub struct Listed {
-    /// From 1. A selection changes no number.
+    /// The numbers begin at 1. A selection changes no number.
     pub number: usize,
     pub since: Timestamp,
-    last_onset: Timestamp,
     pub until: Timestamp,
     pub is_ongoing: bool,
-    /// The run and the place in it of each of its parts.
-    parts: Vec<(usize, usize)>,
+    parts: Vec<PartAt>,
 }
 
-fn later(time: Timestamp, by: Duration) -> Timestamp {
-    time.checked_add(by).unwrap_or(Timestamp::MAX)
+/// One run's part in an incident, by its indexes.
+#[derive(Clone, Copy)]
+struct PartAt {
+    run: usize,
+    index: usize,
+}
+
+impl PartAt {
+    fn within(self, runs: &[Digest]) -> (&Digest, &Part) {
+        let run = &runs[self.run];
+        (run, &run.parts[self.index])
+    }
+}
+
+impl Listed {
+    /// The indexes of the runs that have the incident's findings.
+    pub fn runs(&self) -> impl Iterator<Item = usize> {
+        self.parts.iter().map(|part| part.run)
+    }
+}
+
+fn list_incidents(runs: &[Digest]) -> Vec<Listed> {
+    let mut parts = Vec::new();
+    for (run, digest) in runs.iter().enumerate() {
+        parts.extend((0..digest.parts.len()).map(|index| PartAt { run, index }));
+    }
+    let is_one_node = runs.windows(2).all(|pair| pair[0].host == pair[1].host);
+    let gap = if is_one_node {
+        GAP_ON_ONE_NODE
+    } else {
+        GAP_IN_FLEET
+    };
+    let groups = incident::group(parts, gap, |at| {
+        let (run, part) = at.within(runs);
+        Onsets {
+            first: run.wall_time(part.since),
+            last: run.wall_time(part.last_onset),
+        }
+    });
+    let mut incidents = Vec::new();
+    for (group, number) in groups.into_iter().zip(1..) {
+        // The part that ends last says whether the incident was still going on.
+        let ends = group.members.iter().map(|at| {
+            let (run, part) = at.within(runs);
+            (run.wall_time(part.until), part.is_ongoing)
+        });
+        let (until, is_ongoing) = ends.max().unwrap_or((group.onsets.last, false));
+        incidents.push(Listed {
+            number,
+            since: group.onsets.first,
+            until,
+            is_ongoing,
+            parts: group.members,
+        });
+    }
+    incidents
 }
 
 impl History {
     pub fn new(runs: Vec<Digest>) -> Self {
-        let mut parts = Vec::new();
-        for (index, run) in runs.iter().enumerate() {
-            parts.extend(run.parts.iter().enumerate().map(|(place, part)| Listed {
-                number: 0,
-                since: run.wall_time(part.since),
-                last_onset: run.wall_time(part.last_onset),
-                until: run.wall_time(part.until),
-                is_ongoing: part.is_ongoing,
-                parts: vec![(index, place)],
-            }));
-        }
-        parts.sort_by_key(|part| part.since);
-        let is_one_node = runs.iter().all(|run| run.host == runs[0].host);
-        let gap = if is_one_node { QUIET } else { INCIDENT_GAP };
-        let mut incidents: Vec<Listed> = Vec::new();
-        for part in parts {
-            let number = incidents.len() + 1;
-            match incidents.last_mut() {
-                Some(last) if part.since <= later(last.last_onset, gap) => {
-                    last.last_onset = last.last_onset.max(part.last_onset);
-                    (last.until, last.is_ongoing) =
-                        (last.until, last.is_ongoing).max((part.until, part.is_ongoing));
-                    last.parts.extend(part.parts);
-                }
-                _ => incidents.push(Listed { number, ..part }),
-            }
-        }
+        let incidents = list_incidents(&runs);
         Self {
             shown: (0..runs.len()).collect(),
             count: incidents.len(),
@@ -77,24 +105,33 @@ impl History {
         }
     }
 
-    /// From ten minutes before an incident to a minute after it, or to the start of the next.
+    /// The time from ten minutes before an incident to a minute after it, or to the start of the next.
     pub fn around(&self, number: usize) -> Option<(Timestamp, Timestamp)> {
         let incident = self.incidents.get(number.checked_sub(1)?)?;
-        let next = self.incidents.get(number).map(|next| next.since);
-        let next = next.and_then(|since| since.checked_sub(Duration::from_millis(1)).ok());
-        Some((
-            (incident.since.checked_sub(LEAD_IN)).unwrap_or(Timestamp::MIN),
-            later(incident.until, LEAD_OUT).min(next.unwrap_or(Timestamp::MAX)),
-        ))
+        let from = incident
+            .since
+            .checked_sub(LEAD_IN)
+            .unwrap_or(Timestamp::MIN);
+        let mut to = incident
+            .until
+            .checked_add(LEAD_OUT)
+            .unwrap_or(Timestamp::MAX);
+        if let Some(next) = self.incidents.get(number)
+            && let Ok(just_before_next) = next.since.checked_sub(Duration::from_millis(1))
+        {
+            to = to.min(just_before_next);
+        }
+        Some((from, to))
     }
 
+    /// Keeps only the incident of this number, if one is given, and only what lies in the selection.
     pub fn narrow(&mut self, number: Option<usize>, selection: &Selection) {
         let runs = &self.runs;
+        let is_selected = |at: &PartAt| {
+            let (run, part) = at.within(runs);
+            selection.is_all() || run.selected_spells(part, selection).next().is_some()
+        };
         self.incidents.retain(|incident| {
-            let is_selected = |&(run, place): &(usize, usize)| {
-                let mut spells = runs[run].selected_spells(&runs[run].parts[place], selection);
-                selection.is_all() || spells.next().is_some()
-            };
             number.is_none_or(|number| number == incident.number)
                 && incident.parts.iter().any(is_selected)
         });
@@ -112,17 +149,12 @@ impl History {
         self.runs.iter().map(|run| run.host.as_str()).collect()
     }
 
-    /// Its gravest findings, each with its host.
+    /// The findings of the incident that matter most, each with its host.
     pub fn entries(&self, incident: &Listed) -> Vec<(&str, &Entry)> {
         let mut entries = Vec::new();
-        for &(run, place) in &incident.parts {
-            let Digest { host, parts, .. } = &self.runs[run];
-            entries.extend(
-                parts[place]
-                    .entries
-                    .iter()
-                    .map(|entry| (host.as_str(), entry)),
-            );
+        for at in &incident.parts {
+            let (run, part) = at.within(&self.runs);
+            entries.extend(part.entries.iter().map(|entry| (run.host.as_str(), entry)));
         }
         entries.sort_by_key(|(_, entry)| Reverse((entry.gravity, entry.stalled_ms)));
         entries.truncate(ENTRIES);
@@ -130,23 +162,17 @@ impl History {
     }
 
     pub fn finding_count(&self, incident: &Listed) -> u64 {
-        let parts = incident.parts.iter();
-        parts.fold(0, |sum, &(run, place)| {
-            sum.saturating_add(self.runs[run].parts[place].findings)
-        })
+        let parts = incident.parts.iter().map(|at| at.within(&self.runs));
+        parts.fold(0, |sum, (_, part)| sum.saturating_add(part.findings))
     }
 
-    /// Of equals, the latest.
+    /// The most severe incident, and of equals the latest.
     pub fn gravest(&self) -> Option<&Listed> {
-        let gravity =
-            |incident: &&Listed| self.entries(incident).first().map(|(_, one)| one.gravity);
+        let gravity = |incident: &&Listed| {
+            self.entries(incident)
+                .first()
+                .map(|(_, entry)| entry.gravity)
+        };
         self.incidents.iter().max_by_key(gravity)
-    }
-}
-
-impl Listed {
-    /// The runs that have its findings.
-    pub fn runs(&self) -> impl Iterator<Item = usize> {
-        self.parts.iter().map(|(run, _)| *run)
     }
 }

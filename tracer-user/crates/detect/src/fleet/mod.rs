@@ -1,8 +1,10 @@
-//! Many nodes' runs on one clock: their incidents, and in the gravest of those, which node stopped
-//! first and what the stalled queues share.
+//! Many runs on one clock: their incidents, and in the leading incident, which node stopped first
+//! and who waits for whom.
+//!
+//! A [`Fleet`] is made of replays, and answers "who is at fault?". A [`History`] is made of the much
+//! smaller [`Digest`]s, and lists "what happened when?". An [`Account`] says what either has covered.
 
 mod account;
-mod blame;
 mod digest;
 mod history;
 pub mod namesakes;
@@ -16,21 +18,26 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 pub use self::account::{Account, Evidence, Gap, Question, Unshown};
-pub use self::blame::Culprit;
 pub use self::digest::{Chronicle, Digest, Entry, key_of_run};
 pub use self::history::{History, Listed};
-pub use self::node::*;
+pub use self::node::{Episode, Node};
+pub use self::waits::{AwaitedPeer, Culprit};
+use self::waits::{Holdup, WaitGraph};
+use crate::Finding;
+use crate::incident::{self, GAP_IN_FLEET, Group, Onsets};
 
 pub struct Fleet {
-    /// Those that stopped in the leading incident, in order; then those that may have.
+    /// First the runs that stopped in the leading incident, in order. Then those that may have.
     pub nodes: Vec<Node>,
     pub account: Account,
-    /// What the account lacks that none of `nodes` tells of, each as a reason.
+    /// What the account lacks and none of `nodes` tells of, each as a sentence.
     pub gaps: Vec<String>,
-    /// The gravest leads, and of equals the latest.
+    /// The leading incident comes first. That is the most severe one, and of equals the latest.
     pub incidents: Vec<Incident>,
     /// The jobs that wait or stand still, with their ranks joined across the nodes.
-    pub jobs: Vec<waits::Holdup>,
+    pub jobs: Vec<Holdup>,
+    /// Made of `nodes`, in their order.
+    waits: WaitGraph,
 }
 
 /// A file that should have been a node's trace.
@@ -41,13 +48,14 @@ pub struct Unreadable {
 }
 
 pub struct Incident {
-    /// When its first finding began, and when its last one did.
+    /// When the first finding began.
     pub since: Timestamp,
-    last_onset: Timestamp,
+    onsets: Onsets<Timestamp>,
     pub first_host: String,
     pub hosts: BTreeSet<String>,
-    pub gravest: crate::Finding,
+    pub gravest: Finding,
     pub gravest_host: String,
+    /// The [`Node::index`] of the run that has `gravest`.
     gravest_index: usize,
 }
 
@@ -63,57 +71,48 @@ pub enum Doubt {
     Unreadable,
 }
 
-pub struct Peer<'a> {
-    pub address: &'a str,
-    /// The host that has this address, if its trace is here.
-    pub host: Option<&'a str>,
-    pub hosts: BTreeSet<&'a str>,
-    pub queues: usize,
+impl Incident {
+    fn of(group: &Group<Timestamp, (&Node, &Episode)>) -> Option<Self> {
+        let members = || group.members.iter();
+        let (first_node, _) = members().next()?;
+        let (gravest_node, gravest) =
+            members().min_by_key(|(_, episode)| Reverse(episode.gravest.gravity()))?;
+        Some(Self {
+            since: group.onsets.first,
+            onsets: group.onsets,
+            first_host: first_node.host.clone(),
+            hosts: members().map(|(node, _)| node.host.clone()).collect(),
+            gravest: gravest.gravest.clone(),
+            gravest_host: gravest_node.host.clone(),
+            gravest_index: gravest_node.index,
+        })
+    }
 }
 
 fn incidents(nodes: &[Node]) -> Vec<Incident> {
-    let mut episodes: Vec<_> = (nodes.iter())
-        .flat_map(|node| node.episodes.iter().map(move |episode| (node, episode)))
-        .collect();
-    episodes.sort_by_key(|(node, episode)| (episode.since, &node.host));
-    let mut incidents: Vec<Incident> = Vec::new();
-    for (node, episode) in episodes {
-        let mut own = Incident {
-            since: episode.since,
-            last_onset: episode.last_onset,
-            first_host: node.host.clone(),
-            hosts: [node.host.clone()].into(),
-            gravest: episode.gravest.clone(),
-            gravest_host: node.host.clone(),
-            gravest_index: node.index,
-        };
-        match incidents.last_mut() {
-            Some(last) if gap(last.last_onset.min(own.since), own.since) <= INCIDENT_GAP => {
-                last.last_onset = last.last_onset.max(own.last_onset);
-                last.hosts.append(&mut own.hosts);
-                if own.gravest.gravity() > last.gravest.gravity() {
-                    (last.gravest, last.gravest_host) = (own.gravest, own.gravest_host);
-                    last.gravest_index = own.gravest_index;
-                }
-            }
-            _ => incidents.push(own),
-        }
+    let mut episodes = Vec::new();
+    for node in nodes {
+        episodes.extend(node.episodes.iter().map(|episode| (node, episode)));
     }
+    episodes.sort_by_key(|(node, _)| &node.host);
+    let groups = incident::group(episodes, GAP_IN_FLEET, |(_, episode)| episode.onsets());
+    let mut incidents: Vec<_> = groups.iter().filter_map(Incident::of).collect();
     incidents.sort_by_key(|incident| Reverse((incident.gravest.gravity(), incident.since)));
     incidents
 }
 
 impl Fleet {
     pub fn new(nodes: Vec<Node>, account: Account, gaps: Vec<String>) -> Self {
+        let fleet = Self::in_order(nodes);
         Self {
-            jobs: waits::join(nodes.iter().map(|node| &*node.ranks)),
+            jobs: fleet.waits.holdups(),
             account,
             gaps,
-            ..Self::in_order(nodes)
+            ..fleet
         }
     }
 
-    /// Enough of one for [`Self::reading_order`].
+    /// A fleet with no jobs and no account, which is enough for [`Self::reading_order`].
     pub fn in_order(mut nodes: Vec<Node>) -> Self {
         let mut fleet = Self {
             incidents: incidents(&nodes),
@@ -121,10 +120,15 @@ impl Fleet {
             account: Account::default(),
             gaps: Vec::new(),
             jobs: Vec::new(),
+            waits: WaitGraph::default(),
         };
         nodes.sort_by_cached_key(|node| {
             let onset = fleet.episodes(node).next().map(|episode| episode.since);
-            let gravity = node.episodes.iter().map(|one| one.gravest.gravity()).max();
+            let gravity = node
+                .episodes
+                .iter()
+                .map(|episode| episode.gravest.gravity())
+                .max();
             (
                 onset.unwrap_or(Timestamp::MAX),
                 Reverse((gravity, node.broke_off, node.unobserved.is_some())),
@@ -132,30 +136,44 @@ impl Fleet {
                 node.started,
             )
         });
+        fleet.waits = WaitGraph::new(nodes.iter().map(|node| node.connections.clone()));
         fleet.nodes = nodes;
         fleet
     }
 
-    /// The node's part in the leading incident.
+    /// The run's part in the leading incident.
     pub fn episodes<'a>(&self, node: &'a Node) -> impl Iterator<Item = &'a Episode> + use<'a> {
-        let span = (self.incidents.first()).map(|lead| lead.since..=lead.last_onset);
-        (node.episodes.iter()).filter(move |episode| {
-            span.as_ref()
-                .is_some_and(|span| span.contains(&episode.since))
-        })
+        let onsets = self.incidents.first().map(|lead| lead.onsets);
+        let episodes = node.episodes.iter();
+        episodes.filter(move |episode| onsets.is_some_and(|onsets| onsets.contain(episode.since)))
     }
 
     /// The runs that stopped in the leading incident, the earliest first.
     pub fn stopped(&self) -> impl Iterator<Item = (&Node, &Episode)> {
-        (self.nodes.iter()).filter_map(|node| Some((node, self.episodes(node).next()?)))
+        self.nodes
+            .iter()
+            .filter_map(|node| Some((node, self.episodes(node).next()?)))
     }
 
-    /// Each run's [`Node::index`], in the order in which to tell them: that whose fault explains most,
-    /// the gravest, then the rest.
+    /// The runs of `host` that were going on when the leading incident began.
+    pub fn covering(&self, host: &str) -> impl Iterator<Item = &Node> {
+        self.nodes
+            .iter()
+            .filter(move |node| node.host == host && self.covers_start(node))
+    }
+
+    fn covers_start(&self, node: &Node) -> bool {
+        self.incidents
+            .first()
+            .is_some_and(|lead| node.covers(lead.since))
+    }
+
+    /// Each run's [`Node::index`], in the order in which to tell the runs: the one whose fault
+    /// explains most, the one with the most severe finding, and then the rest.
     pub fn reading_order(&self) -> Vec<usize> {
         let gravest = self.incidents.first().map(|lead| lead.gravest_index);
-        let mut order: Vec<_> = self.nodes.iter().map(|node| node.index).collect();
         let culprit = self.culprits().first().map(|culprit| culprit.node.index);
+        let mut order: Vec<_> = self.nodes.iter().map(|node| node.index).collect();
         order.sort_by_key(|index| (Some(*index) != culprit, Some(*index) != gravest));
         order
     }
@@ -168,68 +186,59 @@ impl Fleet {
         self.account.is_complete() && self.gaps.is_empty()
     }
 
+    /// Why the first node that is seen to stop may not be the first. Each doubt has its hosts or files.
     pub fn doubts(&self) -> BTreeMap<Doubt, BTreeSet<&str>> {
         let mut doubts = BTreeMap::<_, BTreeSet<_>>::new();
         for file in self.unreadable() {
-            (doubts.entry(Doubt::Unreadable).or_default()).insert(file.file.as_str());
+            doubts
+                .entry(Doubt::Unreadable)
+                .or_default()
+                .insert(file.file.as_str());
         }
-        let Some((first, &Episode { since, .. })) = self.stopped().next() else {
+        let Some((first, onset)) = self.stopped().next() else {
             return doubts;
         };
-        let covers = |node: &Node| (node.started..=node.ended).contains(&since);
-        let covering = self.nodes.iter().filter(|node| covers(node));
-        let covered: BTreeSet<_> = covering.map(|node| &node.host).collect();
+        let covering = self.nodes.iter().filter(|node| node.covers(onset.since));
+        let covered_hosts: BTreeSet<_> = covering.map(|node| &node.host).collect();
         for node in self.nodes.iter().filter(|node| node.host != first.host) {
-            let is_uncovered = !covered.contains(&node.host);
-            let was_stopped = |earlier: &Episode| earlier.since < since && since <= earlier.until;
-            let doubt = match self.episodes(node).next() {
-                Some(other) if other.first.age_is_lower_bound => Doubt::AlreadyStopped,
-                _ if node.episodes.iter().any(was_stopped) => Doubt::AlreadyStopped,
-                Some(other) if gap(since, other.since) <= node.interval.max(first.interval) => {
-                    Doubt::TooClose
-                }
-                _ if is_uncovered && node.broke_off && node.ended < since => Doubt::BrokeOff,
-                _ if is_uncovered => Doubt::NotCovered,
-                _ if covers(node) && node.unobserved.is_some() => Doubt::Unobserved,
-                _ => continue,
-            };
-            doubts.entry(doubt).or_default().insert(node.host.as_str());
+            let is_host_covered = covered_hosts.contains(&node.host);
+            if let Some(doubt) = self.doubt_from(node, is_host_covered, first, onset.since) {
+                doubts.entry(doubt).or_default().insert(node.host.as_str());
+            }
         }
         doubts
     }
 
-    fn stopped_queues(&self) -> impl Iterator<Item = (&str, Option<&str>, usize)> {
-        self.nodes.iter().flat_map(|node| {
-            let queues = self.episodes(node).flat_map(|one| &one.stopped_queues);
-            queues.map(|(peer, count)| (node.host.as_str(), peer.as_deref(), *count))
-        })
-    }
-
-    /// Where the stopped queues lead, the peer of the most nodes first.
-    pub fn peers(&self) -> Vec<Peer<'_>> {
-        let mut peers = BTreeMap::new();
-        for (host, address, queues) in self.stopped_queues() {
-            let Some(address) = address else { continue };
-            let peer = peers.entry(address).or_insert_with(|| Peer {
-                address,
-                host: self.host_of(address),
-                hosts: BTreeSet::new(),
-                queues: 0,
-            });
-            peer.hosts.insert(host);
-            peer.queues += queues;
+    /// Why the run `other` may have stopped before the run `first` did at `onset`.
+    fn doubt_from(
+        &self,
+        other: &Node,
+        is_host_covered: bool,
+        first: &Node,
+        onset: Timestamp,
+    ) -> Option<Doubt> {
+        let episode = self.episodes(other).next();
+        let was_stopped_then = |earlier: &Episode| earlier.since < onset && onset <= earlier.until;
+        let resolution = other.interval.max(first.interval);
+        if episode.is_some_and(|episode| episode.first.age_is_lower_bound)
+            || other.episodes.iter().any(was_stopped_then)
+        {
+            Some(Doubt::AlreadyStopped)
+        } else if episode.is_some_and(|episode| gap(onset, episode.since) <= resolution) {
+            Some(Doubt::TooClose)
+        } else if !is_host_covered && other.broke_off && other.ended < onset {
+            Some(Doubt::BrokeOff)
+        } else if !is_host_covered {
+            Some(Doubt::NotCovered)
+        } else if other.covers(onset) && other.unobserved.is_some() {
+            Some(Doubt::Unobserved)
+        } else {
+            None
         }
-        let mut peers: Vec<_> = peers.into_values().collect();
-        peers.sort_by_key(|peer| Reverse((peer.hosts.len(), peer.queues)));
-        peers
-    }
-
-    pub fn queues_with_no_peer(&self) -> usize {
-        let unknown = self.stopped_queues().filter(|(_, peer, _)| peer.is_none());
-        unknown.map(|(.., count)| count).sum()
     }
 }
 
+/// The time between two moments, whichever of them comes first.
 pub fn gap(earlier: Timestamp, later: Timestamp) -> Duration {
     later.duration_since(earlier).unsigned_abs()
 }

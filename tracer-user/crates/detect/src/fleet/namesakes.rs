@@ -40,14 +40,19 @@ impl Sighting {
         for link in links {
             let port = ports.entry((link.device, link.port)).or_default();
             // A virtual function that was given no GUID has zeroes, as has a port with no LID.
-            let guid = (link.guid).filter(|guid| guid.contains(|digit| !"0x".contains(digit)));
-            port.guid = guid.or(port.guid.take());
+            let is_zero = |guid: &str| guid.chars().all(|digit| matches!(digit, '0' | 'x'));
+            if let Some(guid) = link.guid
+                && !is_zero(&guid)
+            {
+                port.guid = Some(guid);
+            }
             port.lid = link.lid.filter(|lid| *lid != 0).or(port.lid);
         }
+        let (first_pass, last_pass) = span;
         Self {
             booted_ns,
-            first_pass: span.0,
-            last_pass: span.1,
+            first_pass,
+            last_pass,
             ports,
         }
     }
@@ -62,19 +67,27 @@ impl Sighting {
         }
         self.ports.iter().any(|(name, port)| {
             let theirs = other.ports.get(name);
-            theirs.is_some_and(|it| differ(&port.guid, &it.guid) || differ(&port.lid, &it.lid))
+            theirs.is_some_and(|theirs| {
+                differ(&port.guid, &theirs.guid) || differ(&port.lid, &theirs.lid)
+            })
         })
     }
 
-    /// `self` began no earlier than `earlier`.
+    /// Whether this run is of the same node as one that began no later.
     fn kinship(&self, earlier: &Self) -> Kinship {
-        if (self.guids()).any(|guid| earlier.guids().any(|other| other == guid)) {
+        if self
+            .guids()
+            .any(|guid| earlier.guids().any(|other| other == guid))
+        {
             return Kinship::SameNode;
         }
         let ran_together = self.first_pass <= earlier.last_pass;
         let has_other_port = self.has_other_port_than(earlier);
         let booted_together = self.booted_ns.iter().any(|booted| {
-            (earlier.booted_ns.iter()).any(|other| other.abs_diff(*booted) <= SAME_BOOT_NS)
+            earlier
+                .booted_ns
+                .iter()
+                .any(|other| other.abs_diff(*booted) <= SAME_BOOT_NS)
         });
         // A node that was up since before the earlier run ended has not rebooted after it.
         let may_have_rebooted = i128::from(self.booted_ns[1]) >= earlier.last_pass.as_nanosecond();
@@ -95,7 +108,7 @@ pub fn node_numbers(runs: &[Sighting]) -> Vec<usize> {
     let mut order: Vec<_> = (0..runs.len()).collect();
     order.sort_by_key(|run| runs[*run].first_pass);
     let mut numbers = vec![0; runs.len()];
-    // Of each node, the run that reaches furthest.
+    // For each node, this has the run that ends last.
     let mut nodes: Vec<&Sighting> = Vec::new();
     let mut by_guid = FxHashMap::default();
     for place in order {
@@ -104,7 +117,9 @@ pub fn node_numbers(runs: &[Sighting]) -> Vec<usize> {
             let candidates = (0..nodes.len()).rev().take(MOST_CANDIDATES);
             super::only(candidates.filter(|node| run.kinship(nodes[*node]) == kinship))
         };
-        let known = (run.guids().find_map(|guid| by_guid.get(guid).copied()))
+        let known = run
+            .guids()
+            .find_map(|guid| by_guid.get(guid).copied())
             .or_else(|| only_node(Kinship::SameNode))
             .or_else(|| only_node(Kinship::Unknown));
         let node = known.unwrap_or(nodes.len());

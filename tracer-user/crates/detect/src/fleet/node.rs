@@ -1,85 +1,64 @@
 //! What a fleet's report keeps of one run.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use qptrace_trace::{Header, Peer};
 
-use super::waits::Ranks;
+use super::waits::Connections;
+use crate::incident::{self, GAP_IN_FLEET, Onsets};
 use crate::{Detector, Finding, Scope, Severity, Unobserved};
 
-/// Findings belong to one incident while each begins within this of the one before.
-pub const INCIDENT_GAP: Duration = Duration::from_secs(3600);
-/// Of a run's episodes, only the gravest are kept.
-const EPISODES: usize = 32;
+/// Of a run's episodes, only this many are kept: those that matter most.
+const KEPT_EPISODES: usize = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {
-    /// Its place among the runs, as they were played.
+    /// The run's place among the runs, in the order in which they were replayed.
     pub index: usize,
     pub host: String,
-    /// What a peer's queue may call it: its addresses, GIDs and LIDs.
-    pub names: BTreeSet<String>,
-    /// Its ports' own, which no other port has.
-    pub guids: BTreeSet<String>,
-    /// Its first pass, and its last.
+    /// The times of the run's first pass and of its last.
     pub started: Timestamp,
     pub ended: Timestamp,
-    /// An onset is known no better than this.
+    /// The sampling interval. No onset is known better than this.
     pub interval: Duration,
+    /// True if the trace has no proper end, as after a crash.
     pub broke_off: bool,
-    /// The first reason, if not everything was seen.
+    /// The first thing that was not seen, if there is any.
     pub unobserved: Option<Unobserved>,
     pub findings: u64,
     /// In order of time.
     pub episodes: Vec<Episode>,
-    pub ranks: Arc<Ranks>,
+    pub connections: Arc<Connections>,
 }
 
-/// One node's part in an incident.
+/// One run's part in an incident of the fleet.
 #[derive(Clone, Debug)]
 pub struct Episode {
-    /// When its first finding began, when its last one did, and when all had ended.
+    /// When the first finding began.
     pub since: Timestamp,
-    pub last_onset: Timestamp,
+    last_onset: Timestamp,
+    /// When all findings had ended.
     pub until: Timestamp,
-    /// Of those that began together, one that no other explains.
+    /// Of the findings that began first, one that no other explains.
     pub first: Finding,
     pub gravest: Finding,
-    /// The gravest error of scope `node`.
+    /// The most severe error of scope `node`.
     pub own_fault: Option<Finding>,
-    /// How many queues stopped or failed, by peer.
-    pub stopped_queues: BTreeMap<Option<String>, usize>,
+    /// How many queues stopped or failed, by the peer that they lead to.
+    pub stopped_queues: BTreeMap<Option<Peer>, usize>,
 }
 
 impl Node {
     pub fn of(index: usize, detector: &Detector, broke_off: bool) -> Self {
-        let (summary, header) = (detector.summary(), detector.header());
+        let summary = detector.summary();
+        let header = detector.header();
         let ended = header.wall_time(detector.now());
-        let mut findings = summary.findings.clone();
-        findings.sort_by_key(|finding| (finding.since, finding.parent.is_some()));
-        let mut episodes: Vec<_> = findings
-            .chunk_by(|earlier, later| later.since.since(earlier.since) <= INCIDENT_GAP)
-            .filter_map(|findings| Episode::of(findings, header, ended))
-            .collect();
-        episodes.sort_by_key(|episode| Reverse((episode.gravest.gravity(), episode.since)));
-        episodes.truncate(EPISODES);
-        episodes.sort_by_key(|episode| episode.since);
-        let names = summary.links.iter().flat_map(|port| {
-            let addresses = port.link.addresses.iter().cloned();
-            addresses.chain(port.link.lid.map(Peer::Lid))
-        });
         Self {
             index,
-            guids: summary
-                .links
-                .iter()
-                .filter_map(|port| port.link.guid.clone())
-                .collect(),
-            names: names.map(|name| name.to_string()).collect(),
             host: header.host.clone(),
             started: header.wall_time(detector.first_pass()),
             ended,
@@ -87,39 +66,79 @@ impl Node {
             broke_off,
             unobserved: summary.unobserved.first().cloned(),
             findings: summary.finding_count(),
-            episodes,
-            ranks: Arc::new(Ranks::of(&summary)),
+            episodes: episodes(summary.findings.clone(), header, ended),
+            connections: Arc::new(Connections::of(&summary)),
+        }
+    }
+
+    pub(super) fn covers(&self, time: Timestamp) -> bool {
+        self.started <= time && time <= self.ended
+    }
+}
+
+fn episodes(mut findings: Vec<&Finding>, header: &Header, run_ended: Timestamp) -> Vec<Episode> {
+    findings.sort_by_key(|finding| finding.parent.is_some());
+    let groups = incident::group(findings, GAP_IN_FLEET, |finding| Onsets::at(finding.since));
+    let mut episodes: Vec<_> = groups
+        .iter()
+        .filter_map(|group| Episode::of(&group.members, header, run_ended))
+        .collect();
+    episodes.sort_by_key(|episode| Reverse((episode.gravest.gravity(), episode.since)));
+    episodes.truncate(KEPT_EPISODES);
+    episodes.sort_by_key(|episode| episode.since);
+    episodes
+}
+
+impl Episode {
+    /// `findings` are in the order of their onsets.
+    fn of(findings: &[&Finding], header: &Header, run_ended: Timestamp) -> Option<Self> {
+        let all = || findings.iter().copied();
+        let first = all().next()?;
+        let is_own_fault = |finding: &&Finding| {
+            finding.scope == Scope::Node && finding.severity == Severity::Error
+        };
+        let ends =
+            all().map(|finding| finding.ended.map_or(run_ended, |end| header.wall_time(end)));
+        Some(Self {
+            since: header.wall_time(first.since),
+            last_onset: header.wall_time(findings.last()?.since),
+            until: ends.max()?,
+            first: first.clone(),
+            gravest: first_of_gravest(all())?.clone(),
+            own_fault: first_of_gravest(all().filter(is_own_fault)).cloned(),
+            stopped_queues: stopped_queues(findings),
+        })
+    }
+
+    pub(super) fn onsets(&self) -> Onsets<Timestamp> {
+        Onsets {
+            first: self.since,
+            last: self.last_onset,
         }
     }
 }
 
-impl Episode {
-    fn of(findings: &[&Finding], header: &Header, run_ended: Timestamp) -> Option<Self> {
-        // A consumer that has no queue left counts as one.
-        let queues = findings
-            .iter()
-            .filter_map(|finding| Some((finding.queue().ok_or(finding.id), &finding.info()?.peer)));
-        let mut stopped_queues = BTreeMap::new();
-        for peer in queues.collect::<BTreeMap<_, _>>().into_values() {
-            *stopped_queues
-                .entry(peer.as_ref().map(ToString::to_string))
-                .or_default() += 1;
+fn first_of_gravest<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<&'a Finding> {
+    findings.min_by_key(|finding| Reverse(finding.gravity()))
+}
+
+fn stopped_queues(findings: &[&Finding]) -> BTreeMap<Option<Peer>, usize> {
+    let mut peer_by_queue = BTreeMap::new();
+    let mut peers_without_queue = Vec::new();
+    for finding in findings {
+        let Some(info) = finding.info() else {
+            continue;
+        };
+        if let Some(queue) = finding.queue() {
+            peer_by_queue.insert(queue, &info.peer);
+        } else {
+            // A storage client that has no queue left counts as one queue.
+            peers_without_queue.push(&info.peer);
         }
-        let ends = findings.iter().map(|finding| finding.ended);
-        let gravest = (findings.iter()).min_by_key(|finding| Reverse(finding.gravity()))?;
-        let own_faults = (findings.iter())
-            .filter(|finding| (finding.scope, finding.severity) == (Scope::Node, Severity::Error));
-        Some(Self {
-            own_fault: own_faults
-                .min_by_key(|fault| Reverse(fault.gravity()))
-                .copied()
-                .cloned(),
-            since: header.wall_time(findings.first()?.since),
-            last_onset: header.wall_time(findings.last()?.since),
-            until: (ends.map(|end| end.map_or(run_ended, |end| header.wall_time(end)))).max()?,
-            first: (*findings.first()?).clone(),
-            gravest: (*gravest).clone(),
-            stopped_queues,
-        })
     }
+    let mut counts = BTreeMap::new();
+    for peer in peer_by_queue.into_values().chain(peers_without_queue) {
+        *counts.entry(peer.clone()).or_default() += 1;
+    }
+    counts
 }

@@ -8,55 +8,63 @@ use qptrace_trace::{BootTime, PortReading, SATURATED, millis};
 
 use crate::finding::{Credits, MovedCounters, Party};
 
-/// A reading from before a stall began still tells of the port, if not by much more than this.
+/// A reading still tells of the port if it was taken no longer than this before a stall began.
 const READING_KEEPS: Duration = Duration::from_secs(5);
+/// Two readings that are closer together than this answer the same question.
+const ONE_QUESTION: Duration = Duration::from_millis(2500);
 /// Longer than the longest pause that a receiver may ask for with an RNR NAK, which is 655 ms.
 const RNR_ROUND: Duration = Duration::from_millis(700);
 const KEPT_READINGS: usize = 16;
-/// A port is read again once the wait has grown by this part, and at least this often.
+/// A port is read again after a pause of the wait so far divided by this.
 const BACKOFF: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Counters {
-    /// The helper reads them several times for each question.
+    /// The oldest first. The helper takes several readings for each question.
     readings: VecDeque<PortReading>,
-    /// The first reading that gave the present `port_xmit_data`, and the one before it.
+    /// The time of the first reading that gave the present `port_xmit_data`.
     flat_since: Option<BootTime>,
+    /// The time of the reading before that one.
     grew_after: Option<BootTime>,
 }
 
+/// The named counters that have grown between two readings, each with its growth.
 fn growth<'a>(from: &PortReading, to: &'a PortReading) -> impl Iterator<Item = (&'a str, u64)> {
-    let grown = |(name, count): (&'a String, &u64)| {
+    to.counters.iter().filter_map(|(name, count)| {
         let growth = count.checked_sub(*from.counters.get(name)?)?;
         (growth > 0).then_some((name.as_str(), growth))
-    };
-    to.counters.iter().filter_map(grown)
+    })
 }
 
-/// By how much the counters of one sign have grown.
-fn count(sign: Sign, from: &PortReading, to: &PortReading) -> u64 {
-    let own = growth(from, to).filter(|(name, _)| to.sign_of(name) == Some(sign));
-    own.fold(0, |sum, (_, count)| sum.saturating_add(count))
+/// By how much the counters of one sign have grown together.
+fn growth_of(sign: Sign, from: &PortReading, to: &PortReading) -> u64 {
+    let of_sign = growth(from, to).filter(|(name, _)| to.sign_of(name) == Some(sign));
+    of_sign.fold(0, |sum, (_, count)| sum.saturating_add(count))
 }
 
 fn shows(sign: Sign, from: &PortReading, to: &PortReading) -> bool {
-    // Soft-RoCE's timer runs on while it sits out an RNR NAK, and a reading may fall between the two.
-    let explained = match (sign, count(Sign::PeerNotReady, from, to)) {
-        (Sign::Timeout, naks @ 1..) => naks.saturating_add(1),
-        _ => 0,
-    };
-    count(sign, from, to) > explained
+    let mut explained = 0;
+    // A sender's timer may run on while it sits out an RNR NAK, as soft-RoCE's does. Each NAK then
+    // explains one timeout, and a reading may fall between a timeout and its NAK.
+    let naks = growth_of(Sign::PeerNotReady, from, to);
+    if sign == Sign::Timeout && naks > 0 {
+        explained = naks.saturating_add(1);
+    }
+    growth_of(sign, from, to) > explained
 }
 
 impl Counters {
-    pub fn take(&mut self, reading: PortReading) {
+    pub(super) fn take(&mut self, reading: PortReading) {
         let last = self.readings.back();
         if last.is_none_or(|last| last.port_xmit_data != reading.port_xmit_data) {
-            let last =
-                last.filter(|last| last.port_xmit_data.and(reading.port_xmit_data).is_some());
-            self.grew_after = last.map(|last| last.t);
-            self.flat_since = Some(reading.t).filter(|_| reading.counts_data());
+            self.grew_after = match last {
+                Some(last) if last.port_xmit_data.is_some() && reading.port_xmit_data.is_some() => {
+                    Some(last.t)
+                }
+                _ => None,
+            };
+            self.flat_since = reading.counts_data().then_some(reading.t);
         }
         if self.readings.len() == KEPT_READINGS {
             self.readings.pop_front();
@@ -64,43 +72,41 @@ impl Counters {
         self.readings.push_back(reading);
     }
 
-    /// The last two readings, if they are of one question.
+    /// The last two readings that answer one question, unless they are too old for this stall.
     fn pair(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
-        let mut newest = self
-            .readings
-            .iter()
-            .rev()
-            .zip(self.readings.iter().rev().skip(1));
-        let (second, first) =
-            newest.find(|(second, first)| second.t.since(first.t) < READING_KEEPS / 2)?;
+        let newest_first = self.readings.iter().rev();
+        let mut pairs = newest_first.clone().skip(1).zip(newest_first);
+        let (first, second) =
+            pairs.find(|(first, second)| second.t.since(first.t) < ONE_QUESTION)?;
         (stalled_since.since(first.t) <= READING_KEEPS).then_some([first, second])
     }
 
-    /// The same, if both are from within the stall.
+    /// The last two readings that answer one question, if both are from within the stall.
     pub fn pair_since(&self, stalled_since: BootTime) -> Option<[&PortReading; 2]> {
         self.pair(stalled_since)
             .filter(|[first, _]| first.t >= stalled_since)
     }
 
-    /// Whether to read them again for something that has lasted since then.
+    /// Whether to read the counters again, for a wait that began at `since`.
     pub fn are_due(&self, since: BootTime, now: BootTime) -> bool {
         let pause = (now.since(since) / BACKOFF).min(LONGEST_PAUSE);
         let last = self.readings.back();
         last.is_none_or(|last| last.t < since || now.since(last.t) >= pause)
     }
 
-    /// For how long, by the last reading, it has sent nothing.
+    /// For how long the port had sent nothing, at the last reading.
     pub fn flat_for(&self) -> Option<Duration> {
         Some(self.readings.back()?.t.since(self.flat_since?))
     }
 
-    /// Whether it has sent since the stall began, and still did when it was last read.
-    pub fn show_sending(&self, stalled_since: BootTime, stall_after: Duration) -> bool {
+    /// True if the port has sent since the stall began, and still did when it was last read.
+    pub(super) fn show_sending(&self, stalled_since: BootTime, stall_after: Duration) -> bool {
         self.grew_after >= Some(stalled_since)
             && self.flat_for().is_some_and(|flat| flat < stall_after)
     }
 
-    pub fn show_no_credits(&self, stalled_since: BootTime) -> bool {
+    /// True if the port has waited for its switch, and has sent nothing meanwhile.
+    pub(super) fn show_no_credits(&self, stalled_since: BootTime) -> bool {
         self.pair(stalled_since).is_some_and(|[first, second]| {
             first.port_xmit_wait.is_some()
                 && second.port_xmit_wait > first.port_xmit_wait
@@ -110,7 +116,7 @@ impl Counters {
     }
 
     /// Whether the port has waited for its switch, by two readings from within the stall.
-    pub fn credits(&self, stalled_since: BootTime) -> Credits {
+    pub(super) fn credits(&self, stalled_since: BootTime) -> Credits {
         let Some([first, second]) = self.pair_since(stalled_since) else {
             return Credits::Unread;
         };
@@ -118,51 +124,75 @@ impl Counters {
             (None, _) | (_, None) => Credits::Unread,
             (SATURATED, SATURATED) => Credits::Saturated,
             (before, after) if before == after => Credits::NotWaiting,
-            // It may have wrapped, or been cleared, so a lower value is a change too.
+            // The counter may have wrapped or been cleared, so a lower value is a change too.
             _ => Credits::Waiting,
         }
     }
 
-    /// Whether the sign has shown in the last round of retries that was read, since then.
-    /// `None` until a whole round has been read.
+    /// Whether the sign showed in the last round of retries that was read after `since`. `None`
+    /// until a whole round has been read.
     pub fn still_show(&self, sign: Sign, since: BootTime) -> Option<bool> {
         let last = self.readings.back()?;
-        let mut earlier = self.readings.iter().rev().take_while(|own| own.t >= since);
-        let before = earlier.find(|own| last.t.since(own.t) >= RNR_ROUND)?;
+        let newest_first = self.readings.iter().rev();
+        let before = newest_first
+            .take_while(|reading| reading.t >= since)
+            .find(|reading| last.t.since(reading.t) >= RNR_ROUND)?;
         Some(shows(sign, before, last))
     }
 
-    /// Those that have grown between the readings since then.
+    /// The counters that have grown between the readings after `since`, and where they point.
     pub fn moved(
         &self,
         since: BootTime,
         is_ethernet: bool,
         rc_stall_after: Duration,
     ) -> Option<MovedCounters> {
-        let first = self.readings.iter().find(|own| own.t >= since)?;
+        let first = self.readings.iter().find(|reading| reading.t >= since)?;
         let last = self.readings.back().filter(|last| last.t > first.t)?;
-        let grew = growth(first, last).map(|(name, count)| (name.to_owned(), count));
-        let mut moved = MovedCounters {
+        let grew: BTreeMap<_, _> = growth(first, last)
+            .map(|(name, count)| (name.to_owned(), count))
+            .collect();
+        let mut point_to = party_of_growth(first, last);
+        if point_to.is_none() && self.show_no_retries(last, since, is_ethernet, rc_stall_after) {
+            point_to = Some(Party::Adapter);
+        }
+        if grew.is_empty() && point_to.is_none() {
+            return None;
+        }
+        Some(MovedCounters {
             over_ms: millis(last.t.since(first.t)),
-            grew: BTreeMap::from_iter(grew),
-            point_to: None,
-        };
+            grew,
+            point_to,
+        })
+    }
+
+    /// True if the port is free to send and counts its retries, and yet has long sent nothing.
+    fn show_no_retries(
+        &self,
+        last: &PortReading,
+        since: BootTime,
+        is_ethernet: bool,
+        rc_stall_after: Duration,
+    ) -> bool {
         let mut names = last.counters.keys();
         let counts_retries = names.any(|name| last.sign_of(name) == Some(Sign::Timeout));
-        let is_silent = counts_retries && self.flat_for() >= Some(rc_stall_after);
-        let show = |sign| shows(sign, first, last);
-        // On Ethernet the switch holds a port back by pause frames, which come first below.
+        // An Ethernet switch holds a port back by pause frames, whose counter would have grown.
         let is_free_to_send = is_ethernet || self.credits(since) == Credits::NotWaiting;
-        moved.point_to = match () {
-            () if show(Sign::BadLink) => Some(Party::Link),
-            () if show(Sign::Loss) => Some(Party::Path),
-            // A busy port is paused all the time, so that says less than a missing answer does.
-            () if show(Sign::Timeout) => Some(Party::PeerOrPath),
-            () if show(Sign::PeerNotReady) => Some(Party::Peer),
-            () if show(Sign::Pause) => Some(Party::Path),
-            () if is_silent && is_free_to_send => Some(Party::Adapter),
-            () => None,
-        };
-        (!moved.grew.is_empty() || moved.point_to.is_some()).then_some(moved)
+        counts_retries && is_free_to_send && self.flat_for() >= Some(rc_stall_after)
     }
+}
+
+fn party_of_growth(from: &PortReading, to: &PortReading) -> Option<Party> {
+    // A busy port is paused all the time, so a pause says less than a missing answer does.
+    const MOST_TELLING_FIRST: [(Sign, Party); 5] = [
+        (Sign::BadLink, Party::Link),
+        (Sign::Loss, Party::Path),
+        (Sign::Timeout, Party::PeerOrPath),
+        (Sign::PeerNotReady, Party::Peer),
+        (Sign::Pause, Party::Path),
+    ];
+    let (_, party) = MOST_TELLING_FIRST
+        .into_iter()
+        .find(|(sign, _)| shows(*sign, from, to))?;
+    Some(party)
 }

@@ -1,11 +1,7 @@
 //! What is known of one port: whether it is up, whether it sends, and whether it is answered.
 
 mod counters;
-mod down;
-mod expected;
-mod legs;
-mod stalled;
-mod starved;
+mod outages;
 
 use std::collections::BTreeMap;
 
@@ -14,91 +10,101 @@ use qptrace_trace::counters::Sign;
 use qptrace_trace::{AsyncEvent, BootTime, Link, PortReading, PortState, QueueInfo, Settings};
 
 use self::counters::Counters;
-pub use self::down::PortUse;
-pub use self::expected::ExpectedPorts;
-use super::finding::*;
-use super::findings::Findings;
-use super::progress::Since;
+use self::outages::Outages;
+pub use self::outages::{Outage, PortUse};
+use crate::PortSummary;
+use crate::clocks::Since;
+use crate::finding::*;
+use crate::findings::Slot;
+use crate::rules::dead_legs::DeadLegsRule;
+use crate::rules::port_down::PortDownRule;
+use crate::rules::port_stalled::PortStalledRule;
 
 #[derive(Default)]
 pub struct Port {
-    /// As it was last stated. An event tells of its state sooner.
-    link: Option<Link>,
+    /// The port as a record last stated it.
+    pub link: Option<Link>,
+    /// An event may tell of the port's state sooner than `link` does.
     state: Option<PortState>,
     state_at: BootTime,
-    ethernet: bool,
-    bonded: bool,
-    counters: Counters,
-    /// Every reading, and those that have only the counter of refused senders too.
-    refusals: Counters,
+    pub outages: Outages,
+    /// The readings of all the port's counters.
+    pub counters: Counters,
+    /// Those readings, and also the ones that have only the counter of refused senders.
+    pub refusals: Counters,
     /// True once the port was seen active, or a consumer's send was seen to leave it.
     was_seen_working: bool,
-    /// When a send last left it, and when another host last answered one.
+    /// When a send last left the port.
     last_sent: Option<BootTime>,
+    /// When another host last answered a send.
     last_answered: Option<BootTime>,
     /// When a request last completed without leaving the adapter.
     last_local: Option<BootTime>,
-    down: down::Down,
-    legs: legs::DeadLegs,
-    stalled: stalled::Stalled,
-    starved: starved::Starved,
+
+    pub down: PortDownRule,
+    pub legs: DeadLegsRule,
+    pub stalled: PortStalledRule,
+    pub starved: Slot<Starvation>,
 }
 
-/// Where and when a port is judged.
+/// Which port is judged, and when.
 pub struct PortMoment<'a> {
     pub t: BootTime,
     pub settings: &'a Settings,
     pub device: &'a str,
     pub number: u32,
-    /// The adapter's `device-fatal`.
-    pub fatal: Option<FindingId>,
+    pub adapter_failure: Slot<AdapterFailure>,
+}
+
+impl PortMoment<'_> {
+    pub fn subject(&self) -> Subject {
+        Subject::Device(self.device.to_owned(), Some(self.number))
+    }
 }
 
 impl Port {
-    pub fn take_link(&mut self, link: &Link, t: BootTime, is_first_look: bool) {
-        (self.ethernet, self.bonded) = (link.ethernet, link.bonded);
-        // More may become known of it before the core has heard what an event has told us.
-        if self
+    pub fn take_link(&mut self, link: &Link, now: Since) {
+        // A record may only add details to the old state, in the very pass in which an event has
+        // told of the new one.
+        let restates_old_state = self
             .link
             .as_ref()
-            .is_none_or(|known| known.state != link.state || self.state_at < t)
-        {
-            self.take_state(&link.state, t, is_first_look);
+            .is_some_and(|known| known.state == link.state);
+        if !restates_old_state || self.state_at < now.t {
+            self.take_state(link.state.clone(), now);
         }
         if link.disabled {
-            self.down.note_disabled(t);
+            self.outages.note_disabled(now.t);
         }
-        self.legs.follow(link, t, is_first_look);
+        self.legs.follow(link, now);
         self.link = Some(link.clone());
     }
 
-    /// An event says at once what the core's cache says a moment later.
+    /// An event says at once what the RDMA core's cache says a moment later.
     pub fn take_event(&mut self, event: &AsyncEvent, t: BootTime) {
-        match event {
-            AsyncEvent::Ib(IbEvent::PortErr) => self.take_state(&PortState::Down, t, false),
-            AsyncEvent::Ib(IbEvent::PortActive) => self.take_state(&PortState::Active, t, false),
-            _ => {}
-        }
-    }
-
-    fn take_state(&mut self, state: &PortState, t: BootTime, is_first_look: bool) {
-        let now = Since {
-            t,
-            is_lower_bound: is_first_look,
+        let state = match event {
+            AsyncEvent::Ib(IbEvent::PortErr) => PortState::Down,
+            AsyncEvent::Ib(IbEvent::PortActive) => PortState::Active,
+            _ => return,
         };
-        self.down.follow(state, now, self.was_seen_working);
-        self.was_seen_working |= state.is_active();
-        (self.state, self.state_at) = (Some(state.to_owned()), t);
+        self.take_state(state, Since::exactly(t));
     }
 
-    pub fn take_reading(&mut self, reading: PortReading) {
-        if !has_only_refusals(&reading) {
+    fn take_state(&mut self, state: PortState, now: Since) {
+        self.outages.follow(&state, now, self.was_seen_working);
+        self.was_seen_working |= state.is_active();
+        self.state = Some(state);
+        self.state_at = now.t;
+    }
+
+    pub fn take_reading(&mut self, reading: &PortReading) {
+        if !has_only_refusals(reading) {
             self.counters.take(reading.clone());
         }
-        self.refusals.take(reading);
+        self.refusals.take(reading.clone());
     }
 
-    /// A send of this queue has completed, and well.
+    /// A send of this queue has completed with no error.
     pub fn note_completion(&mut self, queue: &QueueInfo, t: BootTime) {
         if queue.is_local() {
             self.last_local = Some(t);
@@ -110,28 +116,58 @@ impl Port {
             self.was_seen_working = true;
         }
         // NCCL connects a QP to itself, and only the connection manager would tell us so.
-        if queue.may_retry() && (!queue.user || queue.loopback.is_some()) {
+        let may_be_loopback = queue.user && queue.loopback.is_none();
+        if queue.may_retry() && !may_be_loopback {
             self.last_answered = Some(t);
         }
     }
 
-    /// Whether another host has lately answered over the one cable that all its queues use.
+    pub fn is_ethernet(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.ethernet)
+    }
+
+    fn is_bonded(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.bonded)
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.outages.is_ongoing()
+    }
+
+    /// True if an administrator has turned the port off.
+    pub fn is_disabled(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.disabled)
+    }
+
+    /// Whether the port has been active at some time since the boot. `None` if that is not known.
+    pub fn was_active(&self) -> Option<bool> {
+        let connections = self
+            .outages
+            .last
+            .as_ref()
+            .and_then(|outage| outage.connections);
+        if self.was_seen_working || connections == Some(PortUse::ByKernel) {
+            return Some(true);
+        }
+        self.link.as_ref()?.was_active
+    }
+
+    /// True if another host has answered lately, and later than `after`, over the one cable that
+    /// all the port's queues use.
     pub fn is_answered(&self, after: Option<BootTime>, now: BootTime, settings: &Settings) -> bool {
-        !self.bonded
+        !self.is_bonded()
             && !self.is_down()
             && self.last_answered > after
-            && self
-                .last_answered
-                .is_some_and(|at| now.since(at) < settings.stall_after())
+            && is_recent(self.last_answered, now, settings)
     }
 
-    fn sends(&self, stalled_since: BootTime, now: BootTime, settings: &Settings) -> bool {
-        let stall_after = settings.stall_after();
-        self.last_sent.is_some_and(|at| now.since(at) < stall_after)
-            || self.counters.show_sending(stalled_since, stall_after)
+    /// True if peers go on answering with RNR NAKs, and those explain every timeout.
+    pub fn hears_only_refusals(&self, since: BootTime) -> bool {
+        let shows = |sign| self.counters.still_show(sign, since) == Some(true);
+        shows(Sign::PeerNotReady) && !shows(Sign::Timeout) && !self.is_down()
     }
 
-    /// What it says of a queue that has stood since then.
+    /// What the port says of a queue that has stood since `stalled_since`.
     pub fn evidence(
         &self,
         stalled_since: BootTime,
@@ -140,62 +176,57 @@ impl Port {
     ) -> LinkEvidence {
         LinkEvidence {
             state: self.state.clone(),
-            ethernet: self.ethernet,
-            bonded: self.bonded,
-            sends: self.sends(stalled_since, now, settings),
-            works_locally: self
-                .last_local
-                .is_some_and(|at| now.since(at) < settings.stall_after()),
-            lacks_credits: !self.ethernet && self.counters.show_no_credits(stalled_since),
+            ethernet: self.is_ethernet(),
+            bonded: self.is_bonded(),
+            sends: is_recent(self.last_sent, now, settings)
+                || self
+                    .counters
+                    .show_sending(stalled_since, settings.stall_after()),
+            works_locally: is_recent(self.last_local, now, settings),
+            lacks_credits: !self.is_ethernet() && self.counters.show_no_credits(stalled_since),
             credits: self.counters.credits(stalled_since),
             disabled: self.is_disabled(),
-            dead_legs: Vec::new(),
-            flap: self.down.flap_before(stalled_since),
-            configured: None,
             guid: self.link.as_ref().and_then(|link| link.guid.clone()),
+            flap: self.outages.flap_before(stalled_since),
+            configured: None,
+            dead_legs: Vec::new(),
         }
-    }
-
-    /// Whether to ask the adapter about it, for a queue that has waited since then. A connected one
-    /// passes the time `now`, since for it the counters go on telling.
-    pub fn wants_readings(&self, since: BootTime, now: Option<BootTime>) -> bool {
-        self.counters.pair_since(since).is_none()
-            || self.stalled.has_several
-            || now.is_some_and(|now| self.counters.are_due(since, now))
-    }
-
-    /// Whether to read the counter of refused senders, for a QP that has had no buffer since then.
-    pub fn wants_refusals(&self, since: BootTime, now: BootTime) -> bool {
-        self.refusals.are_due(since, now)
     }
 
     pub fn moved_counters(&self, since: BootTime, settings: &Settings) -> Option<MovedCounters> {
         self.counters
-            .moved(since, self.ethernet, settings.rc_stall_after())
+            .moved(since, self.is_ethernet(), settings.rc_stall_after())
     }
 
-    /// Whether peers go on answering with RNR NAKs, and those explain every timeout.
-    pub fn hears_only_refusals(&self, since: BootTime) -> bool {
-        let shows = |sign| self.counters.still_show(sign, since) == Some(true);
-        shows(Sign::PeerNotReady) && !shows(Sign::Timeout) && !self.is_down()
+    /// Two readings from within a stall, for its finding. They leave out the named counters, since
+    /// a finding shows only those that moved.
+    pub fn readings_since(&self, stalled_since: BootTime) -> Option<[PortReading; 2]> {
+        let without_named_counters = |reading: &PortReading| PortReading {
+            counters: BTreeMap::new(),
+            signs: BTreeMap::new(),
+            ..reading.clone()
+        };
+        Some(
+            self.counters
+                .pair_since(stalled_since)?
+                .map(without_named_counters),
+        )
     }
 
-    pub fn attach_readings(&self, held: Option<FindingId>, findings: &mut Findings) {
-        findings.revise_if(held, |finding| {
-            if finding.evidence.port_readings.is_none() {
-                let pair = self.counters.pair_since(finding.latest_onset());
-                finding.evidence.port_readings = pair.map(|pair| {
-                    // Of the other counters, only those that moved are shown.
-                    let bare = |own: &PortReading| PortReading {
-                        counters: BTreeMap::new(),
-                        signs: BTreeMap::new(),
-                        ..own.clone()
-                    };
-                    pair.map(bare).to_vec()
-                });
-            }
-        });
+    /// `None` if no record has stated the port.
+    pub fn summary(&self) -> Option<PortSummary<'_>> {
+        Some(PortSummary {
+            link: self.link.as_ref()?,
+            outages: self.outages.count,
+            is_never_active: self.is_down()
+                && !self.is_disabled()
+                && self.was_active() == Some(false),
+        })
     }
+}
+
+fn is_recent(time: Option<BootTime>, now: BootTime, settings: &Settings) -> bool {
+    time.is_some_and(|time| now.since(time) < settings.stall_after())
 }
 
 fn has_only_refusals(reading: &PortReading) -> bool {

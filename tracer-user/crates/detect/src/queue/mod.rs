@@ -1,309 +1,344 @@
-//! What is known of one queue, and the findings that are about it alone.
+//! What is known of one queue, and how each record about it changes that.
 
-mod faults;
-mod stalls;
+mod life;
+mod status;
 mod unsignaled;
-mod waits;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use qptrace_trace::{
-    BootTime, Dating, QpState, QueueId, QueueInfo, Request, Sample, Settings, Side, Step, WcStatus,
+    BootTime, Dating, QpContext, QpState, QueueId, QueueInfo, ReceiveRing, Request, Sample,
+    Settings, Step, WcStatus,
 };
 
-use self::unsignaled::UnsignaledQuery;
-pub use self::unsignaled::{Due, unusual_pause};
-use super::finding::*;
-use super::findings::Findings;
-use super::instant::Instant;
-use super::port::Port;
-use super::progress::{Movement, Progress, Since};
+pub use self::life::Life;
+use self::unsignaled::Change;
+pub use self::unsignaled::{Answer, Unsignaled};
+use crate::clocks::{DumpClock, Movement, QueueClock, Since, Waits};
+use crate::finding::*;
+use crate::findings::{Findings, Slot};
+use crate::port::Port;
+use crate::rules::timeout::TimeoutCounts;
+use crate::rules::{qp_failure, stall, timeout};
 
-/// It arms its send CQ again at each event, and polls it only when it needs room.
-const LATE_POLLER: &str = "beegfs";
+/// The owner that polls its send CQ only when it needs room. The first traces do not mark its CQs
+/// with `may_poll_late`, so the detector does that for them.
+const UNMARKED_LATE_POLLER: &str = "beegfs";
 
-/// There is one for every queue, so what few of them have is boxed.
+/// A node may have many thousands of these, so what few of them need is boxed.
 #[derive(Default)]
 pub struct Queue {
     pub id: QueueId,
     pub info: Arc<QueueInfo>,
+    /// The last sample.
     pub sample: Arc<Sample>,
+    /// The flight recorder, as it stood when the queue last stopped or failed.
     pub history: Option<Vec<Step>>,
-    pub is_closed: bool,
-    /// When a send last completed, and when anything last moved, as far as the samples show.
+    /// When a send last completed, as far as the samples show.
     pub last_completion: Option<BootTime>,
-    last_activity: Option<BootTime>,
-    /// The watchdog's count at our first look.
+    /// The watchdog's count of timeouts at the first look.
     pub earlier_timeouts: u32,
-    /// The last pass that could read it, and the first that could not.
-    pub(super) unobserved_since: Option<Box<(BootTime, BootTime)>>,
-    pub(super) was_ever_read: bool,
-    pub(super) progress: Progress,
-    unsignaled: Option<Box<UnsignaledQuery>>,
-    longest_ended_wait: Duration,
-    /// These three are of the ring's present wait.
-    pub(super) was_asked_about: bool,
-    request: Option<Box<Request>>,
-    date: Option<Box<(Since, Dating)>>,
-    /// Since when it has had no buffer posted, and whether it takes them from an SRQ.
-    pub(super) no_receives: Option<Box<(Since, bool)>>,
-    pub(super) instant: Option<Box<Instant>>,
-    pub(super) stall: Option<FindingId>,
-    last_stall: Option<FindingId>,
-    pub(super) timeout: Option<FindingId>,
-    error: Option<FindingId>,
-    drain: Option<FindingId>,
     pub has_had_finding: bool,
+
+    pub(crate) life: Life,
     is_sampled: bool,
-    /// The same timeouts reach us as events and through the counter, in either order.
-    timeout_events: u32,
-    timeouts_told: u32,
-    /// Its consumer has asked for the error state, so what completes now is flushed.
-    is_flushing: bool,
-    draining_since: Option<BootTime>,
-    /// It has been flushed, though nobody is known to have asked for that.
-    flushed_since: Option<BootTime>,
+    was_ever_read: bool,
+    pub(crate) unreadable: Option<Box<UnreadableSpell>>,
+    /// When anything last moved, as far as the samples show.
+    last_activity: Option<BootTime>,
+
+    pub(crate) clock: QueueClock,
+    /// Only a process's queue has this.
+    pub(crate) unsignaled: Option<Box<Unsignaled>>,
+    /// Only a queue in a crash dump has this.
+    pub(crate) dump_clock: Option<Box<DumpClock>>,
+    pub(crate) present_wait: PresentWait,
+    longest_ended_wait: Duration,
+    pub(crate) no_receives: Option<Box<NoReceives>>,
+    pub(crate) timeout_counts: TimeoutCounts,
+
+    pub(crate) stall: Slot<Stall>,
+    pub(crate) drain: Slot<Stall>,
+    pub(crate) timeout: Slot<Timeout>,
+    pub(crate) error: Slot<QpFailure>,
 }
 
-/// How much the samples show of whether a queue works.
-#[derive(Clone, Copy, PartialEq)]
-enum Sight<'a> {
-    /// It was read, and either nothing is owed to it or it was seen to move.
-    Seen,
-    Stalled,
-    NotSampled,
-    Unreadable(&'a str),
-    UndatedWork,
-    ProcessHasNotPolled,
-    NotSeenToMove,
+/// A stretch of passes that could not read the queue.
+pub struct UnreadableSpell {
+    pub last_read: BootTime,
+    first_failed: BootTime,
 }
 
-impl<'a> Sight<'a> {
-    fn why_unobserved(self) -> Option<&'a str> {
-        match self {
-            Self::Seen | Self::Stalled => None,
-            Self::NotSampled => Some("the trace has no sample of it"),
-            Self::Unreadable(reason) => Some(reason),
-            Self::UndatedWork => Some(
-                "work was outstanding, and the dump does not show for how long; a busy queue looks the same",
-            ),
-            Self::ProcessHasNotPolled => Some(
-                "its process has not taken a completion since we could first look; \
-                 it is hung or computing, and only a watch of 30 times --stall-after tells which",
-            ),
-            Self::NotSeenToMove => {
-                Some("it has not moved since we could first look, which is not yet --stall-after")
-            }
-        }
-    }
+/// What second looks have told of the wait that the ring is in now.
+#[derive(Default)]
+pub struct PresentWait {
+    pub was_asked_about: bool,
+    pub oldest_request: Option<Box<Request>>,
+    pub date: Option<Box<EarlierDate>>,
 }
 
+/// Someone else knows that a wait began before qptrace could look.
+#[derive(Clone, Copy)]
+pub struct EarlierDate {
+    pub since: Since,
+    pub by: Dating,
+}
+
+/// A connected QP has no buffer posted.
+#[derive(Clone, Copy)]
+pub struct NoReceives {
+    pub since: Since,
+    pub ring: ReceiveRing,
+}
+
+/// A queue that a tick may have to judge.
 pub enum Suspect {
-    /// There is nothing to judge until this lies `--stall-after` back.
+    /// The queue has waited since this time. There is nothing to judge before `--stall-after` is up.
     WaitingSince(BootTime),
+    /// The queue has a finding, or may get one without a waiting ring.
     Troubled,
 }
 
-/// Where and when a queue is judged.
+/// When a queue is looked at, and what is around it then.
 pub struct Moment<'a> {
     pub t: BootTime,
     pub settings: &'a Settings,
-    /// `None` at the first look.
+    /// `None` during the first pass.
     pub last_pass: Option<BootTime>,
     pub follows_gap: bool,
+    /// The last pass in which any queue of the node was stalled.
+    pub last_stall_seen: Option<BootTime>,
+    /// True if the adapter is dead, and its driver completes what is outstanding as flushed.
     pub adapter_is_flushing: bool,
-    /// The adapter's `device-fatal`.
-    pub fatal: Option<FindingId>,
+    pub adapter_failure: Slot<AdapterFailure>,
     /// `None` if it is not known which port the queue is on.
     pub port: Option<&'a mut Port>,
 }
 
+impl Moment<'_> {
+    pub fn is_first_look(&self) -> bool {
+        self.last_pass.is_none()
+    }
+
+    /// The start of a state that is first seen at this moment.
+    pub fn now(&self) -> Since {
+        Since {
+            t: self.t,
+            is_lower_bound: self.is_first_look(),
+        }
+    }
+}
+
 impl Queue {
-    pub(super) fn new(id: QueueId) -> Self {
+    pub(crate) fn new(id: QueueId) -> Self {
         Self {
             id,
             ..Self::default()
         }
     }
 
-    pub fn status(&self, now: BootTime, settings: &Settings) -> QueueStatus {
-        let is_recent = |at: BootTime| now.since(at) <= settings.stall_after();
-        let is_working = self.last_activity.is_some_and(is_recent)
-            || self
-                .progress
-                .earliest()
-                .is_some_and(|since| is_recent(since.t));
-        let has_failed = matches!(self.sample.qp_state, Some(QpState::Err | QpState::Sqe));
-        match self.sight(now) {
-            _ if self.is_closed => QueueStatus::Closed,
-            Sight::Stalled => QueueStatus::Stalled,
-            _ if self.error.is_some() || has_failed => QueueStatus::Error,
-            Sight::UndatedWork => QueueStatus::Outstanding,
-            Sight::Seen if is_working => QueueStatus::Active,
-            Sight::Seen if self.unconfirmed() > 0 => QueueStatus::Unconfirmed,
-            Sight::Seen => QueueStatus::Idle,
-            _ => QueueStatus::Unobserved,
-        }
+    pub fn is_closed(&self) -> bool {
+        self.life == Life::Closed
     }
 
-    pub fn why_unobserved(&self, now: BootTime) -> Option<&str> {
-        self.sight(now).why_unobserved()
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stall.is_open() || self.drain.is_open()
     }
 
-    fn sight(&self, now: BootTime) -> Sight<'_> {
-        if self.is_closed {
-            return Sight::Seen;
-        }
-        if self.stall.or(self.drain).is_some() {
-            return Sight::Stalled;
-        }
-        if !self.is_sampled {
-            return Sight::NotSampled;
-        }
-        // One failed read of a queue that was being destroyed does not count.
-        let is_lasting = (self.unobserved_since.as_deref())
-            .is_some_and(|&(_, since)| since < now || !self.was_ever_read);
-        if let Some(reason) = &self.sample.unobserved
-            && (is_lasting || self.instant.is_some())
+    /// True if a completion or the adapter has reported an error that is no mere flush.
+    pub(crate) fn has_failed(&self) -> bool {
+        let failure = self.sample.failure;
+        self.error.is_open() || failure.is_some_and(|failure| failure.status != WcStatus::FLUSHED)
+    }
+
+    pub(crate) fn subject(&self) -> Subject {
+        Subject::queue(self.id, &self.info)
+    }
+
+    /// A process's ring also waits while the adapter says that its unsignaled requests are stuck.
+    pub(crate) fn waits(&self) -> Waits {
+        let mut waits = self.clock.waits();
+        if let Some(unsignaled) = &self.unsignaled
+            && let Some(since) = unsignaled.stuck_since()
         {
-            return Sight::Unreadable(reason);
+            waits.ring = Some(since);
         }
-        if self.has_undated_work() {
-            return Sight::UndatedWork;
-        }
-        // A process need not collect the flushes of a QP that it is done with.
-        let is_unpolled = self.sample.qp_state != Some(QpState::Err)
-            && self.progress.has_inherited_completion(&self.sample);
-        if is_unpolled && self.info.user {
-            return Sight::ProcessHasNotPolled;
-        }
-        if is_unpolled || self.progress.ring.is_some_and(|since| since.is_lower_bound) {
-            return Sight::NotSeenToMove;
-        }
-        Sight::Seen
+        waits
     }
 
-    /// For how long the queue has been owed progress, if time may yet make a stall of that.
-    pub(super) fn undecided_for(&self, now: BootTime) -> Option<Duration> {
-        if self.is_closed || self.stall.or(self.drain).is_some() {
+    /// `None` if time alone cannot change what is said of the queue.
+    pub(crate) fn suspect(&self) -> Option<Suspect> {
+        if self.is_closed() {
             return None;
         }
-        let since = self.progress.owed_since(&self.sample)?;
-        Some(now.since(since))
+        if self.is_stalled() || self.timeout.is_open() || self.life.is_timed() {
+            return Some(Suspect::Troubled);
+        }
+        Some(Suspect::WaitingSince(self.waits().earliest()?.t))
     }
 
-    /// `None` if time alone cannot change what is said of it.
-    pub(super) fn suspect(&self) -> Option<Suspect> {
-        let findings = self.stall.or(self.timeout).or(self.drain);
-        if self.is_closed {
-            None
-        } else if findings.is_some() || self.draining_since.or(self.flushed_since).is_some() {
-            Some(Suspect::Troubled)
+    /// How many of a process's requests neither a completion nor the adapter has confirmed.
+    pub fn unconfirmed(&self) -> u32 {
+        let is_answered = self
+            .unsignaled
+            .as_ref()
+            .is_some_and(|unsignaled| unsignaled.answer != Answer::Nothing);
+        if is_answered || self.is_closed() {
+            0
         } else {
-            Some(Suspect::WaitingSince(self.progress.earliest()?.t))
+            self.sample.unconfirmed
         }
     }
 
-    fn open(&mut self, findings: &mut Findings, finding: Finding) -> Option<FindingId> {
-        self.has_had_finding = true;
-        Some(findings.open(finding.about(self.id, &self.info)))
+    /// The adapter's answer, if it says that a process's unsignaled requests are stuck.
+    pub(crate) fn stuck_context(&self) -> Option<QpContext> {
+        match self.unsignaled.as_ref()?.answer {
+            Answer::Stuck(context) => Some(context),
+            Answer::Nothing | Answer::Done => None,
+        }
     }
 
-    pub(super) fn take_sample(
+    /// Since when a process's ring has rested with unsignaled requests.
+    pub(crate) fn resting_since(&self) -> Option<Since> {
+        self.unsignaled.as_ref()?.rest.since()
+    }
+
+    /// The start of a wait. A wait that was running at the first look began as early as anyone knows.
+    pub(crate) fn dated(&self, by_clock: Since) -> Since {
+        match self.present_wait.date.as_deref() {
+            Some(date) if by_clock.is_lower_bound && date.since.t < by_clock.t => date.since,
+            _ => by_clock,
+        }
+    }
+
+    /// Returns true if the sample shows that a process has posted or completed a request.
+    pub(crate) fn take_sample(
         &mut self,
         mut sample: Arc<Sample>,
         at: &mut Moment,
         findings: &mut Findings,
-    ) {
-        let (t, is_first_look) = (at.t, at.last_pass.is_none());
-        if self.info.owner.as_deref() == Some(LATE_POLLER) {
+    ) -> bool {
+        if self.info.owner.as_deref() == Some(UNMARKED_LATE_POLLER) {
             let sample = Arc::make_mut(&mut sample);
-            let cqs = sample.send_cq.iter_mut().chain(&mut sample.recv_cq);
-            cqs.for_each(|cq| cq.may_poll_late = true);
+            for cq in sample.send_cq.iter_mut().chain(&mut sample.recv_cq) {
+                cq.may_poll_late = true;
+            }
         }
-        let now = Since {
-            t,
-            is_lower_bound: is_first_look || self.unobserved_since.is_some(),
-        };
-        let waited = self.progress.ring;
-        let movement = self.progress.follow(&sample, now);
-        self.end_wait(waited, at.last_pass);
         let before = std::mem::replace(&mut self.sample, sample);
+
+        let waited_since = self.waits().ring;
+        let mut now = at.now();
+        now.is_lower_bound |= self.unreadable.is_some();
+        let movement = self.clock.follow(&self.sample, now, waited_since);
+        let mut change = Change::default();
+        if self.info.user && self.info.pid.is_some() {
+            let unsignaled = self.unsignaled.get_or_insert_default();
+            change = unsignaled.follow(&self.sample, at.now(), at.last_stall_seen);
+        }
+        self.follow_wait(waited_since, at.last_pass);
+        self.follow_readability(at);
+        self.follow_activity(&before, movement, at.t);
+        let shows_only_flushes = self.shows_only_flushes() && !at.adapter_is_flushing;
+        self.life = self.life.after_sample(shows_only_flushes, at.t);
+
+        timeout::judge_sample(self, &before, at, findings);
+        qp_failure::judge_sample(self, &before, at, findings);
+        self.follow_movement(movement, &before, at, findings);
+        if change.has_lost_stuck_requests && self.waits().ring.is_none() {
+            self.end_stall(Outcome::Flushed, at.t, findings);
+        }
+        change.has_moved
+    }
+
+    /// `waited_since` is the ring's wait as it was before the record that may have ended it.
+    fn follow_wait(&mut self, waited_since: Option<Since>, last_pass: Option<BootTime>) {
+        if waited_since == self.waits().ring {
+            return;
+        }
+        if let (Some(since), Some(last_pass)) = (waited_since, last_pass) {
+            let waited = last_pass.since(self.dated(since).t);
+            self.longest_ended_wait = self.longest_ended_wait.max(waited);
+        }
+        self.present_wait = PresentWait::default();
+    }
+
+    fn follow_readability(&mut self, at: &Moment) {
+        self.was_ever_read |= self.sample.ring.is_some();
+        if self.sample.unobserved.is_none() {
+            self.unreadable = None;
+        } else if self.unreadable.is_none() {
+            self.unreadable = Some(Box::new(UnreadableSpell {
+                last_read: at.last_pass.unwrap_or(at.t),
+                first_failed: at.t,
+            }));
+        }
+    }
+
+    fn follow_activity(&mut self, before: &Sample, movement: Movement, t: BootTime) {
         let sample = &self.sample;
-        self.was_ever_read |= sample.ring.is_some();
-        self.unobserved_since = sample.unobserved.as_ref().map(|_| {
-            let known = self.unobserved_since.take();
-            known.unwrap_or_else(|| Box::new((at.last_pass.unwrap_or(t), t)))
-        });
-        if !std::mem::replace(&mut self.is_sampled, true) {
+        if !self.is_sampled {
+            self.is_sampled = true;
             self.earlier_timeouts = sample.timeouts;
-        } else if movement == Movement::Advanced
-            || (before.ring.is_some() && sample.ring.is_some() && before.ring != sample.ring)
-            || before.counts != sample.counts
-        {
+            return;
+        }
+        let has_ring_changed =
+            before.ring.is_some() && sample.ring.is_some() && before.ring != sample.ring;
+        if movement == Movement::Advanced || has_ring_changed || before.counts != sample.counts {
             self.last_activity = Some(t);
         }
-        let is_flushed = self.is_flushing
+    }
+
+    fn shows_only_flushes(&self) -> bool {
+        let failure = self.sample.failure;
+        failure.is_some_and(|failure| failure.status == WcStatus::FLUSHED)
+            && self.sample.qp_state == Some(QpState::Rts)
+    }
+
+    fn follow_movement(
+        &mut self,
+        movement: Movement,
+        before: &Sample,
+        at: &mut Moment,
+        findings: &mut Findings,
+    ) {
+        match movement {
+            Movement::None => {}
+            Movement::Restarted => {
+                self.end_all(Outcome::Reset, at.t, findings);
+                self.life = Life::Working;
+            }
+            Movement::Advanced if self.has_advanced_by_flush(before, at) => {
+                self.end_stall(Outcome::Flushed, at.t, findings);
+                self.life = self.life.after_flushed_completion(at.t);
+            }
+            Movement::Advanced => {
+                self.last_completion = Some(at.t);
+                if let Some(port) = &mut at.port {
+                    port.note_completion(&self.info, at.t);
+                }
+                if stall::side_that_needs_a_poll(self, findings).is_none() {
+                    self.end_stall(Outcome::Recovered, at.t, findings);
+                }
+                self.error.end(findings, Outcome::Recovered, at.t);
+            }
+        }
+    }
+
+    /// True if the requests that left the ring may have been thrown away, and not sent.
+    fn has_advanced_by_flush(&self, before: &Sample, at: &Moment) -> bool {
+        let sample = &self.sample;
+        self.life.is_flushing()
             || at.adapter_is_flushing
             || sample.qp_state == Some(QpState::Err)
             || sample.failure.is_some()
-            || sample.counts.failed_sends() > before.counts.failed_sends();
-        let is_only_flushed = sample
-            .failure
-            .is_some_and(|failure| failure.status == WcStatus::FLUSHED)
-            && sample.qp_state == Some(QpState::Rts)
-            && !(self.is_flushing || at.adapter_is_flushing);
-        self.flushed_since = is_only_flushed.then(|| self.flushed_since.unwrap_or(t));
-
-        let stuck_ring = before.ring.filter(|_| before.awaits_progress());
-        self.count_timeouts(stuck_ring, at, findings);
-        let cause = self
-            .sample
-            .failure
-            .filter(|failure| failure.status != WcStatus::FLUSHED);
-        if let Some(failure) = cause.filter(|failure| before.failure != Some(*failure)) {
-            self.fail(Some(failure), None, at, findings);
-            findings.revise_if(self.error, |finding| {
-                finding.age_is_lower_bound |= is_first_look
-            });
-        }
-        match movement {
-            Movement::Restarted => self.end_all(Outcome::Reset, t, findings),
-            Movement::Advanced if is_flushed => self.end_stall(Outcome::Flushed, t, findings),
-            Movement::Advanced => {
-                self.last_completion = Some(t);
-                if let Some(port) = &mut at.port {
-                    port.note_completion(&self.info, t);
-                }
-                if self.stall_of_cq(findings).is_none() {
-                    self.end_stall(Outcome::Recovered, t, findings);
-                }
-                findings.end(&mut self.error, Outcome::Recovered, t);
-                return;
-            }
-            Movement::None => {}
-        }
-        if movement != Movement::None {
-            self.draining_since = self.draining_since.and(Some(t));
-        }
+            || sample.counts.failed_sends() > before.counts.failed_sends()
     }
 
-    /// The side and time of a stall that a send's completion does not mend, and a poll does. Some
-    /// rings move on though nothing is polled.
-    fn stall_of_cq(&self, findings: &Findings) -> Option<(Side, BootTime)> {
-        let finding = findings.get(self.stall?)?;
-        let side = finding.evidence.cq_side?;
-        let is_unpolled = matches!(finding.verdict, Verdict::NotPolled | Verdict::NoProgress)
-            && finding.evidence.cq.as_ref()?.waiting_for_queue > 0;
-        let moves_unpolled = self.info.user || self.sample.frees_unsignaled;
-        (side == Side::Recv || (is_unpolled && moves_unpolled)).then_some((side, finding.found))
-    }
-
-    fn end_stall(&mut self, outcome: Outcome, t: BootTime, findings: &mut Findings) {
-        for held in [&mut self.stall, &mut self.timeout, &mut self.drain] {
-            findings.end(held, outcome, t);
-        }
+    pub(crate) fn end_stall(&mut self, outcome: Outcome, t: BootTime, findings: &mut Findings) {
+        self.stall.end(findings, outcome, t);
+        self.timeout.end(findings, outcome, t);
+        self.drain.end(findings, outcome, t);
         if outcome == Outcome::Recovered {
             self.history = None;
         }
@@ -311,45 +346,105 @@ impl Queue {
 
     fn end_all(&mut self, outcome: Outcome, t: BootTime, findings: &mut Findings) {
         self.end_stall(outcome, t, findings);
-        findings.end(&mut self.error, outcome, t);
-        (self.is_flushing, self.draining_since, self.flushed_since) = (false, None, None);
+        self.error.end(findings, outcome, t);
     }
 
-    /// A netdev's queues close when the interface is reopened, and its fresh rings prove nothing.
-    pub(super) fn close(&mut self, at: &Moment, findings: &mut Findings) {
-        let (t, waited) = (at.t, self.progress.ring.take());
-        self.end_wait(waited, at.last_pass);
-        (self.is_closed, self.no_receives) = (true, None);
-        let outcome = self
-            .info
-            .lqpn
-            .map_or(Outcome::Reset, |_| Outcome::Destroyed);
-        self.end_all(outcome, t, findings);
+    pub(crate) fn close(&mut self, at: &Moment, findings: &mut Findings) {
+        let waited_since = self.waits().ring;
+        self.clock.stop_ring();
+        self.unsignaled = None;
+        self.follow_wait(waited_since, at.last_pass);
+        self.no_receives = None;
+        // An interface's queues close when it is reopened, and its fresh rings prove nothing.
+        let outcome = match self.info.lqpn {
+            Some(_) => Outcome::Destroyed,
+            None => Outcome::Reset,
+        };
+        self.end_all(outcome, at.t, findings);
+        self.life = Life::Closed;
     }
 
-    pub(super) fn take_history(&mut self, steps: Vec<Step>, findings: &mut Findings) {
-        for held in [self.stall, self.error, self.drain] {
-            findings.revise_if(held, |finding| {
-                finding
-                    .evidence
-                    .history
-                    .get_or_insert_with(|| steps.clone());
-            });
+    /// Takes the adapter's answer to a question about the QP that was put at `asked`.
+    pub(crate) fn take_context(
+        &mut self,
+        asked: BootTime,
+        context: Option<QpContext>,
+        at: &Moment,
+        findings: &mut Findings,
+    ) {
+        let was_stuck = self.stuck_context().is_some();
+        let unsignaled = self.unsignaled.get_or_insert_default();
+        let Some(context) = context else {
+            unsignaled.take_refusal(asked, at.settings);
+            return;
+        };
+        let ring = self.sample.ring.as_ref();
+        unsignaled.take_context(asked, context, ring, self.info.may_retry(), at.settings);
+        if was_stuck && self.stuck_context().is_none() {
+            self.clock.stop_ring();
+            let outcome = match context.qp_state {
+                Some(QpState::Rts) => Outcome::Recovered,
+                _ => Outcome::Flushed,
+            };
+            self.end_stall(outcome, at.t, findings);
         }
+    }
+
+    pub(crate) fn take_history(&mut self, steps: Vec<Step>, findings: &mut Findings) {
+        let keep_the_first = |history: &mut Option<Vec<Step>>| {
+            history.get_or_insert_with(|| steps.clone());
+        };
+        self.stall
+            .revise(findings, |stall| keep_the_first(&mut stall.history));
+        self.error
+            .revise(findings, |failure| keep_the_first(&mut failure.history));
+        self.drain
+            .revise(findings, |drain| keep_the_first(&mut drain.history));
         self.history = Some(steps);
     }
 
-    pub(super) fn note_state_change(&mut self, state: QpState) {
-        self.is_flushing = match state {
-            QpState::Err => true,
-            QpState::Reset => self.is_flushing,
-            _ => false,
+    /// Someone else knows since when the queue has waited. A live queue must still be seen to stand
+    /// for `--stall-after`, in which the rest of its evidence comes in.
+    pub(crate) fn take_date(&mut self, date: EarlierDate, at: &Moment, findings: &mut Findings) {
+        if at.settings.mode().is_dump() {
+            self.dump_clock = Some(Box::new(DumpClock {
+                since: date.since.t,
+                dated_by: date.by,
+            }));
+            return;
+        }
+        // The kernel dates requests, which says nothing of a completion that waits for a receive.
+        let wait = match date.by {
+            Dating::Watch => self.waits().earliest(),
+            _ => self.waits().ring,
         };
-        self.flushed_since = None;
+        let tells_more =
+            wait.is_some_and(|wait| wait.is_lower_bound && date.since.t < self.dated(wait).t);
+        if tells_more {
+            self.present_wait.date = Some(Box::new(date));
+            stall::backdate(self, date, findings);
+        }
     }
 
-    pub(super) fn note_drain(&mut self, t: BootTime) {
-        self.is_flushing = true;
-        self.draining_since.get_or_insert(t);
+    pub(crate) fn take_request(&mut self, request: &Request) {
+        let is_waiting = self.waits().ring.is_some();
+        self.present_wait.oldest_request = is_waiting.then(|| Box::new(request.clone()));
+    }
+
+    /// `empty` names the ring that has no buffer. With `None` the QP has one again.
+    pub(crate) fn take_receives(&mut self, empty: Option<ReceiveRing>, at: &Moment) {
+        let since = match self.no_receives.as_deref() {
+            Some(known) => known.since,
+            None => at.now(),
+        };
+        self.no_receives = empty.map(|ring| Box::new(NoReceives { since, ring }));
+    }
+
+    pub(crate) fn take_state_change(&mut self, state: QpState) {
+        self.life = self.life.after_state_change(state);
+    }
+
+    pub(crate) fn take_drain(&mut self, t: BootTime) {
+        self.life = self.life.after_drain_began(t);
     }
 }

@@ -109,7 +109,7 @@ fn stalls_to_several_addresses_accuse_it_only_once_it_has_long_sent_no_retry() {
         run.passes(STALL + 1);
         for question in 0..8 {
             assert!(question > 6 || !run.drains_the_node());
-            assert_eq!(run.detector.ports_of_interest().len(), 1);
+            assert_eq!(run.detector.ports_of_stalls().len(), 1);
             run.counters([(0, 1000 + question * retries); 2]);
             run.passes(20);
         }
@@ -128,7 +128,7 @@ fn a_port_whose_counter_grows_is_not_stalled() {
     assert!(
         run.detector
             .findings()
-            .all(|stall| stall.evidence.link.as_ref().unwrap().sends)
+            .all(|stall| stall.evidence.link().unwrap().sends)
     );
 }
 
@@ -174,7 +174,11 @@ fn a_syndrome_is_fatal_though_the_firmware_runs_on() {
         assert_eq!(
             (
                 found.verdict,
-                found.evidence.firmware_syndrome,
+                found
+                    .evidence
+                    .get::<AdapterFailure>()
+                    .unwrap()
+                    .firmware_syndrome,
                 found.outcome
             ),
             (Verdict::DeviceFatal, Some(0x10), outcome)

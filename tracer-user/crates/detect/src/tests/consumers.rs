@@ -48,7 +48,14 @@ fn a_reconnect_loop_is_one_finding_of_the_peers() {
         (finding.severity, finding.outcome),
         (Severity::Error, Outcome::Recovered)
     );
-    assert_eq!(finding.evidence.reconnect_attempts, Some(4));
+    assert_eq!(
+        finding
+            .evidence
+            .get::<LostConnection>()
+            .unwrap()
+            .reconnect_attempts,
+        Some(4)
+    );
 }
 
 #[test]

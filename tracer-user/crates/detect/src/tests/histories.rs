@@ -122,7 +122,7 @@ proptest! {
                 Step::LateBy(seconds) => run.sleep(seconds),
                 Step::Passes(count) => for pass in 0..count {
                     // The port retries, though seldom between the two readings of one answer.
-                    if pass % 20 == 0 && !run.detector.ports_of_interest().is_empty() {
+                    if pass % 20 == 0 && !run.detector.ports_of_stalls().is_empty() {
                         sent += 64;
                         run.counters([(0, sent); 2]);
                     }

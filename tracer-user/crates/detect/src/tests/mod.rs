@@ -4,8 +4,9 @@ mod adapters;
 mod blame;
 mod consumers;
 mod coverage;
+mod dump;
 mod histories;
-mod instant;
+
 mod jobs;
 mod outcomes;
 mod past;
@@ -15,6 +16,9 @@ mod recalled;
 mod repeats;
 mod stalls;
 mod waits;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use qptrace_trace::*;
 

@@ -113,6 +113,8 @@ fn flushes_that_nobody_asked_for_are_an_error_whose_cause_was_overwritten() {
     assert!(
         run.only()
             .evidence
+            .get::<QpFailure>()
+            .unwrap()
             .error
             .as_ref()
             .unwrap()
@@ -166,10 +168,10 @@ fn a_timeout_that_comes_first_is_tied_to_the_stall_later_and_counted_once() {
     assert_eq!(timeout.parent, Some(run.finding(Verdict::NoCompletions).id));
     assert_eq!(
         (
-            timeout.evidence.timeouts,
-            timeout.evidence.ring.unwrap().head
+            timeout.evidence.get::<Timeout>().unwrap().timeouts,
+            timeout.evidence.ring().unwrap().head
         ),
-        (Some(1), 16)
+        (1, 16)
     );
 }
 
@@ -314,10 +316,11 @@ fn a_timeout_that_only_its_counter_shows_has_the_ring_from_before_the_reopening(
     );
     run.passes(1);
     let evidence = &run.finding(Verdict::TxTimeout).evidence;
-    assert_eq!(
-        (evidence.ring, evidence.ring_is_earlier),
-        (ring(15, 10).ring, Some(true))
-    );
+    let seen = TimeoutSeen::WithRing {
+        ring: ring(15, 10).ring.unwrap(),
+        ring_is_earlier: true,
+    };
+    assert_eq!(evidence.get::<Timeout>().unwrap().seen, seen);
 }
 
 #[test]
@@ -337,7 +340,7 @@ fn a_timeout_within_a_gap_gets_no_time_and_no_ring() {
     let timeout = run.only();
     assert_eq!((timeout.since, timeout.scope), (last_look, Scope::Unknown));
     assert_eq!(
-        (timeout.evidence.unobserved_ms, timeout.evidence.ring),
+        (timeout.evidence.unobserved_ms(), timeout.evidence.ring()),
         (Some(40_250), None)
     );
 }

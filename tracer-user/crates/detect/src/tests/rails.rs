@@ -150,6 +150,9 @@ fn a_site_can_say_how_many_ports_it_expects() {
             (finding.verdict, finding.scope),
             (Verdict::TooFewPorts, Scope::Node)
         );
-        assert_eq!(finding.evidence.ports.as_ref().unwrap().inactive, inactive);
+        assert_eq!(
+            finding.evidence.get::<PortCount>().unwrap().ports.inactive,
+            inactive
+        );
     }
 }

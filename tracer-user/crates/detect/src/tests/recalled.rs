@@ -42,11 +42,14 @@ fn a_fault_that_is_over_keeps_its_blame_and_its_end() {
 fn a_fault_that_goes_on_is_told_once_whether_or_not_the_scan_sees_it() {
     let mut service = Run::new(&[rc()]);
     service.stand(0, lost_interrupt());
-    for (sample, from_watch) in [(lost_interrupt(), None), (ring(13, 13), Some(true))] {
+    for (sample, source) in [
+        (lost_interrupt(), Witness::ThisRun),
+        (ring(13, 13), Witness::Watch),
+    ] {
         let mut scan = Run::new(&[rc()]);
         scan.stand(0, sample);
         recall(&service, &mut scan);
-        assert_eq!(scan.only().evidence.from_watch, from_watch);
+        assert_eq!(scan.only().seen_by, source);
     }
 }
 

@@ -20,7 +20,7 @@ fn it_is_one_finding_with_a_count() {
         (finding.count, finding.since, finding.stalled_ms),
         (30, first_onset, Some(2250))
     );
-    let repeats = finding.evidence.repeats.unwrap();
+    let repeats = finding.repeats.unwrap();
     assert_eq!(
         (repeats.earlier_total_ms, repeats.is_worse),
         (29 * 2250, false)
@@ -32,15 +32,7 @@ fn a_time_that_lasts_much_longer_is_news() {
     let mut run = Run::new(&[rc()]);
     flap(&mut run, 3);
     run.stand(0, ring(14, 13));
-    let is_worse = |run: &Run| {
-        run.announced
-            .last()
-            .unwrap()
-            .evidence
-            .repeats
-            .unwrap()
-            .is_worse
-    };
+    let is_worse = |run: &Run| run.announced.last().unwrap().repeats.unwrap().is_worse;
     assert!(!is_worse(&run));
     run.passes(2 * STALL);
     assert!(is_worse(&run));

@@ -59,7 +59,7 @@ fn a_send_that_meets_only_rnr_naks_is_the_peers() {
         (run.only().verdict, run.only().scope),
         (Verdict::PeerNotReady, Scope::Peer)
     );
-    let grew = &run.only().evidence.counters.as_ref().unwrap().grew;
+    let grew = &run.only().evidence.counters().unwrap().grew;
     assert_eq!(Vec::from_iter(grew.keys()), ["rnr_nak_retry_err"]);
     assert_eq!(run.detector.summary().decision(), Decision::Keep);
 }
@@ -86,7 +86,7 @@ fn rnr_naks_do_not_explain_a_write_nor_a_port_that_also_times_out() {
 
 #[test]
 fn the_counters_choose_between_peer_path_link_and_adapter_and_drain_nobody() {
-    let party = |run: &Run| run.only().evidence.counters.as_ref()?.point_to;
+    let party = |run: &Run| run.only().evidence.counters()?.point_to;
     for (growing, expected) in [
         (&["local_ack_timeout_err"][..], Some(Party::PeerOrPath)),
         (
@@ -129,7 +129,7 @@ fn an_empty_ring_is_starved_only_while_senders_are_refused() {
     assert_eq!(run.detector.ports_with_empty_rings().len(), 0);
     run.passes(1);
     assert_eq!(run.detector.ports_with_empty_rings().len(), 1);
-    assert_eq!(run.detector.ports_of_interest().len(), 0);
+    assert_eq!(run.detector.ports_of_stalls().len(), 0);
     run.read_port(&[]);
     assert_eq!(run.verdicts(), []);
     run.read_port(&["out_of_buffer"]);
@@ -158,7 +158,12 @@ fn refusals_accuse_no_queue_that_has_buffers_and_no_single_one_of_several_that_h
         (None, Scope::Unknown)
     );
     assert_eq!(
-        run.only().evidence.without_receives.as_ref().unwrap().lqpns,
+        run.only()
+            .evidence
+            .get::<Starvation>()
+            .unwrap()
+            .without_receives
+            .lqpns,
         [Qpn(100), Qpn(101)]
     );
 }
@@ -228,7 +233,7 @@ fn a_date_sets_back_only_a_stall_that_was_there_at_the_first_look() {
         (finding.stalled_ms, finding.severity),
         (Some(302_000), Severity::Error)
     );
-    assert_eq!(finding.evidence.dated_by, Some(Dating::Watch));
+    assert_eq!(finding.evidence.dated_by(), Some(Dating::Watch));
 
     let mut watched = Run::new(&[rc()]);
     watched.passes(2000);
@@ -245,7 +250,7 @@ fn a_flap_is_shown_beside_the_stall_that_follows_it() {
     run.link(|_| {});
     run.passes(56);
     run.stand(0, ring(15, 10));
-    let flap = run.only().evidence.link.as_ref().unwrap().flap;
+    let flap = run.only().evidence.link().unwrap().flap;
     assert_eq!(
         flap,
         Some(Flap {

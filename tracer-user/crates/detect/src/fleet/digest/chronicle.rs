@@ -1,6 +1,5 @@
 //! Gathers a digest as the run goes, since the detector forgets old findings.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use qptrace_trace::{BootTime, Header};
@@ -9,7 +8,7 @@ use strum::VariantArray;
 use super::{Blindness, Digest, Entry, Part, Spell, Subject, TOOL_VERSION, VERSION};
 use crate::{Detector, Finding, FindingId, Outcome, Scope, Unobserved};
 
-/// Beyond this many, the least grave are let go.
+/// Beyond this many parts, those that matter least are let go.
 const PARTS: usize = 500;
 /// Beyond this many reasons why something was not seen, the rest share one.
 const REASONS: usize = 32;
@@ -18,13 +17,15 @@ const REASONS: usize = 32;
 type Words = fn(&Finding) -> String;
 
 pub struct Chronicle {
+    /// What the run's header alone says.
     start: Digest,
     words: Words,
-    /// By the order of their making. They hold only the findings that have ended.
+    /// The parts, numbered in the order of their making. They hold only findings that have ended.
     parts: BTreeMap<u64, Part>,
     made: u64,
-    /// How often each finding had happened, and the part that has its last time.
-    seen: BTreeMap<FindingId, (u32, u64)>,
+    /// For each finding, the number of the part that has its last time.
+    part_of: BTreeMap<FindingId, u64>,
+    /// The size of `part_of` at which the findings that the detector has let go are taken out of it.
     prune_at: usize,
 }
 
@@ -45,47 +46,45 @@ impl Chronicle {
             words,
             parts: BTreeMap::new(),
             made: 0,
-            seen: BTreeMap::new(),
+            part_of: BTreeMap::new(),
             prune_at: PARTS,
         }
     }
 
     pub fn take(&mut self, news: &[Finding], detector: &Detector) {
         for finding in news {
-            let before = self.seen.get(&finding.id).copied();
+            let before = self.part_of.get(&finding.id).copied();
             let key = match before {
-                Some((count, key)) if count == finding.count => key,
+                Some(key) if finding.new_times() == 0 => key,
                 _ => self.part_for(finding.latest_onset()),
             };
-            self.seen.insert(finding.id, (finding.count, key));
+            self.part_of.insert(finding.id, key);
             let Some(part) = self.parts.get_mut(&key) else {
                 continue;
             };
-            part.findings += u64::from(before.is_none_or(|(_, earlier)| earlier != key));
+            if before != Some(key) {
+                part.findings += 1;
+            }
             if finding.outcome != Outcome::Ongoing {
                 part.enter(finding, detector.now(), self.words);
             }
         }
-        if self.seen.len() > self.prune_at {
-            self.seen.retain(|id, _| detector.finding(*id).is_some());
-            self.prune_at = PARTS + 2 * self.seen.len();
+        if self.part_of.len() > self.prune_at {
+            self.part_of.retain(|id, _| detector.finding(*id).is_some());
+            self.prune_at = PARTS + 2 * self.part_of.len();
         }
     }
 
     fn part_for(&mut self, onset: BootTime) -> u64 {
-        if let Some((key, part)) = self.parts.iter_mut().rfind(|(_, part)| part.is_near(onset)) {
-            (part.since, part.last_onset) = (part.since.min(onset), part.last_onset.max(onset));
+        if let Some((key, part)) = self.parts.iter_mut().rfind(|(_, part)| part.admits(onset)) {
+            part.add_onset(onset);
             return *key;
         }
         if self.parts.len() >= PARTS {
-            let least = self
-                .parts
-                .iter()
-                .rev()
-                .max_by_key(|(key, part)| Reverse((part.gravity(), **key)));
-            least
-                .map(|(key, _)| *key)
-                .map(|key| self.parts.remove(&key));
+            let by_gravity_and_age = self.parts.iter().map(|(key, part)| (part.gravity(), *key));
+            if let Some((_, least)) = by_gravity_and_age.min() {
+                self.parts.remove(&least);
+            }
         }
         self.made += 1;
         let part = Part {
@@ -99,12 +98,15 @@ impl Chronicle {
     }
 
     pub fn digest(&self, detector: &Detector) -> Digest {
-        let (summary, mut parts) = (detector.summary(), self.parts.clone());
-        for finding in summary.findings.iter().filter(|one| one.ended.is_none()) {
-            if let Some(part) = self
-                .seen
-                .get(&finding.id)
-                .and_then(|(_, key)| parts.get_mut(key))
+        let summary = detector.summary();
+        let mut parts = self.parts.clone();
+        for finding in summary
+            .findings
+            .iter()
+            .filter(|finding| finding.ended.is_none())
+        {
+            if let Some(key) = self.part_of.get(&finding.id)
+                && let Some(part) = parts.get_mut(key)
             {
                 part.enter(finding, detector.now(), self.words);
             }
@@ -125,7 +127,7 @@ impl Chronicle {
 }
 
 impl Part {
-    /// As the finding has ended, or as it stands `now`.
+    /// Enters the finding as it has ended, or as it stands `now`.
     fn enter(&mut self, finding: &Finding, now: BootTime, words: Words) {
         let until = finding.ended.unwrap_or(now);
         self.until = self.until.max(until);
@@ -163,7 +165,7 @@ impl Part {
     }
 }
 
-/// One for each reason and time, however many queues share it.
+/// Makes one entry for each reason and time, however many queues share it.
 fn blindness(unobserved: &[Unobserved]) -> Vec<Blindness> {
     let mut all: Vec<Blindness> = Vec::new();
     for entry in unobserved {

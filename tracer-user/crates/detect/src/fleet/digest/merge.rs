@@ -2,24 +2,27 @@
 
 use qptrace_trace::BootTime;
 
-use super::{Digest, Part, QUIET};
+use super::{Digest, Part};
+use crate::incident::GAP_ON_ONE_NODE;
 
 impl Digest {
     /// A replay that begins here sees all that was still going on when this index was written, from
     /// its start, and so tells it as a replay of the whole run would.
     pub fn settled_until(&self) -> BootTime {
-        let open =
-            (self.parts.iter()).filter(|part| part.is_ongoing || part.is_near(self.last_pass));
+        let open = self
+            .parts
+            .iter()
+            .filter(|part| part.is_ongoing || part.admits(self.last_pass));
         let earliest = open
             .map(|part| part.since)
             .fold(self.last_pass, BootTime::min);
-        BootTime(earliest.0.saturating_sub(QUIET.as_nanos() as u64))
+        BootTime(earliest.0.saturating_sub(GAP_ON_ONE_NODE.as_nanos() as u64))
     }
 
-    /// `self` is the index.
+    /// Adds to this index what a replay of its trace has found.
     pub fn merged_with(mut self, replay: Self) -> Self {
         if replay.last_pass >= self.last_pass {
-            // The replay knows what became of those that still held.
+            // The replay knows what became of the reasons that still held.
             self.blindness.retain(|blindness| blindness.is_over);
             self.wall_offset_ns = replay.wall_offset_ns;
         }
@@ -49,7 +52,10 @@ impl Digest {
         let goes_on = |known: &Part| {
             (known.since..=known.until).contains(&part.since) && part.since <= self.last_pass
         };
-        let near = (self.parts.iter()).rposition(|known| known.is_near(part.since));
+        let near = self
+            .parts
+            .iter()
+            .rposition(|known| known.admits(part.since));
         near.or_else(|| self.parts.iter().rposition(goes_on))
     }
 }
@@ -59,7 +65,7 @@ impl Part {
         let has_all = replayed.since <= self.since
             && replayed.until >= self.until
             && replayed.findings >= self.findings;
-        if self.is_near(replayed.since) {
+        if self.admits(replayed.since) {
             self.last_onset = self.last_onset.max(replayed.last_onset);
         }
         if replayed.until >= self.until {
@@ -68,15 +74,16 @@ impl Part {
         }
         self.since = self.since.min(replayed.since);
         self.findings = self.findings.max(replayed.findings);
-        // A replay that lacks evidence may judge a finding to be less grave than it was.
+        // A replay that lacks evidence may judge a finding to be less severe than it was.
         let gravest = replayed.entries.first().map(|entry| entry.scope.as_str());
         if has_all && gravest == self.entries.first().map(|entry| entry.scope.as_str()) {
             self.entries = replayed.entries;
         } else {
             for entry in replayed.entries {
                 let is_known = self.entries.iter().any(|known| {
-                    (&known.verdict, &known.device, known.lqpn)
-                        == (&entry.verdict, &entry.device, entry.lqpn)
+                    known.verdict == entry.verdict
+                        && known.device == entry.device
+                        && known.lqpn == entry.lqpn
                 });
                 if !is_known {
                     self.add_entry(entry);

@@ -117,7 +117,7 @@ fn mthcas_full_ipoib_ring_has_no_completions_unless_an_event_waits() {
         (finding.verdict, finding.scope),
         (NoCompletions, Scope::Unknown)
     );
-    let ring = finding.evidence.ring.unwrap();
+    let ring = finding.evidence.ring().unwrap();
     assert_eq!((ring.head, ring.tail, ring.capacity), (0x2d6, 0x256, 128));
 
     card.complete(0x404, 0x0a, 0x80);
@@ -213,7 +213,11 @@ fn a_resting_queue_that_can_no_longer_be_read_is_unobserved() {
     (card.node).set(card.qp.identity.address, "mlx4_ib_qp", &nonsense);
     watch.after(3);
     let queue = watch.detector.queues().next().unwrap();
-    assert!(queue.why_unobserved(watch.detector.now()).is_some());
+    assert!(
+        queue
+            .why_unobserved(watch.detector.now(), &watch.detector.header().settings)
+            .is_some()
+    );
 }
 
 #[test]
@@ -271,7 +275,7 @@ fn the_pages_of_a_dead_qp_are_not_taken_for_those_of_one_that_has_its_address_an
         let generations = watch
             .detector
             .queues()
-            .map(|queue| (queue.info.generation, queue.is_closed));
+            .map(|queue| (queue.info.generation, queue.is_closed()));
         assert_eq!(generations.collect::<Vec<_>>(), [(0, true), (1, false)]);
     }
 }
@@ -286,7 +290,7 @@ fn a_user_qp_whose_evidence_is_overwritten_is_unobserved() {
     let queue = watch.detector.queues().next().unwrap();
     assert!(
         queue
-            .why_unobserved(watch.detector.now())
+            .why_unobserved(watch.detector.now(), &watch.detector.header().settings)
             .unwrap()
             .contains("overwritten")
     );

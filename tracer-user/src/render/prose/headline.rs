@@ -1,0 +1,117 @@
+//! The sentence that a finding begins with, and the one that says how it ended.
+
+use qptrace_detect::{Finding, Outcome, QpFailure, Reason, Verdict, Witness};
+
+use super::{adapter, port};
+use crate::render::names;
+
+pub fn headline(finding: &Finding) -> String {
+    headline_with_peer(finding, None)
+}
+
+/// The headline, with the finding's peer called by this name in place of its address.
+pub fn headline_with_peer(finding: &Finding, peer_name: Option<&str>) -> String {
+    let subject = names::subject_with_peer(finding, peer_name);
+    format!("{subject}: {}{}", what_is_wrong(finding), when(finding))
+}
+
+fn what_is_wrong(finding: &Finding) -> String {
+    let evidence = &finding.evidence;
+    let mut age = names::millis(finding.stalled_ms.unwrap_or(0));
+    if finding.age_is_lower_bound && finding.count == 1 {
+        age = format!("at least {age}");
+    }
+    match finding.verdict {
+        Verdict::NoCompletions => format!("no completions for {age}"),
+        Verdict::MissedInterrupt => format!("a completion has waited {age} for its interrupt"),
+        Verdict::NotPolled => format!("a completion has waited {age} to be polled"),
+        Verdict::UnsignaledFull if finding.stalled_ms.is_none() => {
+            "full of unsignaled requests".to_owned()
+        }
+        Verdict::UnsignaledFull => format!("full of unsignaled requests for {age}"),
+        Verdict::NoProgress => format!("no progress for {age}"),
+        Verdict::DrainStuck => format!("still not flushed after {age}"),
+        Verdict::DeviceStalled => format!("no completions on any queue for {age}"),
+        Verdict::RankStopped => format!("its process has been stopped for {age}"),
+        Verdict::PortDown if finding.reason == Reason::BondLegDown => {
+            format!("a leg of its bond has had no carrier for {age}")
+        }
+        Verdict::PortDown => format!("its port has not been active for {age}"),
+        Verdict::TooFewPorts => port::count_of_ports(evidence.get()),
+        Verdict::PeerNotReady => format!("its peer has had no buffer for it for {age}"),
+        Verdict::ReceiveStarved => {
+            format!("senders are refused, and no receive has been posted for {age}")
+        }
+        Verdict::CqOverrun => "its completion queue has overflowed".to_owned(),
+        Verdict::ConsumerDown => format!("no connection for {age}"),
+        Verdict::TxTimeout => match evidence.unobserved_ms() {
+            Some(gap) => format!(
+                "the kernel's watchdog timed out somewhere in {} that were not observed",
+                names::millis(gap)
+            ),
+            None => "the kernel's watchdog timed out".to_owned(),
+        },
+        Verdict::DeviceFatal => adapter::fatal_error(finding),
+        Verdict::QpError => failure_of_qp(evidence.get()),
+        Verdict::PciProbeFailed => adapter::failed_probe(evidence.get()),
+    }
+}
+
+/// A finding that was recalled from the service has no evidence here.
+fn failure_of_qp(failure: Option<&QpFailure>) -> String {
+    let Some(failure) = failure else {
+        return "failed".to_owned();
+    };
+    match (&failure.error, &failure.async_event) {
+        (Some(error), _) if !error.cause_overwritten => format!("failed: {}", error.meaning),
+        (_, Some(event)) => format!("failed: the adapter reported {event}"),
+        _ => "failed, and the cause is no longer in its completion queue".to_owned(),
+    }
+}
+
+/// The end of the headline. It is empty for a fault that this run has seen once.
+fn when(finding: &Finding) -> String {
+    let ago = |time| names::duration(finding.found.since(time));
+    match (finding.seen_by, finding.ended) {
+        (Witness::Watch, Some(ended)) => format!(", until {} ago", ago(ended)),
+        (Witness::KernelLog, _) => format!(", {} ago", ago(finding.since)),
+        (Witness::ThisRun, _) if finding.count > 1 => {
+            format!(", the last of {} times", finding.count)
+        }
+        _ => String::new(),
+    }
+}
+
+/// How the finding ended. `None` while it goes on.
+pub fn ending(finding: &Finding) -> Option<String> {
+    let ended = finding.ended?;
+    let subject = names::subject(finding);
+    // In these two cases it is not known when the fault ended, or how.
+    if finding.seen_by == Witness::KernelLog {
+        return Some(format!(
+            "{subject} has left that state, which does not show that it works"
+        ));
+    }
+    if finding.evidence.unobserved_ms().is_some() {
+        return Some(format!("{subject} is past that now"));
+    }
+    let how = match finding.outcome {
+        Outcome::Ongoing => return None,
+        Outcome::Recovered => "recovered",
+        Outcome::Flushed => "was flushed, which is no recovery,",
+        Outcome::Reset if finding.info().is_some_and(|info| info.netdev.is_some()) => {
+            "was reopened with empty rings, which is no recovery,"
+        }
+        Outcome::Reset => "was reset, which is no recovery,",
+        Outcome::Destroyed if finding.seen_by == Witness::Watch => "was not seen to recover",
+        Outcome::Destroyed if finding.verdict == Verdict::PortDown => {
+            "was turned off by an administrator"
+        }
+        Outcome::Destroyed if finding.verdict == Verdict::ConsumerDown => {
+            "gave up, or was disconnected,"
+        }
+        Outcome::Destroyed => "was destroyed",
+    };
+    let lasted = names::duration(ended.since(finding.latest_onset()));
+    Some(format!("{subject} {how} after {lasted}"))
+}
