@@ -373,6 +373,7 @@ impl Queue {
         findings: &mut Findings,
     ) {
         let was_stuck = self.stuck_context().is_some();
+        let waited_since = self.waits().ring;
         let unsignaled = self.unsignaled.get_or_insert_default();
         let Some(context) = context else {
             unsignaled.take_refusal(asked, at.settings);
@@ -382,6 +383,7 @@ impl Queue {
         unsignaled.take_context(asked, context, ring, self.info.may_retry(), at.settings);
         if was_stuck && self.stuck_context().is_none() {
             self.clock.stop_ring();
+            self.follow_wait(waited_since, at.last_pass);
             let outcome = match context.qp_state {
                 Some(QpState::Rts) => Outcome::Recovered,
                 _ => Outcome::Flushed,

@@ -106,6 +106,11 @@ fn requests_that_the_adapter_has_not_sent_or_retries_are_a_stall_until_it_says_o
         );
         run.answering(2, |_| context(14, 14, 0, 7));
         assert_eq!(run.only().outcome, Outcome::Recovered);
+        let queue = run.detector.queue(QueueId(0)).unwrap();
+        assert_eq!(
+            queue.longest_wait(run.detector.now()).map(millis),
+            run.only().stalled_ms
+        );
     }
 }
 
