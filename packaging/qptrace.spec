@@ -9,7 +9,6 @@ Version: %{qptrace_version}
 Release: 1
 Summary: Tell which RDMA queue stopped completing, since when, and why
 License: MIT OR Apache-2.0
-ExclusiveArch: x86_64
 AutoReqProv: no
 
 %description

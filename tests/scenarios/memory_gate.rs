@@ -1,15 +1,22 @@
 //! Reads of kernel memory reach RAM and nothing else: reading a dead card can panic a node.
 
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use vm_tests::host;
+
 use crate::harness::prelude::*;
 
+/// Reads through qptrace's own gate and eBPF reader. A guest runs it from the host's files.
+static PEEK: LazyLock<PathBuf> =
+    LazyLock::new(|| host::build_example("peek").expect("peek builds"));
+
 fn peeks(kernel: Kernel) -> Run {
-    MLX5.run(
-        kernel,
-        r#"
-        record ram qptrace peek "$(card ram_address)" 15
-        record bar qptrace peek "$(card bar_address)" 4
-    "#,
-    )
+    let script = r#"
+        record ram "$peek" "$(card ram_address)" 15
+        record bar "$peek" "$(card bar_address)" 4
+    "#;
+    MLX5.run(kernel, &format!("peek='{}'\n{script}", PEEK.display()))
 }
 
 scenarios! {

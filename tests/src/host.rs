@@ -199,3 +199,12 @@ pub fn build_qptrace() -> Result<PathBuf> {
         .check()?;
     Ok(target_dir().join("debug/qptrace"))
 }
+
+/// Builds one of the programs in `tracer-user/examples`, and returns its path.
+pub fn build_example(name: &str) -> Result<PathBuf> {
+    cargo()
+        .args(["build", "--quiet", "--package", "tracer-user"])
+        .args(["--example", name])
+        .check()?;
+    Ok(target_dir().join("debug/examples").join(name))
+}

@@ -5,8 +5,6 @@ mod check;
 mod explain;
 mod layout;
 mod live;
-mod manuals;
-mod peek;
 mod progress;
 mod report;
 mod results;
@@ -18,7 +16,7 @@ mod watch;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use qptrace_target::live::preflight;
 
 use crate::render::terminal::printable;
@@ -55,10 +53,6 @@ enum Command {
     Check(check::Args),
     /// Write a layout file for drivers with no BTF; needs no root
     Layout(layout::Args),
-    #[command(hide = true)]
-    Peek(peek::Args),
-    #[command(hide = true)]
-    WriteManuals(manuals::Args),
     #[command(hide = true, name = helper::COMMAND)]
     AskAdapter { device: String, port: Option<u32> },
     #[command(hide = true, name = qp_helper::COMMAND)]
@@ -75,9 +69,14 @@ pub enum Status {
 }
 
 impl Status {
-    /// For several inputs together. A finding outweighs all that could not be read or seen.
+    /// The status for several inputs together. A finding outweighs all that could not be read or seen.
     fn gravest(statuses: impl IntoIterator<Item = Self>) -> Self {
-        let gravity = |status: &Self| (*status != Self::Clean, std::cmp::Reverse(*status as u8));
+        let gravity = |status: &Self| match status {
+            Self::Clean => 0,
+            Self::Unobserved => 1,
+            Self::BadInput => 2,
+            Self::Findings => 3,
+        };
         statuses
             .into_iter()
             .max_by_key(gravity)
@@ -85,12 +84,12 @@ impl Status {
     }
 }
 
-/// An error after which nothing can be observed. Any other is bad input.
+/// An error after which nothing can be observed. Any other error is bad input.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 struct Blind(anyhow::Error);
 
-/// What must hold before anything is loaded into the kernel.
+/// Checks what must hold before anything is loaded into the kernel.
 fn check_node() -> Result<(), Blind> {
     preflight::check().map_err(Blind)
 }
@@ -115,6 +114,7 @@ impl<W: Write> Write for Quiet<W> {
     }
 }
 
+/// Prints a message on standard error, each line with the name of the program.
 fn say(message: &str) {
     for line in message.lines() {
         // With stderr gone there is nobody left to tell.
@@ -130,6 +130,7 @@ fn warn(warning: &str) {
     say(&format!("warning: {warning}"));
 }
 
+/// Prints what the loader and the probes log, but not what aya itself logs.
 struct Verbose;
 
 impl log::Log for Verbose {
@@ -155,8 +156,6 @@ fn run(command: Command) -> anyhow::Result<Status> {
         Command::Explain(args) => explain::run(args),
         Command::Check(args) => check::run(args),
         Command::Layout(args) => layout::run(args),
-        Command::Peek(args) => peek::run(args),
-        Command::WriteManuals(args) => manuals::run(args),
         Command::AskQps { device, questions } => {
             Ok(qp_helper::serve(&device, &questions).map(|()| Status::Clean)?)
         }
@@ -166,10 +165,17 @@ fn run(command: Command) -> anyhow::Result<Status> {
     }
 }
 
+/// The definition of the command line, from which the man pages and completions are made.
+pub fn command_line() -> clap::Command {
+    Cli::command()
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    if cli.verbose && log::set_logger(&Verbose).is_ok() {
+    if cli.verbose {
+        // This fails only if a logger is set already, and none is.
+        let _ = log::set_logger(&Verbose);
         log::set_max_level(log::LevelFilter::Debug);
     }
     let status = run(cli.command).unwrap_or_else(|error| {

@@ -103,7 +103,7 @@ fn verify_unit(prefix: &Path) -> Result<()> {
         .args(["verify", "--man=no"])
         .arg(unit)
         .output()?;
-    // A setting that it cannot parse is only a warning.
+    // A setting that systemd cannot parse is only a warning.
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(
         output.status.success() && !said.contains("qptrace.service"),

@@ -30,7 +30,7 @@ pub fn notices() -> Result<String> {
             "--package",
             "tracer-user",
             "--target",
-            super::TARGET,
+            super::ARCHITECTURE.rust_target,
         ])
         .args(["--edges", "normal,no-proc-macro", "--prefix", "none"])
         .read()?;
@@ -40,14 +40,13 @@ pub fn notices() -> Result<String> {
             "--locked",
             "--format-version=1",
             "--filter-platform",
-            super::TARGET,
+            super::ARCHITECTURE.rust_target,
         ])
         .read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
-    let (mut notices, mut texts) = (
-        format!("{PREFACE}\n"),
-        BTreeMap::<String, Vec<String>>::new(),
-    );
+    let mut notices = format!("{PREFACE}\n");
+    // Each text of a licence, with the names of all that is under that licence.
+    let mut texts = BTreeMap::<String, Vec<String>>::new();
     for package in metadata["packages"]
         .as_array()
         .context("cargo listed no packages")?
@@ -67,7 +66,7 @@ pub fn notices() -> Result<String> {
             texts.entry(text).or_default().push(name.clone());
         }
     }
-    // Slim systems leave out the first.
+    // Slim systems lack the first of these files.
     for text in C_LIBRARY_NOTICES.iter().flat_map(fs::read_to_string) {
         texts
             .entry(text)
@@ -80,7 +79,7 @@ pub fn notices() -> Result<String> {
     Ok(notices)
 }
 
-/// At any depth, since a crate may bundle a C library.
+/// A crate's licence files at any depth, since a crate may bundle a C library.
 fn licence_files(root: &Path) -> Result<Vec<PathBuf>> {
     let mut files = host::files_under(root)?;
     files.retain(|file| {

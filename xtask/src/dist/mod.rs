@@ -18,8 +18,22 @@ pub const PACKAGES: &[&str] = &[
     "systemd",
     "xz-utils",
 ];
-const TARGET: &str = "x86_64-unknown-linux-gnu";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The names that the tools give to a CPU architecture.
+struct Architecture {
+    /// As `uname -m` and RPM name it.
+    machine: &'static str,
+    rust_target: &'static str,
+    debian: &'static str,
+}
+
+/// The architecture that the packages are for.
+const ARCHITECTURE: Architecture = Architecture {
+    machine: "x86_64",
+    rust_target: "x86_64-unknown-linux-gnu",
+    debian: "amd64",
+};
 
 pub struct Packages {
     tarball: PathBuf,
@@ -37,7 +51,9 @@ pub fn run() -> Result<()> {
         .current_dir(&out)
         .read()?;
     fs::write(out.join("SHA256SUMS"), sums + "\n")?;
-    files.iter().for_each(|file| println!("{}", file.display()));
+    for file in files {
+        println!("{}", file.display());
+    }
     Ok(())
 }
 
@@ -57,11 +73,13 @@ fn build_static() -> Result<PathBuf> {
             "--package",
             "tracer-user",
             "--target",
-            TARGET,
+            ARCHITECTURE.rust_target,
         ])
         .env("CARGO_ENCODED_RUSTFLAGS", flags)
         .check()?;
-    let binary = host::target_dir().join(TARGET).join("release/qptrace");
+    let binary = host::target_dir()
+        .join(ARCHITECTURE.rust_target)
+        .join("release/qptrace");
     let headers = Command::new("readelf")
         .args(["--program-headers", "--dynamic"])
         .arg(&binary)
@@ -85,7 +103,7 @@ fn package(binary: &Path, out: &Path) -> Result<Packages> {
     Ok(Packages {
         tarball: tarball(&usr, out)?,
         rpm: rpm(&usr, &work, out)?,
-        // Last, as it moves files to where Debian has them.
+        // The .deb comes last, as making it moves files to where Debian has them.
         deb: deb(&work.join("root"), out)?,
     })
 }
@@ -114,8 +132,7 @@ fn stage(binary: &Path, usr: &Path) -> Result<()> {
         &usr.join("libexec/qptrace/qptrace-health"),
         "755",
     )?;
-    Command::new(binary)
-        .arg("write-manuals")
+    Command::new(host::build_example("manuals")?)
         .arg(usr.join("share"))
         .check()?;
     Command::new("gzip")
@@ -143,7 +160,7 @@ fn stage(binary: &Path, usr: &Path) -> Result<()> {
 }
 
 fn tarball(usr: &Path, out: &Path) -> Result<PathBuf> {
-    let name = format!("qptrace-{VERSION}-x86_64-linux");
+    let name = format!("qptrace-{VERSION}-{}-linux", ARCHITECTURE.machine);
     let file = out.join(format!("{name}.tar.gz"));
     Command::new("tar")
         .args([
@@ -163,7 +180,7 @@ fn tarball(usr: &Path, out: &Path) -> Result<PathBuf> {
 }
 
 fn rpm(usr: &Path, work: &Path, out: &Path) -> Result<PathBuf> {
-    let name = format!("qptrace-{VERSION}-1.x86_64.rpm");
+    let name = format!("qptrace-{VERSION}-1.{}.rpm", ARCHITECTURE.machine);
     let definitions = [
         format!("_topdir {}", work.join("rpm").display()),
         format!("_dbpath {}", work.join("rpm/db").display()),
@@ -174,7 +191,7 @@ fn rpm(usr: &Path, work: &Path, out: &Path) -> Result<PathBuf> {
         format!("qptrace_version {VERSION}"),
     ];
     Command::new("rpmbuild")
-        .args(["-bb", "--target", "x86_64"])
+        .args(["-bb", "--target", ARCHITECTURE.machine])
         .args(definitions.iter().flat_map(|text| ["--define", text]))
         .arg(packaging("qptrace.spec"))
         .read()?;
@@ -197,9 +214,10 @@ fn deb(root: &Path, out: &Path) -> Result<PathBuf> {
     }
     let control = fs::read_to_string(packaging("control"))?
         .replace("@VERSION@", VERSION)
+        .replace("@ARCHITECTURE@", ARCHITECTURE.debian)
         .replace("@INSTALLED_KIB@", &bytes.div_ceil(1024).to_string());
     fs::write(root.join("DEBIAN/control"), control)?;
-    let file = out.join(format!("qptrace_{VERSION}_amd64.deb"));
+    let file = out.join(format!("qptrace_{VERSION}_{}.deb", ARCHITECTURE.debian));
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "-Zgzip", "-z6", "--build"])
         .args([root, &file])

@@ -1,13 +1,12 @@
-//! The hidden command that writes man pages and shell completions for the packages.
+//! Writes qptrace's man pages and shell completions. `cargo xtask dist` runs this program for the
+//! packages. It is not shipped.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::{Command, CommandFactory};
+use clap::{Command, Parser};
 use clap_complete::Shell;
-
-use super::{Cli, Status};
 
 const NAME: &str = "qptrace";
 /// Where each shell looks, under `share`.
@@ -17,15 +16,15 @@ const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Fish, "fish/vendor_completions.d/qptrace.fish"),
 ];
 
-#[derive(clap::Args)]
-pub struct Args {
+#[derive(Parser)]
+struct Args {
     /// A directory that is laid out like /usr/share
     share: PathBuf,
 }
 
-/// Completions would offer the hidden commands too.
+/// The command line without its hidden commands, which completions would otherwise offer.
 fn public_command() -> Command {
-    let whole = Cli::command();
+    let whole = qptrace::command_line();
     let public = whole
         .get_subcommands()
         .filter(|command| !command.is_hide_set());
@@ -39,27 +38,29 @@ fn public_command() -> Command {
         .disable_help_subcommand(true)
 }
 
-pub fn run(args: Args) -> Result<Status> {
-    let save = |name: &str, text: Vec<u8>| {
-        let path = args.share.join(name);
-        let created = path.parent().map_or(Ok(()), fs::create_dir_all);
-        let written = created.and_then(|()| fs::write(&path, text));
-        written.with_context(|| format!("cannot write {}", path.display()))
-    };
+fn save(path: &Path, text: &[u8]) -> Result<()> {
+    let created = path.parent().map_or(Ok(()), fs::create_dir_all);
+    let written = created.and_then(|()| fs::write(path, text));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn main() -> Result<()> {
+    let Args { share } = Args::parse();
     let mut command = public_command();
     command.build();
     for page in command.get_subcommands().chain([&command]) {
-        let (name, mut text) = (page.get_display_name().unwrap_or(NAME), Vec::new());
+        let name = page.get_display_name().unwrap_or(NAME);
+        let mut text = Vec::new();
         clap_mangen::Man::new(page.clone())
             .title(name.to_uppercase())
             .source(format!("{NAME} {}", env!("CARGO_PKG_VERSION")))
             .render(&mut text)?;
-        save(&format!("man/man1/{name}.1"), text)?;
+        save(&share.join(format!("man/man1/{name}.1")), &text)?;
     }
     for (shell, name) in COMPLETIONS {
         let mut text = Vec::new();
         clap_complete::generate(shell, &mut command, NAME, &mut text);
-        save(name, text)?;
+        save(&share.join(name), &text)?;
     }
-    Ok(Status::Clean)
+    Ok(())
 }
