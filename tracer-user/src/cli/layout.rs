@@ -12,7 +12,7 @@ use qptrace_target::btf::Btf;
 use qptrace_target::layout::file::{LayoutFile, ModuleLayout};
 use qptrace_target::layout::module_file::{self, ModuleFile};
 use qptrace_target::live::sysfs;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use super::{Quiet, Status, say, warn};
 
@@ -49,26 +49,74 @@ fn running_release() -> String {
 /// a kernel's `build`, are not followed.
 fn search(directory: &Path, modules: &[&str]) -> Result<Vec<PathBuf>> {
     fs::read_dir(directory).with_context(|| format!("cannot list {}", directory.display()))?;
-    let entries = WalkDir::new(directory).sort_by_file_name().into_iter();
-    let entries = entries.filter_map(|entry| entry.map_err(|error| warn(&error.to_string())).ok());
-    let files = entries.filter(|entry| !entry.file_type().is_dir());
-    let paths = files.map(DirEntry::into_path);
-    let is_wanted = |name: String| modules.contains(&&*name);
-    Ok(paths
-        .filter(|path| module_file::module_name(path).is_some_and(is_wanted))
-        .collect())
+    let mut paths = Vec::new();
+    for entry in WalkDir::new(directory).sort_by_file_name() {
+        match entry {
+            Ok(entry) if entry.file_type().is_dir() => {}
+            Ok(entry) => {
+                let name = module_file::module_name(entry.path());
+                if name.is_some_and(|name| modules.contains(&name.as_str())) {
+                    paths.push(entry.into_path());
+                }
+            }
+            Err(error) => warn(&error.to_string()),
+        }
+    }
+    Ok(paths)
 }
 
-/// The layouts so far, by module and build id.
+/// The running kernel's debuginfo and modules, as far as they are installed.
+fn default_directories() -> Vec<PathBuf> {
+    let roots = ["/usr/lib/debug/lib/modules", "/lib/modules"];
+    let directories = roots.map(|root| Path::new(root).join(running_release()));
+    directories
+        .into_iter()
+        .filter(|path| path.is_dir())
+        .collect()
+}
+
+/// The paths of all the fields that qptrace reads in a module's structs.
+fn fields_of(module: &str) -> Vec<&'static str> {
+    drivers::paths_of(module)
+        .chain(consumers::paths_of(module))
+        .collect()
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Build {
+    module: String,
+    build_id: String,
+}
+
+/// Why a file gave no layout.
+struct Failure {
+    /// The build that the file is of, if that is known. Another file of that build may yet serve.
+    build: Option<Build>,
+    error: anyhow::Error,
+}
+
+/// Collects one layout for each build of a module.
 struct Builder {
+    /// The modules of which qptrace reads any struct.
     modules: Vec<&'static str>,
     vmlinux: Option<Arc<Btf>>,
-    layouts: BTreeMap<(String, String), ModuleLayout>,
-    /// Files that gave nothing, which matters only if no other file of their build does.
-    failures: Vec<(Option<(String, String)>, anyhow::Error)>,
+    layouts: BTreeMap<Build, ModuleLayout>,
 }
 
 impl Builder {
+    fn new(vmlinux: Option<&Path>) -> Result<Self> {
+        let vmlinux =
+            vmlinux.map(|path| module_file::kernel_btf(path).with_context(|| cannot_use(path)));
+        let mut modules = [drivers::modules(), consumers::modules()].concat();
+        modules.retain(|module| !fields_of(module).is_empty());
+        Ok(Self {
+            modules,
+            vmlinux: vmlinux.transpose()?,
+            layouts: BTreeMap::new(),
+        })
+    }
+
+    /// The BTF of the kernel that a module was built for.
     fn kernel(&self, release: &str) -> Result<Arc<Btf>> {
         match &self.vmlinux {
             Some(given) => Ok(given.clone()),
@@ -82,86 +130,92 @@ impl Builder {
         }
     }
 
-    fn add(&mut self, path: &Path) -> Result<()> {
-        let context = || format!("cannot use {}", path.display());
-        let file = ModuleFile::open(path).with_context(context)?;
+    fn open(&self, path: &Path) -> Result<ModuleFile> {
+        let file = ModuleFile::open(path).with_context(|| cannot_use(path))?;
         ensure!(
-            self.modules.contains(&&*file.name),
+            self.modules.contains(&file.name.as_str()),
             "{}: qptrace reads nothing of {}, only of {}",
-            context(),
+            cannot_use(path),
             file.name,
             self.modules.join(", ")
         );
-        let build = (file.name.clone(), file.build_id.clone());
-        if !self.layouts.contains_key(&build) {
-            let paths: Vec<_> = drivers::paths_of(&file.name)
-                .chain(consumers::paths_of(&file.name))
-                .collect();
-            match file.layout(&paths, |release| self.kernel(release)) {
-                Ok(layout) => drop(self.layouts.insert(build, layout)),
-                Err(error) => self.failures.push((Some(build), error.context(context()))),
+        Ok(file)
+    }
+
+    /// Adds the layout of the file's build, unless an earlier file has given it.
+    fn add(&mut self, path: &Path) -> Result<(), Failure> {
+        let file = self
+            .open(path)
+            .map_err(|error| Failure { build: None, error })?;
+        let build = Build {
+            module: file.name.clone(),
+            build_id: file.build_id.clone(),
+        };
+        if self.layouts.contains_key(&build) {
+            return Ok(());
+        }
+        match file.layout(&fields_of(&file.name), |release| self.kernel(release)) {
+            Ok(layout) => {
+                self.layouts.insert(build, layout);
+                Ok(())
             }
+            Err(error) => Err(Failure {
+                build: Some(build),
+                error: error.context(cannot_use(path)),
+            }),
+        }
+    }
+
+    /// The errors of those failures that no other file has made up for.
+    fn remaining_errors(&self, failures: Vec<Failure>) -> impl Iterator<Item = anyhow::Error> {
+        let is_made_up_for = |build: &Build| self.layouts.contains_key(build);
+        failures
+            .into_iter()
+            .filter(move |failure| !failure.build.as_ref().is_some_and(is_made_up_for))
+            .map(|failure| failure.error)
+    }
+
+    /// A file that the user has named must serve. One that was only found gets a warning if it does
+    /// not.
+    fn add_all(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let (directories, named): (Vec<_>, Vec<_>) = paths.iter().partition(|path| path.is_dir());
+        let mut found = Vec::new();
+        for directory in directories {
+            found.extend(search(directory, &self.modules)?);
+        }
+        let mut failures_of_found = Vec::new();
+        for path in found {
+            failures_of_found.extend(self.add(&path).err());
+        }
+        let mut failures_of_named = Vec::new();
+        for path in named {
+            match self.add(path) {
+                Ok(()) => {}
+                Err(Failure { build: None, error }) => return Err(error),
+                Err(failure) => failures_of_named.push(failure),
+            }
+        }
+
+        if let Some(error) = self.remaining_errors(failures_of_named).next() {
+            return Err(error);
+        }
+        for error in self.remaining_errors(failures_of_found) {
+            warn(&format!("{error:#}"));
         }
         Ok(())
     }
+}
 
-    /// The failures that no other file made up for.
-    fn take_failures(&mut self) -> Vec<anyhow::Error> {
-        let failures = std::mem::take(&mut self.failures).into_iter();
-        let is_open = |build: &Option<_>| {
-            build
-                .as_ref()
-                .is_none_or(|build| !self.layouts.contains_key(build))
-        };
-        let open = failures.filter(|(build, _)| is_open(build));
-        open.map(|(_, error)| error).collect()
-    }
+fn cannot_use(path: &Path) -> String {
+    format!("cannot use {}", path.display())
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    let vmlinux = args.vmlinux.as_deref().map(|path| {
-        module_file::kernel_btf(path).with_context(|| format!("cannot use {}", path.display()))
-    });
-    let mut builder = Builder {
-        modules: [drivers::modules(), consumers::modules()].concat(),
-        vmlinux: vmlinux.transpose()?,
-        layouts: BTreeMap::new(),
-        failures: Vec::new(),
-    };
-    let has_fields = |module: &&str| {
-        drivers::paths_of(module)
-            .chain(consumers::paths_of(module))
-            .next()
-            .is_some()
-    };
-    builder.modules.retain(has_fields);
-    let mut paths = args.paths;
-    if paths.is_empty() {
-        let roots = ["/usr/lib/debug/lib/modules", "/lib/modules"];
-        paths.extend(roots.map(|root| Path::new(root).join(running_release())));
-        paths.retain(|path| path.is_dir());
-    }
-
-    // A file that was named must serve. One that was only found is noted if it does not.
-    let (directories, named): (Vec<_>, Vec<_>) = paths.iter().partition(|path| path.is_dir());
-    let mut found = Vec::new();
-    for directory in directories {
-        found.extend(search(directory, &builder.modules)?);
-    }
-    for path in found {
-        let added = builder.add(&path);
-        builder
-            .failures
-            .extend(added.err().map(|error| (None, error)));
-    }
-    let of_found = std::mem::take(&mut builder.failures);
-    named.iter().try_for_each(|path| builder.add(path))?;
-    if let Some(error) = builder.take_failures().into_iter().next() {
-        return Err(error);
-    }
-    builder.failures = of_found;
-    for error in builder.take_failures() {
-        warn(&format!("{error:#}"));
+    let mut builder = Builder::new(args.vmlinux.as_deref())?;
+    if args.paths.is_empty() {
+        builder.add_all(&default_directories())?;
+    } else {
+        builder.add_all(&args.paths)?;
     }
     ensure!(
         !builder.layouts.is_empty(),
@@ -171,9 +225,14 @@ pub fn run(args: Args) -> Result<Status> {
 
     let file = LayoutFile::new(builder.layouts.into_values().collect());
     write(&file, args.output.as_deref(), args.force)?;
-    for module in &file.modules {
-        let (name, made_from, build_id) = (&module.name, &module.made_from, &module.build_id);
-        let count = module.fields.iter().count();
+    for ModuleLayout {
+        name,
+        build_id,
+        made_from,
+        fields,
+    } in &file.modules
+    {
+        let count = fields.iter().count();
         say(&format!(
             "{name}: {count} offsets from {made_from}, for build id {build_id}"
         ));
@@ -188,9 +247,10 @@ fn write(file: &LayoutFile, output: Option<&Path>, force: bool) -> Result<()> {
             .write_all(text.as_bytes())
             .context("cannot write the layout");
     };
-    let opened = match force {
-        true => File::create(path),
-        false => File::create_new(path),
+    let opened = if force {
+        File::create(path)
+    } else {
+        File::create_new(path)
     };
     match opened.and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {

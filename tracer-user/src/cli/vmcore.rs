@@ -30,6 +30,7 @@ fn open(path: &Path) -> Result<Dump> {
     })
 }
 
+/// `is_named` is true if the user has asked for the trace, and so is to be told where it was saved.
 pub fn scan(
     path: &Path,
     options: Options,
@@ -43,7 +44,7 @@ pub fn scan(
     let target = match session::dump::open(dump, log.as_ref()) {
         Ok(target) => target,
         Err(error) => {
-            // The log takes neither symbols nor types, and is then all that there is to tell.
+            // Reading the log needs no symbols or types, so the log can still be shown.
             if !results.json {
                 text::kernel_log(&mut out, log.as_ref())?;
             }
@@ -53,28 +54,11 @@ pub fn scan(
     };
     let present = target.device_names();
     let mut scanned = session::dump::scan(target, options, destination).map_err(start_error)?;
-    scanned.warnings.iter().for_each(|warning| warn(warning));
-    if let Some(saved) = scanned.ended.trace.take().map(|trace| trace.finish()) {
-        saved.warnings.iter().for_each(|warning| warn(warning));
-        for path in saved.paths.iter().filter(|_| is_named) {
-            say(&format!("saved the trace as {}", path.display()));
-        }
+    for warning in &scanned.warnings {
+        warn(warning);
     }
-    // As on a live node, a dump with no device at all may still show why.
-    let absent = scanned
-        .ended
-        .detector
-        .summary()
-        .coverage
-        .absent_devices
-        .first();
-    if let Some(absent) = absent.filter(|_| !present.is_empty()) {
-        bail!(
-            "the dump has no RDMA device {} (it has {})",
-            absent.device,
-            present.join(", ")
-        );
-    }
+    finish_trace(&mut scanned, is_named);
+    check_devices(&scanned, &present)?;
     if let Some(log) = &mut log {
         scanned
             .log_clock
@@ -86,13 +70,46 @@ pub fn scan(
     Ok(results.status(&scanned.ended.detector.summary()))
 }
 
+fn finish_trace(scanned: &mut Scanned, is_named: bool) {
+    let Some(trace) = scanned.ended.trace.take() else {
+        return;
+    };
+    let saved = trace.finish();
+    for warning in &saved.warnings {
+        warn(warning);
+    }
+    if is_named {
+        for path in &saved.paths {
+            say(&format!("saved the trace as {}", path.display()));
+        }
+    }
+}
+
+/// Fails if the user has asked for a device that is not among those `present` in the dump.
+fn check_devices(scanned: &Scanned, present: &[String]) -> Result<()> {
+    // As on a live node, a dump with no device at all may still show why it has none.
+    if present.is_empty() {
+        return Ok(());
+    }
+    let summary = scanned.ended.detector.summary();
+    if let Some(absent) = summary.coverage.absent_devices.first() {
+        bail!(
+            "the dump has no RDMA device {} (it has {})",
+            absent.device,
+            present.join(", ")
+        );
+    }
+    Ok(())
+}
+
 fn tell(
     out: &mut impl Write,
     Scanned { ended, news, .. }: &Scanned,
     log: Option<&Explanation>,
     results: &Results,
 ) -> io::Result<()> {
-    let (header, summary) = (ended.detector.header(), ended.detector.summary());
+    let header = ended.detector.header();
+    let summary = ended.detector.summary();
     if results.json {
         for finding in news {
             json::finding(out, header, finding)?;
@@ -104,24 +121,34 @@ fn tell(
     text::kernel_log(out, log)
 }
 
-/// Gives `explainer` the log of a dump, as `dmesg` would have printed it. `None` for another file.
+/// Gives `explainer` the log of a dump. `None` if the file is no dump.
 pub fn explain(explainer: &mut Explainer, path: &Path) -> Option<Result<()>> {
-    let read = || {
-        let name = path.display().to_string();
-        let dump = Dump::open(path).with_context(|| format!("cannot read {name}"))?;
-        let ((messages, failure), mut text) = (dump.log(), Vec::new());
-        for message in &messages {
-            let t = Duration::from_nanos(message.t.0);
-            for line in message.text.lines() {
-                writeln!(text, "[{:5}.{:06}] {line}", t.as_secs(), t.subsec_micros())?;
-            }
+    dump::is_dump(path).then(|| explain_dump(explainer, path))
+}
+
+fn explain_dump(explainer: &mut Explainer, path: &Path) -> Result<()> {
+    let name = path.display().to_string();
+    let dump = Dump::open(path).with_context(|| format!("cannot read {name}"))?;
+    let (messages, failure) = dump.log();
+    if let Some(error) = failure {
+        let error = error.context(format!("cannot read the log in {name}"));
+        if messages.is_empty() {
+            return Err(error);
         }
-        match failure.map(|error| error.context(format!("cannot read the log in {name}"))) {
-            Some(error) if messages.is_empty() => return Err(error),
-            Some(error) => explainer.note_unread(format!("{error:#}")),
-            None => {}
+        explainer.note_unread(format!("{error:#}"));
+    }
+    // The explainer reads the messages as `dmesg` would have printed them.
+    let mut text = Vec::new();
+    for message in &messages {
+        let time = Duration::from_nanos(message.t.0);
+        for line in message.text.lines() {
+            writeln!(
+                text,
+                "[{:5}.{:06}] {line}",
+                time.as_secs(),
+                time.subsec_micros()
+            )?;
         }
-        explainer.read_log(&name, &text[..])
-    };
-    dump::is_dump(path).then(read)
+    }
+    explainer.read_log(&name, &text[..])
 }
