@@ -21,6 +21,7 @@ mod healthy;
 mod ipoib;
 mod layout_files;
 mod links;
+mod lost_calls;
 mod lost_storage;
 #[cfg(feature = "chosen-kernel")]
 mod lustre;

@@ -5,15 +5,16 @@ use bytemuck::{Pod, Zeroable};
 /// Stands for an offset that this driver or layout does not have.
 pub const ABSENT: u32 = u32::MAX;
 
-/// No kernel has a helper of this number. The loader turns each call to it into one to the kfunc
-/// `bpf_rdonly_cast`, whose id only the running kernel knows.
+/// No kernel has a helper of this number. The loader turns each call of that helper into a call of
+/// the kfunc `bpf_rdonly_cast`, whose id only the running kernel knows.
 pub const CAST_PLACEHOLDER: i32 = 0x7fff_0001;
 
-/// Where an instruction's operand is this plus an offset in [`Config`], the loader puts that member.
+/// An operand that is this number plus the offset of a member of [`Config`] stands for that member.
+/// The loader puts the member's value in the operand's place.
 pub const CONSTANT_PLACEHOLDER: i32 = 0x7ffe_0000;
 
-/// A function that takes two or three numbers, and returns this plus their count, is checked by the
-/// verifier once for all its calls.
+/// Marks a function that the verifier is to check once for all its calls. The function must take two
+/// or three plain numbers, and have this value plus their count as an operand.
 pub const STANDS_ALONE: i32 = 0x7fff_0002;
 
 /// Load-time constants. The verifier sees their values, and drops the branches that they rule out.
@@ -22,25 +23,29 @@ pub const STANDS_ALONE: i32 = 0x7fff_0002;
 pub struct Config {
     /// This hook's column in [`CpuCounters::hooks`].
     pub hook: u32,
-    /// The program counts only while its hook's [`HookCounters::turn`] equals this.
+    /// The program counts only while its hook's [`HookCounters::turn`] has this value.
     pub turn: u32,
-    /// How many arguments the hooked function takes, which is where fexit finds its result.
+    /// The number of arguments of the hooked function. fexit finds the result after the last one.
     pub arguments: u32,
-    /// Where the first argument lies within the queue that it belongs to.
+    /// The offset of the first argument in the queue that the argument is a member of.
     pub argument_offset: u32,
-    /// The rows of [`CpuCounters`], less one. The loader works out this and the next three.
+    /// The number of rows of [`CpuCounters`], less one. The loader fills in this member and the next
+    /// three.
     pub cpu_mask: u32,
+    /// The result of [`RingOffsets::is_one_word`].
     pub ring_is_one_word: u32,
     /// `cast_type` if [`RingOffsets::is_one_word`], or else 0.
     pub word_cast_type: u32,
-    /// The same for [`RingOffsets::is_two_halves`].
+    /// `cast_type` if [`RingOffsets::is_two_halves`], or else 0.
     pub halves_cast_type: u32,
-    /// The BTF id of a struct of plain words to cast addresses to; 0 to copy with a helper.
+    /// The BTF id of a struct of plain words to cast addresses to. With 0, a helper copies memory.
     pub cast_type: u32,
     /// Whether a return probe counts failed posts, so that the entry probe need not infer them.
     pub exact_errors: u32,
     /// Whether requests are timed.
     pub latency: u32,
+    /// Whether the program logs why it has lost a call.
+    pub logs_losses: u32,
     pub qp: QpOffsets,
     pub ring: RingOffsets,
     pub pci: PciOffsets,
@@ -62,22 +67,23 @@ pub struct QpOffsets {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct RingOffsets {
-    /// Pointers to follow, in order, to the struct that holds `head` and `tail`.
+    /// The offsets of the pointers to follow, in order, to the struct that holds `head` and `tail`.
     pub hops: [u32; 2],
     pub head: u32,
     pub tail: u32,
-    /// Bytes in `head` and in `tail`: 2 or 4.
+    /// The size in bytes of the head and of the tail: 2 or 4.
     pub width: u32,
-    /// The 32-bit limit on head - tail. Present only where both count requests and run free.
+    /// The offset of the 32-bit limit on head - tail. It is [`ABSENT`] unless both indexes count
+    /// requests and run free.
     pub capacity: u32,
-    /// The 32-bit limit on a request's `num_sge`.
+    /// The offset of the 32-bit limit on a request's `num_sge`.
     pub max_sge: u32,
     /// Every request is signaled if the 32 bits here, under `signal_all_mask`, differ from
     /// `signal_on_request`.
     pub signal_all: u32,
     pub signal_all_mask: u32,
     pub signal_on_request: u32,
-    /// The 32-bit count of receives that have completed.
+    /// The offset of the 32-bit count of receives that have completed.
     pub recv_tail: u32,
 }
 
@@ -95,12 +101,12 @@ impl RingOffsets {
         recv_tail: ABSENT,
     };
 
-    /// Head and tail have 16 bits each, and lie in the queue itself.
+    /// Whether head and tail have 16 bits each, and lie in the queue itself.
     pub fn is_two_halves(&self) -> bool {
         self.hops[0] == ABSENT && self.head != ABSENT && self.width == 2
     }
 
-    /// One load gets both head and tail.
+    /// Whether one load gets both head and tail.
     pub fn is_one_word(&self) -> bool {
         self.tail == self.head.wrapping_add(4) && self.capacity != ABSENT
     }
@@ -109,9 +115,9 @@ impl RingOffsets {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct PciOffsets {
-    /// `pci_driver.name`
+    /// The offset of `pci_driver.name`.
     pub driver_name: u32,
-    /// `pci_dev.dev.kobj.name`
+    /// The offset of `pci_dev.dev.kobj.name`.
     pub device_name: u32,
 }
 
@@ -128,10 +134,10 @@ pub struct CpuCounters {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct HookCounters {
     pub hits: u64,
-    /// While a hook moves from one kind of probe to the other both are on, and this keeps a call
-    /// from being counted twice.
+    /// The kind of probe that counts. While a hook moves from one kind of probe to the other, both
+    /// are attached, and the turn keeps a call from being counted twice.
     pub turn: u64,
-    /// Set by user space, for the kprobe to put into `turn` between two calls.
+    /// User space sets the next turn, and the kprobe copies it into `turn` between two calls.
     pub next_turn: u64,
     pub lost: u64,
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// What happened is known from the hook that sent it, and so is the meaning of `values`.
+/// The hook that sent an event tells what has happened, and what `values` and `names` mean.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RawEvent {

@@ -1,11 +1,11 @@
 //! How a queue's address leads to its slot.
 //!
-//! The index is large and nearly empty, so queues seldom meet in it. The slots are a hundred times
-//! the size of its entries, so they come in chunks that user space adds as queues appear.
+//! The index is large and nearly empty, so queues seldom meet in it. A slot is a hundred times
+//! the size of an entry, so the slots come in chunks that user space adds as queues appear.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Old kernels take no larger element than these make.
+/// The index is one element of a map, and old kernels take no larger element than this makes.
 pub const INDEX_BITS: u32 = 18;
 pub const INDEX_ENTRIES: usize = 1 << INDEX_BITS;
 /// How many places a queue's entry may take in the index.
@@ -15,10 +15,10 @@ pub const INDEX_CHOICES: u32 = 24;
 pub const FIRST_SLOTS: u32 = 1024;
 pub const CHUNK_SLOTS: u32 = 2048;
 pub const MAX_CHUNKS: u32 = 128;
-/// How many slots a new queue tries among the first, and then among all.
+/// How many slots a new queue tries among the first slots, and then how many among all.
 pub const SLOT_CHOICES: [u32; 2] = [8, 32];
 
-/// Set in [`IndexEntry::slot`] by user space, for a queue that nobody asked about.
+/// User space sets this bit in [`IndexEntry::slot`] for a queue that is filtered out.
 pub const MUTED: u32 = 1 << 30;
 
 #[repr(C)]
@@ -26,13 +26,13 @@ pub const MUTED: u32 = 1 << 30;
 pub struct IndexEntry {
     /// The queue's address, or 0.
     pub key: u64,
-    /// Nonzero while taken. Whoever raises it and then reads 1 owns the entry.
+    /// Nonzero while the entry is taken. Whoever adds 1 and then reads 1 owns the entry.
     pub claims: u32,
     pub slot: u32,
 }
 
 /// The first choice is on the data path, and takes one multiplication. That keeps the pattern in
-/// which queues are allocated, so the others must break it, or they would all collide alike.
+/// which queues are allocated. The other choices must break the pattern, or all would collide alike.
 #[inline(always)]
 const fn hash(address: u64, choice: u32) -> u64 {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -63,7 +63,7 @@ pub const fn slot_choice(address: u64, choice: u32, slots: u32) -> u32 {
     (((hash(address, choice + 1) >> 32) * among as u64) >> 32) as u32
 }
 
-/// The chunks that keep the slots at most half full, with room for what appears within a pass.
+/// The number of chunks that keeps the slots at most half full, with room for what appears within a pass.
 pub fn chunks_for(queues: usize) -> u32 {
     let chunks = (2 * queues).div_ceil(CHUNK_SLOTS as usize);
     chunks.clamp(1, MAX_CHUNKS as usize) as u32

@@ -17,18 +17,19 @@ pub struct PeekSpan {
     /// Where in [`PeekBuffer::data`] the bytes go.
     pub offset: u32,
     pub len: u16,
-    /// Set by the program: 0, or the negative errno of the read.
+    /// The program sets this to 0, or to the negative errno of the read.
     pub status: i16,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct PeekBuffer {
-    /// The kernel's two clocks read together.
+    /// The kernel's two clocks, which the program reads together.
     pub jiffies: u64,
     pub time_ns: u64,
     pub spans: [PeekSpan; PEEK_SPANS],
+    /// `gather` finds addresses here, and replaces each with the word at that address.
     pub words: [u64; GATHERED_WORDS],
-    /// One span longer than is ever used, so that the verifier can see that any copy fits.
+    /// The array is one span longer than is ever used, so that the verifier can see that any copy fits.
     pub data: [u8; PEEK_BYTES + PEEK_SPAN_BYTES],
 }

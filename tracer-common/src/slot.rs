@@ -5,11 +5,11 @@ use bytemuck::{Pod, Zeroable};
 use crate::Timing;
 
 pub const HISTORY_STEPS: usize = 32;
-/// Every `ib_wc_status`; later ones share the last place.
+/// There is a counter for each `ib_wc_status`. Any higher status shares the last counter.
 pub const STATUSES: usize = 32;
 pub const ERRNOS: usize = 8;
 
-/// Set in [`Slot::key`] once probes no longer find the slot.
+/// This bit is set in [`Slot::key`] once probes no longer find the slot.
 pub const UNLINKED: u64 = 1;
 
 /// Values of [`Slot::end`].
@@ -22,16 +22,16 @@ pub const SEND_SIDE: usize = 0;
 pub const RECV_SIDE: usize = 1;
 pub const EITHER_SIDE: usize = 2;
 
-/// Its parts start on cache lines of their own: the first is only read on the data path,
-/// and posting and polling often run on different CPUs.
+/// All that the probes keep for one queue. `posts` and `polls` start on cache lines of their own:
+/// the data path only reads the members before them, and posts and polls often run on different CPUs.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Slot {
     /// The queue's address, or 0.
     pub key: u64,
-    /// Nonzero while taken. Whoever raises it and then reads 1 owns the slot.
+    /// Nonzero while the slot is taken. Whoever adds 1 and then reads 1 owns the slot.
     pub claims: u32,
-    /// The place of its [`IndexEntry`](crate::IndexEntry).
+    /// The place of the slot's [`IndexEntry`](crate::IndexEntry).
     pub entry: u32,
     /// The `ib_device` of a QP; 0 for a netdev's queue.
     pub device: u64,
@@ -40,7 +40,9 @@ pub struct Slot {
     pub signal_all: u16,
     pub capacity: u32,
     pub max_sge: u32,
+    /// The ring's head when the slot was taken.
     pub first_head: u32,
+    /// [`LIVE`], or how the queue ended. The next three members are set when it ends.
     pub end: u32,
     pub end_ns: u64,
     pub last_head: u32,
@@ -53,7 +55,7 @@ pub struct Slot {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Posts {
-    /// Requests handed to the driver, accepted or not.
+    /// The number of requests that were handed to the driver, accepted or not.
     pub offered: u64,
     pub offered_signaled: u64,
     pub refused: u64,
@@ -71,7 +73,7 @@ pub struct Posts {
 pub struct Polls {
     pub sent: u64,
     pub received: u64,
-    /// The first status other than a flush, or 0; then its vendor syndrome and its side.
+    /// The first status other than a flush, or 0. That completion's vendor syndrome and side follow.
     pub first_status: u32,
     pub first_vendor_err: u32,
     pub first_side: u32,
@@ -84,9 +86,9 @@ pub struct Polls {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct History {
-    /// Steps ever recorded. The last is at this index, modulo the length.
+    /// The number of steps ever recorded. The last step is at this index, modulo the length.
     pub recorded: u64,
-    /// Head and tail of the last step. A call that finds them unchanged is not recorded, so a
+    /// The head and the tail of the last step. A call that finds them unchanged is not recorded, so a
     /// flood of failed posts overwrites nothing.
     pub last_position: u64,
     pub steps: [RawStep; HISTORY_STEPS],
@@ -98,7 +100,7 @@ pub struct RawStep {
     /// The head in the low half, the tail in the high half.
     pub position: u64,
     pub jiffies: u32,
-    /// Requests or completions in the call.
+    /// The number of requests or completions in the call.
     pub count: u32,
 }
 

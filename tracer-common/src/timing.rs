@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// Times are counted in units of `1 << UNIT_BITS` nanoseconds, in `1 << STEP_BITS` buckets for each
-/// doubling. The last takes all from 32 seconds on.
+/// doubling. The last bucket takes all times from 32 seconds on.
 const UNIT_BITS: u64 = 7;
 const STEP_BITS: u64 = 3;
 pub const LATENCY_BUCKETS: usize = 208;
@@ -13,8 +13,9 @@ pub const LATENCY_BUCKETS: usize = 208;
 pub struct Timing {
     /// The next request is timed once the posts' history has this many steps.
     pub due_at: u64,
-    /// When the timed request was posted, or 0 if there is none; and its place in the ring.
+    /// When the timed request was posted, or 0 if no request is being timed.
     pub posted_ns: u64,
+    /// The timed request's place in the ring.
     pub place: u64,
     pub sum_ns: u64,
     pub max_ns: u64,
@@ -22,7 +23,7 @@ pub struct Timing {
     pub buckets: [u32; LATENCY_BUCKETS],
 }
 
-/// It may be past the last.
+/// The index of the bucket for a time. For a very long time, the index lies past the last bucket.
 #[inline(always)]
 pub const fn latency_bucket(ns: u64) -> u64 {
     let units = ns >> UNIT_BITS;
@@ -30,7 +31,7 @@ pub const fn latency_bucket(ns: u64) -> u64 {
     (doublings << STEP_BITS) + (units >> doublings)
 }
 
-/// Every time in the bucket is less.
+/// The upper bound of a bucket. Every time in the bucket is less than the bound.
 pub const fn latency_bound_ns(bucket: usize) -> u64 {
     let doublings = (bucket as u64 >> STEP_BITS).saturating_sub(1);
     (bucket as u64 - (doublings << STEP_BITS) + 1) << doublings << UNIT_BITS

@@ -9,7 +9,7 @@ use aya_ebpf::maps::{Array, HashMap};
 use aya_ebpf::programs::ProbeContext;
 
 use crate::memory::{as_number, claim, unclaim};
-use crate::{config, hook_counters};
+use crate::{arch, config, losses};
 
 pub type Arguments = [u64; 3];
 
@@ -18,7 +18,8 @@ pub type Arguments = [u64; 3];
 #[map]
 static OPEN_CALLS: HashMap<u64, Arguments> = HashMap::with_max_entries(4096, 0);
 
-/// The usual place of such a call, at a tenth of the cost. The map takes those that find it in use.
+/// The usual place for an open call, at a tenth of the cost. A call goes to `OPEN_CALLS` only if its
+/// cell is in use.
 #[map]
 static CALL_CELLS: Array<Cell> = Array::with_max_entries(1 << CELL_BITS, 0);
 
@@ -41,11 +42,15 @@ fn cell(stack: u64) -> Option<&'static mut Cell> {
 #[inline(always)]
 pub fn kprobe_arguments(registers: *mut pt_regs) -> Arguments {
     let registers = unsafe { &*registers };
-    [registers.rdi, registers.rsi, registers.rdx]
+    [
+        arch::argument::<0>(registers),
+        arch::argument::<1>(registers),
+        arch::argument::<2>(registers),
+    ]
 }
 
-/// The `INDEX`th word that fentry and fexit are given, still typed if it is a pointer. In
-/// assembly, since the verifier wants the offset in the load itself.
+/// The `INDEX`th word that fentry and fexit are given, still typed if it is a pointer. This
+/// is written in assembly, since the verifier wants the offset in the load itself.
 #[inline(always)]
 pub fn traced<const INDEX: usize>(context: *mut c_void) -> u64 {
     let value;
@@ -69,34 +74,40 @@ pub fn traced_result(context: *mut c_void) -> i32 {
     }
 }
 
+/// Keeps a call's arguments for the probe on its return.
 #[inline(always)]
 pub fn remember(registers: *mut pt_regs, arguments: &Arguments) {
-    let stack = unsafe { (*registers).rsp };
-    // One that has this stack was left by a call whose return was missed.
-    if let Some(cell) = cell(stack)
-        && (cell.stack == stack || claim(&mut cell.claims))
-    {
-        (cell.stack, cell.arguments) = (stack, *arguments);
-    } else if OPEN_CALLS.insert(stack, arguments, 0).is_err() {
-        hook_counters::lose(1);
+    let stack = arch::stack_on_entry(unsafe { &*registers });
+    if let Some(cell) = cell(stack) {
+        // A cell that has this stack already was left by a call whose return was missed.
+        let is_ours = cell.stack == stack || claim(&mut cell.claims);
+        if is_ours {
+            cell.stack = stack;
+            cell.arguments = *arguments;
+            return;
+        }
+    }
+    let inserted = OPEN_CALLS.insert(stack, arguments, 0);
+    if inserted.is_err() {
+        losses::too_many_open_calls(1);
     }
 }
 
-/// What was remembered at entry, and the result. `None` for a call that began before we came.
+/// The arguments that were remembered on entry, and the call's result. `None` for a call that began
+/// before the probe was attached.
 #[inline(always)]
 pub fn recall(registers: *mut pt_regs) -> Option<(Arguments, i32)> {
     let registers = unsafe { &*registers };
-    // The return address has been popped since.
-    let stack = registers.rsp - 8;
+    let stack = arch::stack_before_return(registers);
     if let Some(cell) = cell(stack).filter(|cell| cell.stack == stack) {
         let arguments = unsafe { (&raw const cell.arguments).read_volatile() };
         unsafe { (&raw mut cell.stack).write_volatile(0) };
         unclaim(&mut cell.claims);
-        return Some((arguments, registers.rax as i32));
+        return Some((arguments, arch::result(registers) as i32));
     }
     let arguments = *unsafe { OPEN_CALLS.get(stack) }?;
     let _ = OPEN_CALLS.remove(stack);
-    Some((arguments, registers.rax as i32))
+    Some((arguments, arch::result(registers) as i32))
 }
 
 /// The entry half of every kretprobe that needs the call's arguments.

@@ -2,32 +2,31 @@
 
 use aya_ebpf::macros::kprobe;
 use aya_ebpf::programs::ProbeContext;
-use aya_log_ebpf::debug;
 use tracer_common::{ABSENT, DESTROYED, RESET, UNREAD};
 
 use crate::call::kprobe_arguments;
 use crate::events::{event, send};
 use crate::memory::{copy, field};
-use crate::{config, hook_counters, slots};
+use crate::{arch, config, hook_counters, slots};
 
 const ATTR_STATE: u64 = 1;
 const ATTR_PATH: u64 = 1 << 7;
 const STATE_RESET: u32 = 0;
 
-/// A job may make thousands of queues at once, and no probe sees their traffic.
+/// Only the kernel's QPs get slots. A job may make thousands of QPs at once, and no probe sees their
+/// traffic.
 #[inline(always)]
 fn is_kernel_qp(qp: u64) -> bool {
     field::<u64>(qp, config!(qp.uobject)) == 0
 }
 
-/// On `rdma_restrack_add`: a new QP must not inherit the slot of one that had its address.
+/// Runs on `rdma_restrack_add`. A new QP must not inherit the slot of an old QP that had its address.
 #[kprobe]
 fn qp_created_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();
     let [entry, ..] = kprobe_arguments(context.regs);
     let qp = entry - u64::from(config!(qp.restrack_entry));
     if let Some(slot) = slots::find(qp) {
-        debug!(&context, "a new QP took the place of QP {}", slot.number);
         slots::unlink(slot, qp);
     }
     0
@@ -41,7 +40,6 @@ fn qp_destroyed_kprobe(context: ProbeContext) -> u32 {
     if is_kernel_qp(qp)
         && let Some(slot) = slots::find_or_take(qp)
     {
-        debug!(&context, "QP {} is being destroyed", slot.number);
         slots::end(slot, qp, DESTROYED);
     }
     0
@@ -75,19 +73,19 @@ fn qp_modified_kprobe(context: ProbeContext) -> u32 {
     0
 }
 
-/// For a drain, and for a driver's handler of asynchronous events. The hook's role tells which
+/// Runs on a drain, and on a driver's handler of asynchronous events. The hook's role tells which
 /// arguments have meaning.
 #[kprobe]
 fn queue_event_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();
     let [member, second, third] = kprobe_arguments(context.regs);
-    let fifth = unsafe { (*context.regs).r8 };
+    let fifth = arch::argument::<4>(unsafe { &*context.regs });
     let queue = member - u64::from(config!(argument_offset));
     send(&event(queue, [second & 0xffff_ffff, third, fifth]));
     0
 }
 
-/// On `ib_dispatch_event`, whose `ib_event` holds the device, the port and the event.
+/// Runs on `ib_dispatch_event`, whose `ib_event` holds the device, the port and the event.
 #[kprobe]
 fn device_event_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();

@@ -6,7 +6,7 @@ use aya_ebpf::maps::RingBuf;
 use bytemuck::Zeroable;
 use tracer_common::RawEvent;
 
-use crate::{config, hook_counters};
+use crate::{config, losses};
 
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
@@ -29,7 +29,8 @@ pub fn event(subject: u64, values: [u64; 3]) -> RawEvent {
 
 #[inline(always)]
 pub fn send(event: &RawEvent) {
-    if EVENTS.output::<RawEvent>(event, 0).is_err() {
-        hook_counters::lose(1);
+    let sent = EVENTS.output::<RawEvent>(event, 0);
+    if sent.is_err() {
+        losses::full_event_buffer(1);
     }
 }

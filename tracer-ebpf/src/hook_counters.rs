@@ -1,4 +1,4 @@
-//! Hits per hook, and what the probes had to drop.
+//! Counts each hook's hits and losses, and tells which of a hook's two kinds of probe counts.
 
 use aya_ebpf::bindings::bpf_func_id::BPF_FUNC_get_smp_processor_id;
 use aya_ebpf::macros::map;
@@ -8,14 +8,14 @@ use tracer_common::{CpuCounters, HookCounters};
 use crate::memory::{add, pinned};
 use crate::{MAPPED, placeholder, with_config};
 
-/// A row for each CPU. A per-CPU map would do, but cannot be mapped. The loader makes the rows
+/// The array has a row for each CPU. A per-CPU map would do, but cannot be mapped. The loader makes the rows
 /// one element, and puts the address of the hook's first counters where the map's would be.
 #[map]
 static HOOK_COUNTERS: Array<CpuCounters> = Array::with_max_entries(1, MAPPED);
 
 #[inline(always)]
 fn counters() -> &'static mut HookCounters {
-    // Typed so, its result needs no widening.
+    // With this type, the helper's result needs no widening.
     let cpu: extern "C" fn() -> u64 =
         unsafe { core::mem::transmute(BPF_FUNC_get_smp_processor_id as usize) };
     let row = with_config!(cpu(), "&", cpu_mask);
@@ -23,15 +23,15 @@ fn counters() -> &'static mut HookCounters {
     unsafe { &mut *(counters as *mut HookCounters) }
 }
 
-/// The hook's counters, unless it is the turn of its other kind of probe.
+/// The hook's counters, unless it is the turn of the hook's other kind of probe.
 #[inline(always)]
-pub fn own() -> Option<&'static mut HookCounters> {
+pub fn in_turn() -> Option<&'static mut HookCounters> {
     let counters = counters();
     (counters.turn == placeholder!(turn) as u64).then_some(counters)
 }
 
-/// If the turn changed after one probe of a call and before the other, both would count it, or
-/// neither. So the kprobe changes it: on entry it runs before fentry, and on return after fexit.
+/// Takes up the turn that user space has offered. If the turn changed between the two probes of one
+/// call, both would count the call, or neither. So only a kprobe calls this: on entry it runs before fentry, and on return after fexit.
 #[inline(always)]
 pub fn pass_turn() {
     let counters = counters();
@@ -41,11 +41,16 @@ pub fn pass_turn() {
 /// Counts the call, and tells whether this program is the one to count it.
 #[inline(always)]
 pub fn hit() -> bool {
+    let Some(counters) = in_turn() else {
+        return false;
+    };
     // No program interrupts itself, so a plain add is enough.
-    own().map(|counters| counters.hits += 1).is_some()
+    counters.hits += 1;
+    true
 }
 
+/// Only `losses` calls this, so that each loss has a reason.
 #[inline(always)]
-pub fn lose(events: u64) {
+pub fn add_lost(events: u64) {
     add(&mut counters().lost, events);
 }

@@ -1,5 +1,5 @@
 //! IPoIB's own send and poll functions. Their requests are counted where they reach the verbs
-//! driver; the hits here show which path the interface takes, and that it still polls.
+//! driver; the hits here show which path the interface takes, and that the interface still polls.
 
 use aya_ebpf::macros::{fentry, kprobe};
 use aya_ebpf::programs::{FEntryContext, ProbeContext};

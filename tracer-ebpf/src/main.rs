@@ -12,11 +12,15 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![allow(internal_features)]
 
+// `cargo xtask build-ebpf` makes one object for each file in `arch/`.
+#[cfg_attr(bpf_target_arch = "x86_64", path = "arch/x86_64.rs")]
+mod arch;
 mod call;
 mod control;
 mod events;
 mod hook_counters;
 mod ipoib;
+mod losses;
 mod memory;
 mod mlx5e;
 mod pci;
@@ -32,7 +36,7 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 /// User space maps the arrays that it reads: a map syscall would hide probes on its CPU.
 const MAPPED: u32 = BPF_F_MMAPABLE;
 
-/// The operand that the loader replaces with a member of `Config`, or with an element of one.
+/// The operand that the loader replaces with a member of `Config`, or with an element of a member.
 macro_rules! placeholder {
     ($($field:ident).+ $([$index:literal])?) => {
         tracer_common::CONSTANT_PLACEHOLDER as usize
@@ -42,7 +46,7 @@ macro_rules! placeholder {
 }
 pub(crate) use placeholder;
 
-/// One load-time constant.
+/// The value of a member of `Config`, which is a constant by the time that the verifier sees it.
 macro_rules! config {
     ($($member:tt)+) => {
         $crate::memory::constant::<{ $crate::placeholder!($($member)+) }>()
@@ -50,7 +54,8 @@ macro_rules! config {
 }
 pub(crate) use config;
 
-/// `value + constant`, or another operation, in one instruction, for a constant below 2^31.
+/// Applies an operator, such as `+`, to a value and a member of `Config` in one instruction. The
+/// member must be below 2^31.
 macro_rules! with_config {
     ($value:expr, $operator:literal, $($member:tt)+) => {{
         let mut value: u64 = $value;

@@ -9,7 +9,7 @@ use tracer_common::{CAST_PLACEHOLDER, STANDS_ALONE};
 
 use crate::config;
 
-/// One instruction, where a constant in a map would take two.
+/// A load-time constant. This takes one instruction, where a constant in a map would take two.
 #[inline(always)]
 pub fn constant<const PLACEHOLDER: usize>() -> u32 {
     let value: u64;
@@ -20,7 +20,8 @@ pub fn constant<const PLACEHOLDER: usize>() -> u32 {
     value as u32
 }
 
-/// What has a function verified on its own. It need only be in the function.
+/// Has the verifier check the calling function once for all its calls. The call may stand anywhere
+/// in that function.
 #[inline(always)]
 pub fn stands_alone(arguments: u64) -> u64 {
     pinned(STANDS_ALONE as u64 + arguments)
@@ -45,7 +46,7 @@ pub fn field<T: Copy>(base: u64, offset: u32) -> T {
     copy(base + u64::from(offset))
 }
 
-/// Some of `SPAN` words, for the data path, where a helper call costs more than all else together.
+/// The `wanted` words among the `SPAN` words at `address`. This is for the data path, where a helper call costs more than all else together.
 /// Each direct load still costs about eight instructions, for its guard.
 #[inline(always)]
 pub fn words<const SPAN: usize, const N: usize>(address: u64, wanted: [usize; N]) -> [u64; N] {
@@ -64,13 +65,14 @@ pub fn word(address: u64) -> u64 {
     words::<1, 1>(address, [0])[0]
 }
 
-/// `cast_type` must not be 0.
+/// Loads a value directly, with no helper. `cast_type` must not be 0.
 #[inline(always)]
 pub fn load<T: Copy>(address: u64, cast_type: u32) -> T {
     unsafe { cast(address, cast_type).cast::<T>().read_volatile() }
 }
 
-/// The verifier removes this call, and guards each load through its result against faults.
+/// Calls `bpf_rdonly_cast`. The verifier removes the call, and guards each load through the result
+/// against faults.
 #[inline(always)]
 pub fn cast(address: u64, cast_type: u32) -> *const u64 {
     let cast: extern "C" fn(u64, u64) -> *const u64 =
@@ -78,7 +80,8 @@ pub fn cast(address: u64, cast_type: u32) -> *const u64 {
     cast(address, cast_type.into())
 }
 
-/// A typed pointer as a plain number, which can be hashed. On x86 this takes no instruction.
+/// A typed pointer as a plain number, which can be hashed. On a little-endian CPU this takes no
+/// instruction.
 #[inline(always)]
 pub fn as_number(mut pointer: u64) -> u64 {
     unsafe { asm!("{0} = le64 {0}", inout(reg) pointer, options(nostack, nomem)) };
@@ -86,7 +89,7 @@ pub fn as_number(mut pointer: u64) -> u64 {
 }
 
 /// The same value, of which the verifier now knows nothing, so that it merges paths that differ
-/// only in a count. It sees through ever more arithmetic, but cannot know where the stack lies.
+/// only in a count. The verifier sees through ever more arithmetic, but cannot know where the stack lies.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
     unsafe {
@@ -98,7 +101,7 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
-/// In one instruction, where the compiler takes two.
+/// The low 32 bits of a value. This takes one instruction, where the compiler would take two.
 #[inline(always)]
 pub fn low_half(mut value: u64) -> u64 {
     unsafe {
@@ -108,7 +111,7 @@ pub fn low_half(mut value: u64) -> u64 {
     value
 }
 
-/// The same value, hidden from the compiler alone, which would else rewrite a loop's test into one
+/// The same value, hidden from the compiler alone, which would otherwise rewrite a loop's test into one
 /// that the verifier cannot follow.
 #[inline(always)]
 pub fn pinned(mut value: u64) -> u64 {
@@ -116,14 +119,16 @@ pub fn pinned(mut value: u64) -> u64 {
     value
 }
 
-/// The result is left unused on purpose: fetching atomics are newer than our oldest kernel.
+/// Adds atomically. The result is left unused on purpose: fetching atomics are newer than our oldest kernel.
 #[inline(always)]
 pub fn add<T: Copy>(counter: &mut T, amount: T) {
     unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(counter, amount) };
 }
 
-/// Old kernels have no compare-and-swap. Two CPUs that raise `claims` together may both back off,
-/// but cannot both read 1.
+/// Tries to take what `claims` guards, and returns whether that worked. Old kernels have no
+/// compare-and-swap. Two CPUs that add to `claims` together may both back off, but cannot both read 1.
+///
+/// That holds only on a CPU which orders an atomic add before later loads, as x86-64 does.
 #[inline(always)]
 pub fn claim(claims: &mut u32) -> bool {
     add(claims, 1);

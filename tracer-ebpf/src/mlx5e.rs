@@ -11,9 +11,11 @@ use crate::{config, hook_counters, slots};
 
 #[inline(always)]
 fn on_transmit(queue: u64) {
-    if hook_counters::hit()
-        && let Some(slot) = slots::for_counting(queue)
-    {
+    let is_our_turn = hook_counters::hit();
+    if !is_our_turn {
+        return;
+    }
+    if let Some(slot) = slots::for_counting(queue) {
         add(&mut slot.posts.offered, 1);
         slots::record(&mut slot.posts.history, slots::netdev_position(queue), 1);
     }
@@ -22,7 +24,8 @@ fn on_transmit(queue: u64) {
 /// Runs on every NAPI poll, so a queue with nothing outstanding is left at once.
 #[inline(always)]
 fn on_poll(cq: u64) {
-    if !hook_counters::hit() {
+    let is_our_turn = hook_counters::hit();
+    if !is_our_turn {
         return;
     }
     let queue = cq - u64::from(config!(argument_offset));
@@ -60,7 +63,7 @@ fn tx_poll_fentry(context: FEntryContext) -> u32 {
     0
 }
 
-/// A reopened interface's queue often gets the address of the old one, and must not get its slot.
+/// A reopened interface's queue often gets the address of the old queue, and must not get the old slot.
 #[kprobe]
 fn tx_reset_kprobe(context: ProbeContext) -> u32 {
     hook_counters::hit();

@@ -1,4 +1,4 @@
-//! Copies kernel memory out. These are attached to nothing: the sampler runs them, and has already
+//! Copies kernel memory out. These programs are attached to nothing: the sampler runs them, and has already
 //! made sure that each address is RAM.
 
 use aya_ebpf::EbpfContext;
@@ -16,7 +16,7 @@ use crate::memory::word;
 #[map]
 static PEEK: Array<PeekBuffer> = Array::with_max_entries(1, MAPPED);
 
-/// Copies ranges. The argument is their number; with none, it reads the clocks.
+/// Copies ranges of memory. The argument is their number. With 0, the program reads the clocks.
 #[raw_tracepoint]
 fn peek(context: RawTracePointContext) -> u32 {
     let Some(buffer) = PEEK.get_ptr_mut(0) else {

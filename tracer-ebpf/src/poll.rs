@@ -7,9 +7,9 @@ use tracer_common::{EITHER_SIDE, RECV_SIDE, SEND_SIDE, STATUSES, Slot};
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, copy, opaque, pinned, stands_alone, words};
-use crate::{hook_counters, slots, timing, with_config};
+use crate::{hook_counters, losses, slots, timing, with_config};
 
-/// A longer batch is counted up to here, and the rest as lost events.
+/// A longer batch is counted up to here, and the rest as lost events. `losses` states this number.
 const MAX_BATCH: i64 = 64;
 
 // `ib_wc` and `ib_qp` have begun like this in every kernel and vendor tree.
@@ -24,24 +24,26 @@ const LIKE_NONE: u64 = u64::MAX;
 struct Run {
     cq: u64,
     qp: u64,
-    /// The successes in its low half, and from `WC_RECV_BIT` up the receives among them.
+    /// The low half counts the successes. The bits from `WC_RECV_BIT` up count the receives among them.
     sum: u64,
     /// The status and opcode of the latest completions, which are not in `sum` yet.
     alike: u64,
-    /// How many were left in the batch at the first of those.
+    /// How many completions were left in the batch at the first of the latest completions.
     alike_from: u64,
 }
 
 impl Run {
     /// Takes a completion that differs from the one before it.
     #[inline(never)]
-    #[unsafe(export_name = "turn")]
-    fn turn(&mut self, qp: u64, status_and_opcode: u64, left: u64, status_address: u64) {
+    #[unsafe(export_name = "take_different")]
+    fn take_different(&mut self, qp: u64, status_and_opcode: u64, left: u64, status_address: u64) {
         self.add_alike(left);
-        (self.alike, self.alike_from) = (status_and_opcode, left);
+        self.alike = status_and_opcode;
+        self.alike_from = left;
         if qp != self.qp {
             self.count();
-            (self.qp, self.sum) = (qp, opaque(0));
+            self.sum = opaque(0);
+            self.qp = qp;
         }
         if status_and_opcode as u32 != 0 {
             pinned(count_error(qp, self.cq, status_address));
@@ -49,6 +51,7 @@ impl Run {
         }
     }
 
+    /// Adds the latest completions to `sum`, if they were successes. `left` remain in the batch.
     #[inline(always)]
     fn add_alike(&mut self, left: u64) {
         if self.alike as u32 == 0 {
@@ -66,17 +69,18 @@ impl Run {
 
 #[inline(always)]
 fn on_poll_return(cq: u64, completions: u64, polled: i32) {
-    // Signed, and tested against constants only, so that old verifiers see the loop end.
+    // The count is signed, and tested against constants only, so that old verifiers see the loop end.
     let mut left = pinned(polled as u64) as i64;
-    if !hook_counters::hit() || left <= 0 {
+    let is_our_turn = hook_counters::hit();
+    if !is_our_turn || left <= 0 {
         return;
     }
     if left > MAX_BATCH {
-        hook_counters::lose((left - MAX_BATCH) as u64);
+        losses::long_batch((left - MAX_BATCH) as u64);
         left = MAX_BATCH;
     }
     let mut status_address = completions + WC_STATUS;
-    // Most batches are all alike, and then take no turn.
+    // In most batches all completions are like the first, and the loop then calls nothing.
     let [first, qp] = words::<3, 2>(status_address, [0, 2]);
     let mut run = Run {
         cq,
@@ -85,13 +89,13 @@ fn on_poll_return(cq: u64, completions: u64, polled: i32) {
         alike: opaque(if first as u32 == 0 { first } else { LIKE_NONE }),
         alike_from: opaque(left as u64),
     };
-    // Copies of the run's, so that they stay in registers.
+    // These are copies of the run's members, so that they stay in registers.
     let mut usual = [run.alike, run.qp];
     while left > 0 {
         let [status_and_opcode, qp] = words::<3, 2>(status_address, [0, 2]);
         if status_and_opcode != usual[0] || qp != usual[1] {
             core::hint::cold_path();
-            run.turn(qp, status_and_opcode, opaque(left as u64), status_address);
+            run.take_different(qp, status_and_opcode, opaque(left as u64), status_address);
             usual = [run.alike, run.qp];
         }
         status_address = with_config!(status_address, "+", qp.wc_size);
@@ -137,10 +141,12 @@ fn count_error(qp: u64, cq: u64, status_address: u64) -> u64 {
 fn count_failed_completion(slot: &mut Slot, qp: u64, cq: u64, status_address: u64) {
     let [status, _, vendor_err] = copy::<[u32; 3]>(status_address);
     let [send_cq, recv_cq] = copy::<[u64; 2]>(qp + QP_SEND_CQ);
-    let side = match (send_cq == recv_cq, cq == send_cq) {
-        (true, _) => EITHER_SIDE,
-        (false, true) => SEND_SIDE,
-        (false, false) => RECV_SIDE,
+    let side = if send_cq == recv_cq {
+        EITHER_SIDE
+    } else if cq == send_cq {
+        SEND_SIDE
+    } else {
+        RECV_SIDE
     };
     timing::abandon(slot);
     let polls = &mut slot.polls;
@@ -170,7 +176,8 @@ fn poll_kretprobe(context: RetProbeContext) -> u32 {
 #[fexit]
 fn poll_fexit(context: FExitContext) -> u32 {
     let context = context.as_ptr();
-    let (cq, completions) = (traced_argument::<0>(context), traced_argument::<2>(context));
+    let cq = traced_argument::<0>(context);
+    let completions = traced_argument::<2>(context);
     on_poll_return(cq, completions, traced_result(context));
     0
 }

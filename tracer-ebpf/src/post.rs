@@ -7,9 +7,9 @@ use tracer_common::Slot;
 
 use crate::call::{self, traced_argument, traced_result};
 use crate::memory::{add, cast, copy, low_half, opaque};
-use crate::{config, hook_counters, slots, timing};
+use crate::{config, hook_counters, losses, slots, timing};
 
-/// A longer chain is counted up to here, and the rest as a lost event.
+/// A longer chain is counted up to here, and the rest as one lost event. `losses` states this number.
 const MAX_CHAIN: u32 = 128;
 
 const ENOMEM: u64 = 12;
@@ -60,11 +60,12 @@ fn request(address: u64) -> Request {
 struct Chain {
     requests: u64,
     signaled: u64,
-    /// Every request's `num_sge`, or-ed: no less than the largest.
+    /// The bitwise or of every request's `num_sge`, which is no less than the largest of them.
     sge_bound: u64,
 }
 
-/// A [`Chain`] packed into the one register that a function can return.
+/// Walks a chain of requests. The result is a [`Chain`], packed into the one register that a function
+/// can return.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn walk(mut next: u64) -> u64 {
@@ -77,14 +78,15 @@ fn walk(mut next: u64) -> u64 {
             return packed;
         }
     }
-    hook_counters::lose(1);
+    losses::long_chain(1);
     packed
 }
 
 #[inline(always)]
 fn on_post(qp: u64, first: u64) {
+    let is_our_turn = hook_counters::hit();
     // Soft-RoCE's user queues ring the kernel through this function, with no request.
-    if !hook_counters::hit() || first == 0 {
+    if !is_our_turn || first == 0 {
         return;
     }
     let Some(slot) = slots::for_counting(qp) else {
@@ -95,7 +97,8 @@ fn on_post(qp: u64, first: u64) {
     let request = request(first);
     if request.next != 0 {
         core::hint::cold_path();
-        return count_chain(slot, position, first);
+        count_chain(slot, position, first);
+        return;
     }
     let single = Chain {
         requests: 1,
@@ -133,7 +136,7 @@ fn count_post(slot: &mut Slot, position: u64, first: u64, chain: &Chain) {
     slots::record(&mut slot.posts.history, position, chain.requests as u32);
 }
 
-/// Makes the driver's own two checks, in its order, to find the request that it will refuse.
+/// Makes the driver's own two checks, in the driver's order, to find the request that will be refused.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn infer_refusal(slot: &mut Slot, mut next: u64, outstanding: u64) {
@@ -157,6 +160,7 @@ fn infer_refusal(slot: &mut Slot, mut next: u64, outstanding: u64) {
     }
 }
 
+/// Counts a failed post. `refused` is the first request that was not accepted, or 0.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn count_failure(slot: &mut Slot, refused: u64, errno: u64) {
@@ -183,7 +187,7 @@ fn count_failure(slot: &mut Slot, refused: u64, errno: u64) {
 #[inline(always)]
 fn on_post_return(qp: u64, bad_wr: u64, result: i32) {
     if result != 0
-        && hook_counters::own().is_some()
+        && hook_counters::in_turn().is_some()
         && let Some(slot) = slots::for_counting(qp)
     {
         count_failure(slot, copy(bad_wr), result.unsigned_abs().into());

@@ -1,8 +1,8 @@
 //! Finds a queue's slot, takes one for a new queue, and ends it.
 //!
 //! The index is an array with open addressing, as a hash map's lookup would cost as much as the
-//! rest of a probe. The loader makes it one element, and the first slots too, so that they need
-//! no lookup at all.
+//! rest of a probe. The loader makes the index a single element of a map, and the first slots another,
+//! so that neither needs any lookup.
 
 use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_map_lookup_elem};
 use aya_ebpf::macros::map;
@@ -13,20 +13,21 @@ use tracer_common::{
 };
 
 use crate::memory::{claim, copy, field, load, opaque, pinned, stands_alone, unclaim, word};
-use crate::{MAPPED, config, events, hook_counters, with_config};
+use crate::{MAPPED, config, events, losses, with_config};
 
 #[map]
 static INDEX: Array<IndexEntry> = Array::with_max_entries(1, MAPPED);
 #[map]
 static SLOTS: Array<Slot> = Array::with_max_entries(1, MAPPED);
-/// The loader puts an array of maps in its place.
+/// The loader replaces this map with an array of maps.
 #[map]
 static CHUNKS: Array<u32> = Array::with_max_entries(1, 0);
-/// The first slots and the chunks' together.
+/// The number of slots, in the first array and in the chunks together.
 #[map]
 static SLOT_COUNT: Array<u32> = Array::with_max_entries(1, MAPPED);
 
-/// It has the bit of a muted slot, and is no slot's number without it.
+/// Stands for no slot. The value has the bit of a muted slot, and is no slot's number even without
+/// that bit.
 const NONE: u64 = 0x7fff_ffff;
 
 #[inline(always)]
@@ -40,7 +41,10 @@ fn numbered(number: u64) -> Option<&'static mut Slot> {
     let number = pinned(number);
     if number >= FIRST_SLOTS.into() {
         core::hint::cold_path();
-        return (number & u64::from(MUTED) == 0).then(|| in_chunk(number))?;
+        if number & u64::from(MUTED) != 0 {
+            return None;
+        }
+        return in_chunk(number);
     }
     let first = pinned(&raw const SLOTS as u64) as *mut Slot;
     unsafe { Some(&mut *first.add(number as usize)) }
@@ -50,7 +54,8 @@ fn numbered(number: u64) -> Option<&'static mut Slot> {
 #[unsafe(no_mangle)]
 fn in_chunk(number: u64) -> Option<&'static mut Slot> {
     let number = number as u32 - FIRST_SLOTS;
-    let (chunk, within) = (number / CHUNK_SLOTS, number % CHUNK_SLOTS);
+    let chunk = number / CHUNK_SLOTS;
+    let within = number % CHUNK_SLOTS;
     unsafe {
         let chunk = bpf_map_lookup_elem(&raw const CHUNKS as _, &raw const chunk as _);
         if chunk.is_null() {
@@ -63,7 +68,7 @@ fn in_chunk(number: u64) -> Option<&'static mut Slot> {
 }
 
 /// The number of the queue's slot. Every choice is tried, even past an empty entry, so that
-/// freeing one needs no tombstone.
+/// freeing an entry needs no tombstone.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn look_up(queue: u64, may_take: u64) -> u64 {
@@ -77,7 +82,7 @@ fn look_up(queue: u64, may_take: u64) -> u64 {
     opaque(if may_take != 0 { take(queue) } else { NONE })
 }
 
-/// A muted one too.
+/// The queue's slot, even if it is muted.
 #[inline(always)]
 pub fn find(queue: u64) -> Option<&'static mut Slot> {
     numbered(look_up(queue, pinned(0)) & !u64::from(MUTED))
@@ -100,17 +105,20 @@ pub fn for_counting(queue: u64) -> Option<&'static mut Slot> {
     })
 }
 
-/// Two CPUs may end up with a slot each for one queue: user space frees one.
+/// Takes an entry and a slot for a new queue, and returns the number of the slot. Two CPUs may end up
+/// with a slot each for one queue. User space then frees one of them.
 #[inline(always)]
 fn take(queue: u64) -> u64 {
     let mut places = (0..INDEX_CHOICES).map(|choice| place(queue, choice, INDEX_BITS));
     if let Some(place) = places.find(|place| claim(&mut entry(*place).claims)) {
-        let (entry, number) = (entry(place), claim_slot(queue));
+        let entry = entry(place);
+        let number = claim_slot(queue);
         if let Some(slot) = numbered(number) {
             describe(slot, queue);
-            (slot.entry, entry.slot) = (place as u32, number as u32);
+            slot.entry = place as u32;
+            entry.slot = number as u32;
             unsafe {
-                // User space takes a slot with a key for finished.
+                // User space takes a slot that has a key for finished, so the keys are written last.
                 core::arch::asm!("", options(nostack));
                 (&raw mut entry.key).write_volatile(queue);
                 (&raw mut slot.key).write_volatile(queue);
@@ -119,7 +127,7 @@ fn take(queue: u64) -> u64 {
         }
         unclaim(&mut entry.claims);
     }
-    hook_counters::lose(1);
+    losses::no_free_slot(1);
     NONE
 }
 
@@ -136,7 +144,7 @@ fn claim_slot(queue: u64) -> u64 {
     opaque(NONE)
 }
 
-/// Probes no longer find it. User space frees the slot and its entry.
+/// Keeps the probes from finding the slot again. User space then frees the slot and its entry.
 #[inline(always)]
 pub fn unlink(slot: &mut Slot, queue: u64) {
     let entry = entry(pinned(slot.entry.into()) % INDEX_ENTRIES as u64);
@@ -194,7 +202,7 @@ pub fn position(queue: u64) -> u64 {
     }
 }
 
-/// The same, with no call for the shape that a netdev's queue has.
+/// Like [`position`], but it needs no call for the shape of ring that a netdev's queue has.
 #[inline(always)]
 pub fn netdev_position(queue: u64) -> u64 {
     if config!(halves_cast_type) == 0 {
@@ -231,7 +239,7 @@ fn any_position(queue: u64) -> u64 {
     head & mask | (tail & mask) << 32
 }
 
-/// Time is in jiffies: reading them is a load, where any finer clock is a helper call.
+/// Adds a step to the flight recorder. Time is in jiffies: reading them is a load, where any finer clock is a helper call.
 #[inline(always)]
 pub fn record(history: &mut History, position: u64, count: u32) {
     if history.last_position == position {

@@ -1,7 +1,7 @@
 //! Times some of a queue's signaled requests, from their post to the poll that takes them.
 //!
 //! Reading the clock twice costs as much as all the rest of a probe. So one request is followed at
-//! a time, and a random number of posts is let by before the next, whatever their rhythm.
+//! a time, and a random number of posts goes untimed before the next, whatever their rhythm.
 
 use tracer_common::{LATENCY_BUCKETS, Slot, latency_bucket};
 
@@ -9,7 +9,7 @@ use crate::config;
 use crate::events::now_ns;
 use crate::memory::{add, low_half, opaque, pinned};
 
-/// The posts that are let by are fewer than this.
+/// Fewer posts than this go untimed between two timed requests.
 const LONGEST_PAUSE: u64 = 32;
 
 #[inline(always)]
@@ -25,17 +25,19 @@ pub fn on_post(slot: &mut Slot, position: u64, signaled: u64) {
 #[inline(never)]
 #[unsafe(export_name = "begin_timing")]
 fn begin(slot: &mut Slot, position: u64) {
-    (slot.timing.due_at, slot.timing.place) = (u64::MAX, low_half(position));
+    slot.timing.place = low_half(position);
+    slot.timing.due_at = u64::MAX;
     let now = now_ns();
     unsafe { (&raw mut slot.timing.posted_ns).write_volatile(now) };
 }
 
-/// `position` is the ring's, after a poll that took sends.
+/// Ends the timing if the tail has passed the timed request. `position` is the ring's position after
+/// a poll that took sends.
 #[inline(always)]
 pub fn on_poll(slot: &mut Slot, position: u64) {
     if config!(latency) != 0 && slot.timing.posted_ns != 0 {
         core::hint::cold_path();
-        // At the head it is still being posted. This holds wherever the indexes wrap.
+        // A request at the head is still being posted. The comparison holds wherever the indexes wrap.
         let from_tail = |place: u64| low_half(place.wrapping_sub(position >> 32));
         if from_tail(slot.timing.place) > from_tail(position) {
             finish(slot);
@@ -71,8 +73,9 @@ fn finish(slot: &mut Slot) {
     unsafe { (&raw mut timing.due_at).write_volatile(slot.posts.history.recorded + pause) };
 }
 
-/// For a request that was refused or has failed, whose time would say nothing.
+/// Stops timing a request that was refused or has failed, as its time would say nothing.
 #[inline(always)]
 pub fn abandon(slot: &mut Slot) {
-    (slot.timing.posted_ns, slot.timing.due_at) = (0, 0);
+    slot.timing.posted_ns = 0;
+    slot.timing.due_at = 0;
 }

@@ -1,4 +1,4 @@
-//! The netdev watchdog's timeout.
+//! Reports a timeout of the netdev watchdog, with the ring's position at that moment.
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{map, raw_tracepoint};
@@ -22,7 +22,8 @@ fn tx_timeout_tracepoint(context: RawTracePointContext) -> u32 {
         netdev: traced::<0>(context.as_ptr()),
         index: traced::<1>(context.as_ptr()) & 0xffff_ffff,
     };
-    let (mut head, mut tail) = (UNREAD, UNREAD);
+    let mut head = UNREAD;
+    let mut tail = UNREAD;
     if let Some(ring) = unsafe { TX_RINGS.get(key) } {
         let mask = if ring.width == 2 { 0xffff } else { u32::MAX };
         head = (copy::<u32>(ring.head) & mask).into();

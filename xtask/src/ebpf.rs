@@ -1,4 +1,4 @@
-//! The committed eBPF object: building it, and telling when it is stale.
+//! Builds the committed eBPF objects, one for each CPU architecture, and tells when they are stale.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,61 +11,75 @@ use crate::toolchain::{self, Toolchain};
 
 const CRATE: &str = "tracer-ebpf";
 const TARGET: &str = "bpfel-unknown-none";
-const OBJECT: &str = "tracer-user/ebpf/qptrace.bpf.o";
+/// This folder has one file for each architecture, named as Rust names the architecture.
+const ARCHITECTURES: &str = "tracer-ebpf/src/arch";
+const OBJECTS: &str = "tracer-user/ebpf";
 const STAMP: &str = "tracer-user/ebpf/qptrace.bpf.stamp";
 const REMEDY: &str = "run `cargo xtask build-ebpf` and commit the result";
 
 /// Stay on v2: v3 miscompiles an atomic add whose result is used, and 5.10 rejects its atomics.
-const RUSTFLAGS: [&str; 3] = [
-    "--cfg=bpf_target_arch=\"x86_64\"",
-    "-Ctarget-cpu=v2",
-    "-Clink-arg=--btf",
-];
+const RUSTFLAGS: [&str; 2] = ["-Ctarget-cpu=v2", "-Clink-arg=--btf"];
 
-/// Rebuilds the committed object and its stamp.
+/// Rebuilds the committed objects and their stamp.
 pub fn update() -> Result<()> {
-    let built = build(&[])?;
-    let object = host::workspace().join(OBJECT);
-    fs::create_dir_all(object.parent().unwrap_or(host::workspace()))?;
-    // An untouched file spares tracer-user a rebuild.
-    if fs::read(&object).ok().as_ref() != Some(&built) {
-        fs::write(&object, &built)?;
+    for architecture in architectures()? {
+        let built = fs::read(build(&architecture, &[])?)?;
+        let object = committed_object(&architecture);
+        // An untouched file spares tracer-user a rebuild.
+        if fs::read(&object).ok().as_ref() != Some(&built) {
+            fs::write(&object, &built)?;
+        }
+        eprintln!("Wrote {} ({} bytes)", object.display(), built.len());
     }
     let stamp = format!("{}\n{}\n", compiler_line()?, contents_line()?);
-    fs::write(host::workspace().join(STAMP), stamp)?;
-    eprintln!("Wrote {OBJECT} ({} bytes)", built.len());
-    Ok(())
+    Ok(fs::write(host::workspace().join(STAMP), stamp)?)
 }
 
-/// Fails if the committed object was not made from today's sources.
+/// Fails if the committed objects were not made from today's sources.
 pub fn check_fresh() -> Result<()> {
-    let read = |name| {
-        fs::read(host::workspace().join(name))
-            .with_context(|| format!("cannot read {name}; {REMEDY}"))
-    };
-    let stamp = String::from_utf8(read(STAMP)?)?;
+    let stamp = fs::read_to_string(host::workspace().join(STAMP))
+        .with_context(|| format!("cannot read {STAMP}; {REMEDY}"))?;
     let is_stamped = |wanted: String| stamp.lines().any(|line| line == wanted);
     ensure!(
         is_stamped(contents_line()?),
-        "{OBJECT} or its sources changed since it was built; {REMEDY}"
+        "an object in {OBJECTS}, or its sources, changed since it was built; {REMEDY}"
     );
-    // Only the compiler that made the object makes the same code again.
-    if is_stamped(compiler_line()?) {
-        build(&["--locked"])?;
+    // Only the compiler that made an object makes the same code again.
+    if !is_stamped(compiler_line()?) {
+        eprintln!("Another compiler built {OBJECTS}, so only the hash of the sources was compared");
+        return Ok(());
+    }
+    for architecture in architectures()? {
+        let fresh = build(&architecture, &["--locked"])?;
+        let committed = committed_object(&architecture);
         ensure!(
-            listing(&stripped_object())? == listing(&host::workspace().join(OBJECT))?,
-            "{OBJECT} differs from a fresh build; {REMEDY}"
+            listing(&fresh)? == listing(&committed)?,
+            "{} differs from a fresh build; {REMEDY}",
+            committed.display()
         );
-    } else {
-        eprintln!("Another compiler built {OBJECT}, so only the hash of its sources was compared");
     }
     Ok(())
 }
 
 pub fn clippy() -> Result<()> {
-    cargo("clippy", &Toolchain::install()?)?
-        .args(["--locked", "--", "-D", "warnings"])
-        .check()
+    let tools = Toolchain::install()?;
+    for architecture in architectures()? {
+        cargo("clippy", &architecture, &tools)?
+            .args(["--locked", "--", "-D", "warnings"])
+            .check()?;
+    }
+    Ok(())
+}
+
+fn architectures() -> Result<Vec<String>> {
+    let files = host::files_under(&host::workspace().join(ARCHITECTURES))?;
+    let names = files.iter().filter_map(|file| file.file_stem()?.to_str());
+    Ok(names.map(str::to_owned).collect())
+}
+
+fn committed_object(architecture: &str) -> PathBuf {
+    let name = format!("qptrace-{architecture}.bpf.o");
+    host::workspace().join(OBJECTS).join(name)
 }
 
 fn compiler_line() -> Result<String> {
@@ -74,7 +88,11 @@ fn compiler_line() -> Result<String> {
 
 fn contents_line() -> Result<String> {
     let root = host::workspace();
-    let mut files = vec![root.join(OBJECT), root.join(CRATE).join("Cargo.lock")];
+    let mut files: Vec<_> = architectures()?
+        .iter()
+        .map(|name| committed_object(name))
+        .collect();
+    files.push(root.join(CRATE).join("Cargo.lock"));
     for name in [CRATE, "tracer-common"] {
         files.push(root.join(name).join("Cargo.toml"));
         files.extend(host::files_under(&root.join(name).join("src"))?);
@@ -89,11 +107,7 @@ fn target_dir() -> PathBuf {
     host::target_dir().join("ebpf")
 }
 
-fn stripped_object() -> PathBuf {
-    target_dir().join("stripped.o")
-}
-
-/// All that is loaded from an object. Its bytes cannot be compared: mangled names hold a hash of
+/// All that is loaded from an object. The objects' bytes cannot be compared: mangled names hold a hash of
 /// the checkout's path.
 fn listing(object: &Path) -> Result<Vec<String>> {
     let code = ["--disassemble", "--reloc", "--demangle"].as_slice();
@@ -104,7 +118,8 @@ fn listing(object: &Path) -> Result<Vec<String>> {
         "--section=license",
     ]
     .as_slice();
-    let (tools, mut lines) = (Toolchain::install()?, Vec::new());
+    let tools = Toolchain::install()?;
+    let mut lines = Vec::new();
     for flags in [code, data] {
         let mut objdump = Command::new("llvm-objdump");
         let text = objdump
@@ -118,21 +133,23 @@ fn listing(object: &Path) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-/// The stripped object.
-fn build(cargo_args: &[&str]) -> Result<Vec<u8>> {
+/// Builds and strips the object for one architecture, and returns its path.
+fn build(architecture: &str, cargo_args: &[&str]) -> Result<PathBuf> {
     let tools = Toolchain::install()?;
-    cargo("build", &tools)?.args(cargo_args).check()?;
-    let stripped = stripped_object();
+    cargo("build", architecture, &tools)?
+        .args(cargo_args)
+        .check()?;
+    let stripped = target_dir().join("stripped.o");
     Command::new("llvm-objcopy")
         .env("PATH", &tools.path)
         .arg("--strip-debug")
         .arg(target_dir().join(TARGET).join("release").join(CRATE))
         .arg(&stripped)
         .check()?;
-    Ok(fs::read(stripped)?)
+    Ok(stripped)
 }
 
-fn cargo(subcommand: &str, tools: &Toolchain) -> Result<Command> {
+fn cargo(subcommand: &str, architecture: &str, tools: &Toolchain) -> Result<Command> {
     let cargo_home = env::var_os("CARGO_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cargo")))
@@ -148,7 +165,9 @@ fn cargo(subcommand: &str, tools: &Toolchain) -> Result<Command> {
         .into_iter()
         .chain(registries.map(|registry| (registry.path(), "/crates")));
     let remaps = places.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
-    let flags = Vec::from_iter(RUSTFLAGS.map(str::to_owned).into_iter().chain(remaps));
+    let mut flags = vec![format!("--cfg=bpf_target_arch=\"{architecture}\"")];
+    flags.extend(RUSTFLAGS.map(str::to_owned));
+    flags.extend(remaps);
 
     let mut cargo = host::cargo();
     cargo

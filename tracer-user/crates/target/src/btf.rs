@@ -1,6 +1,6 @@
 //! Looks up structs and functions in BTF, a module's too.
 //!
-//! This only indexes the types. btf-rs, which decodes them, took 240 to 380 million instructions
+//! This file only indexes the types. btf-rs, which decodes them all, took 240 to 380 million instructions
 //! and up to 43 MB for the same lookups, and that would be most of a `scan`'s start.
 
 use std::sync::Arc;
@@ -39,8 +39,9 @@ pub struct Btf {
     first_string: usize,
     types: Bytes,
     strings: Bytes,
+    /// The offset of each type in `types`.
     starts: Vec<u32>,
-    /// By a hash of the name, which saves copying each one.
+    /// The id of each struct by a hash of its name, which saves copying the names.
     structs: FxHashMap<u64, u32>,
     functions: Vec<u32>,
 }
@@ -95,7 +96,7 @@ impl Btf {
         Self::from_file(bytes.to_vec(), base)
     }
 
-    /// The same with no copy, as the kernel's is several megabytes.
+    /// Like [`Self::parse`], but with no copy, as the kernel's BTF has several megabytes.
     pub fn from_file(bytes: Vec<u8>, base: Option<Arc<Btf>>) -> Option<Self> {
         let bytes = Bytes::from(bytes);
         let [
@@ -106,6 +107,9 @@ impl Btf {
             string_start,
             string_len,
         ] = words(&mut &bytes[..])?;
+        if magic as u16 != MAGIC {
+            return None;
+        }
         let section = |start: u32, len: u32| {
             let rest = bytes.get(header as usize + start as usize..)?;
             Some(bytes.slice_ref(rest.get(..len as usize)?))
@@ -116,7 +120,7 @@ impl Btf {
                 .map_or(1, |base| base.first_id + base.starts.len() as u32),
             first_string: base.as_ref().map_or(0, |base| base.strings.len()),
             base,
-            types: section(type_start, type_len).filter(|_| magic as u16 == MAGIC)?,
+            types: section(type_start, type_len)?,
             strings: section(string_start, string_len)?,
             starts: Vec::new(),
             structs: FxHashMap::default(),
@@ -140,7 +144,7 @@ impl Btf {
 
     fn strings_from(&self, offset: u32) -> Option<&[u8]> {
         match (offset as usize).checked_sub(self.first_string) {
-            Some(own) => self.strings.get(own..),
+            Some(local) => self.strings.get(local..),
             None => self.base.as_ref()?.strings_from(offset),
         }
     }
@@ -158,12 +162,12 @@ impl Btf {
 
     fn by_id(&self, id: u32) -> Option<Type<'_>> {
         match id.checked_sub(self.first_id) {
-            Some(own) => Type::parse(&self.types[*self.starts.get(own as usize)? as usize..]),
+            Some(local) => Type::parse(&self.types[*self.starts.get(local as usize)? as usize..]),
             None => self.base.as_ref()?.by_id(id),
         }
     }
 
-    /// Without typedefs and qualifiers.
+    /// The type that lies behind any typedefs and qualifiers.
     fn plain(&self, mut id: u32) -> Option<Type<'_>> {
         for _ in 0..MAX_DEPTH {
             let found = self.by_id(id)?;
@@ -187,7 +191,7 @@ impl Btf {
         }
     }
 
-    /// The member's offset and type. It may lie within anonymous structs and unions.
+    /// The member's offset and type. The member may lie within anonymous structs and unions.
     fn member(&self, id: u32, name: &str, depth: u32) -> Option<(u32, u32)> {
         let mut parent = self
             .plain(id)
@@ -211,33 +215,40 @@ impl Btf {
     }
 
     pub fn struct_id(&self, name: &str) -> Option<u32> {
-        let own = self.structs.get(&hash(name.as_bytes())).copied();
-        own.filter(|&id| {
-            self.by_id(id)
+        if let Some(&id) = self.structs.get(&hash(name.as_bytes()))
+            && self
+                .by_id(id)
                 .is_some_and(|found| self.is_named(found.name, name))
-        })
-        .or_else(|| self.base.as_ref()?.struct_id(name))
+        {
+            return Some(id);
+        }
+        self.base.as_ref()?.struct_id(name)
     }
 
     /// `path` is a struct's name, then its members', with dots between.
     pub fn field(&self, path: &str) -> Option<Field> {
         let mut names = path.split('.');
-        let (mut offset, mut id) = (0u32, self.struct_id(names.next()?)?);
+        let mut id = self.struct_id(names.next()?)?;
+        let mut offset = 0u32;
         for name in names {
             let (member_offset, member_type) = self.member(id, name, MAX_DEPTH)?;
-            (offset, id) = (offset.checked_add(member_offset)?, member_type);
+            offset = offset.checked_add(member_offset)?;
+            id = member_type;
         }
         Some(Field::new(offset, self.size(id, MAX_DEPTH)?))
     }
 
-    /// As `field`, but never from the kernel's types. Those include the RDMA core's, which an
-    /// out-of-tree module replaces under the same names.
+    /// Like [`Self::field`], but only for a struct that the module itself defines. The kernel's types
+    /// include the RDMA core's, which an out-of-tree module replaces under the same names.
     pub fn own_field(&self, path: &str) -> Option<Field> {
         let id = self.struct_id(path.split('.').next()?)?;
-        self.field(path).filter(|_| id >= self.first_id)
+        if id < self.first_id {
+            return None;
+        }
+        self.field(path)
     }
 
-    /// Those of `paths` that it describes.
+    /// The fields for those of `paths` that these types describe.
     pub fn layout<'a>(&self, paths: impl Iterator<Item = &'a str>, out_of_tree: bool) -> Layout {
         let lookup = if out_of_tree {
             Self::own_field
@@ -249,14 +260,15 @@ impl Btf {
             .collect()
     }
 
-    /// Whether these bytes go on from a kernel's BTF, whose strings begin with the empty one.
+    /// Whether these bytes are a module's BTF, which goes on from a kernel's. Only a kernel's strings
+    /// begin with the empty string.
     pub fn is_split(bytes: &[u8]) -> bool {
         words(&mut &*bytes).is_some_and(|[_, header, _, _, strings, _]| {
             bytes.get(header as usize + strings as usize) != Some(&0)
         })
     }
 
-    /// The id and the number of arguments of one of this module's own functions.
+    /// The id and the number of arguments of a function that this module defines.
     pub fn function(&self, name: &str) -> Option<(u32, u32)> {
         self.functions.iter().find_map(|&id| {
             let function = self

@@ -11,7 +11,7 @@ use qptrace_trace::Settings;
 use super::btf::Btf;
 use super::*;
 
-/// Its clones show the same bytes.
+/// Made-up kernel memory. All clones of it show the same bytes.
 #[derive(Clone)]
 pub struct FakeMemory {
     page: PageSize,
@@ -37,7 +37,7 @@ impl FakeMemory {
         }
     }
 
-    /// Zeroed, and aligned as the kernel's allocator would align it.
+    /// New memory that is zeroed, and aligned as the kernel's allocator would align it.
     pub fn allocate(&self, size: usize) -> KernelAddress {
         let mut bytes = self.bytes.borrow_mut();
         let alignment = [self.page.bytes() as usize, 4096]
@@ -80,14 +80,15 @@ impl KernelMemory for FakeMemory {
         Ok(())
     }
 
-    /// One load for each word, as on a live node, so that their cache misses overlap.
+    /// Takes one load for each word, as on a live node, so that the words' cache misses overlap.
     fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
         self.reads.set(self.reads.get() + addresses.len());
-        let (bytes, mut failed) = (self.bytes.borrow(), Vec::new());
+        let bytes = self.bytes.borrow();
+        let mut failed = Vec::new();
         let (all, _) = bytes.as_chunks();
         for (index, (address, word)) in addresses.iter().zip(words).enumerate() {
             match all.get(address.wrapping_sub(Self::BASE) as usize / 8) {
-                Some(own) => *word = u64::from_le_bytes(*own),
+                Some(stored) => *word = u64::from_le_bytes(*stored),
                 None => failed.push(index),
             }
         }
@@ -95,11 +96,11 @@ impl KernelMemory for FakeMemory {
     }
 }
 
-/// Each pass begins one default interval after the last.
+/// A made-up machine, on which each pass begins one default interval after the last.
 #[derive(Default)]
 pub struct FakeTarget {
     pub memory: FakeMemory,
-    /// What its BTF says.
+    /// The structs that the machine's BTF describes.
     pub layout: Layout,
     pub symbols: Symbols,
     pub modules: Vec<&'static str>,
@@ -185,7 +186,8 @@ struct BtfWriter {
 }
 
 impl BtfWriter {
-    /// Returns the members of the struct at offset `parent`, or with none adds the named structs.
+    /// Adds a struct for the first step of each path, and returns those structs as BTF members.
+    /// `parent` is the offset of the struct that holds them. Without it, they are the named structs.
     fn add_members(&mut self, paths: &[(&str, Field)], parent: Option<u32>) -> Vec<[u32; 3]> {
         let mut steps = BTreeMap::<_, (Option<Field>, Vec<_>)>::new();
         for &(path, field) in paths {
@@ -194,18 +196,19 @@ impl BtfWriter {
                 None => steps.entry(path).or_default().0 = Some(field),
             }
         }
-        let (start, mut members) = (parent.unwrap_or(0), Vec::new());
-        for (step, (own, below)) in steps {
-            let own = own.unwrap_or(Field::new(start, 0));
-            let inner = self.add_members(&below, Some(own.offset));
+        let start = parent.unwrap_or(0);
+        let mut members = Vec::new();
+        for (step, (field, below)) in steps {
+            let field = field.unwrap_or(Field::new(start, 0));
+            let inner = self.add_members(&below, Some(field.offset));
             let name = self.strings.len() as u32;
             self.strings.extend(step.bytes().chain([0]));
+            let struct_name = if parent.is_none() { name } else { 0 };
             let struct_of = 4 << 24 | inner.len() as u32;
-            self.types
-                .extend([parent.map_or(name, |_| 0), struct_of, own.size]);
+            self.types.extend([struct_name, struct_of, field.size]);
             self.types.extend(inner.as_flattened());
             self.last_id += 1;
-            members.push([name, self.last_id, (own.offset - start) * 8]);
+            members.push([name, self.last_id, (field.offset - start) * 8]);
         }
         members
     }

@@ -1,5 +1,5 @@
-//! The machine under study. All that the folders above learn of it comes through [`Target`], so
-//! they never mistake the machine that qptrace runs on for it.
+//! The machine under study. The other crates learn of that machine only through [`Target`], so
+//! they never confuse it with the machine that qptrace runs on.
 
 pub mod arch;
 pub mod btf;
@@ -11,7 +11,6 @@ pub mod layout;
 pub mod live;
 mod memory;
 pub mod module_symbols;
-mod paging;
 pub mod prefetch;
 pub mod process;
 mod symbols;
@@ -31,7 +30,7 @@ pub use self::layout::{Field, Layout, MissingField};
 pub use self::memory::{KernelAddress, KernelMemory, ReadError, ReadResult, Span};
 pub use self::symbols::{Function, Symbols};
 
-/// No method waits on a driver, or asks an adapter.
+/// A running kernel or a crash dump. No method waits on a driver, or asks an adapter.
 pub trait Target {
     fn memory(&self) -> &dyn KernelMemory;
     fn platform(&self) -> Platform {
@@ -39,17 +38,18 @@ pub trait Target {
     }
     /// Drops what was cached during the last pass.
     fn begin_pass(&self);
-    /// Those that it was opened for: see [`Wanted`].
+    /// The symbols that the target was opened for: see [`Wanted`].
     fn symbols(&self) -> anyhow::Result<Symbols>;
-    /// Those of any module that begin at one of these addresses. It is slow, and only probes ask.
+    /// The functions, in any module, that begin at these addresses. This is slow, and only the probes
+    /// need it.
     fn functions_at(&self, _addresses: &[KernelAddress]) -> Vec<Function> {
         Vec::new()
     }
     fn loaded_modules(&self) -> LoadedModules;
     fn module(&self, name: &str) -> Module;
-    /// `name` is `vmlinux`, or a module together with vmlinux's BTF as `base`.
+    /// The types of `vmlinux`, or of the module `name`. A module needs vmlinux's types as `base`.
     fn btf(&self, name: &str, base: Option<Arc<Btf>>) -> io::Result<Btf>;
-    /// Of its RDMA devices.
+    /// The names of the RDMA devices.
     fn device_names(&self) -> Vec<String>;
     fn bus_address(&self, device: &str) -> Option<String>;
     fn pci_functions(&self) -> Vec<PciFunction>;
@@ -57,33 +57,37 @@ pub trait Target {
     fn now(&self) -> BootTime;
     /// Nanoseconds from 1970 to the boot.
     fn wall_offset_ns(&self) -> i64;
-    /// As of the last read of memory.
+    /// The kernel's count of jiffies, and the boot time that goes with that count.
     fn jiffies(&self) -> Jiffies;
     /// Appends up to `limit` of the kernel's messages that were not read before.
     fn read_log(&self, records: &mut Vec<Record>, limit: usize) -> io::Result<()>;
-    /// How far the clock of those messages has fallen behind `now`.
+    /// How far the clock of the kernel's messages has fallen behind `now`.
     fn log_lag_ns(&self) -> i64 {
         0
     }
-    /// What it lacks as a whole, as far as the reads until now have shown.
+    /// What the target as a whole cannot show, as far as the reads until now have shown.
     fn blind_spots(&self) -> Vec<String> {
         Vec::new()
     }
 }
 
-/// From a module's `.note.gnu.build-id`, where it follows three words and the name "GNU".
+/// The build id in a module's `.note.gnu.build-id`. The id follows three words and the name "GNU".
 fn build_id(note: &[u8]) -> Option<String> {
     let id = note.get(16..).filter(|id| !id.is_empty())?;
-    Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
+    Some(hex(id))
 }
 
-/// What a target is opened for: these symbols, and these modules with all of theirs.
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// What a target is opened for: these symbols, and these modules with all of their symbols.
 pub struct Wanted {
     pub symbols: Vec<&'static str>,
     pub modules: Vec<&'static str>,
 }
 
-/// Each with a number that differs from one load of the module to the next.
+/// The name of each loaded module, and a number that differs from one load of the module to the next.
 pub type LoadedModules = BTreeMap<&'static str, u64>;
 
 #[derive(Clone, Default)]
@@ -101,7 +105,7 @@ pub struct PciFunction {
     pub device: u32,
     pub driver: Option<String>,
     pub is_virtual: bool,
-    /// Its `driver_override` is set.
+    /// True if the function's `driver_override` is set.
     pub is_reserved: bool,
 }
 

@@ -5,7 +5,7 @@ use std::ops::{Add, Sub};
 
 use bytes::Buf;
 
-use super::{Field, Platform};
+use super::{Field, PageSize, Platform};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KernelAddress(pub u64);
@@ -37,7 +37,7 @@ impl Add<Field> for KernelAddress {
     }
 }
 
-/// From a member to the struct that holds it.
+/// Goes from a member to the struct that holds the member.
 impl Sub<Field> for KernelAddress {
     type Output = Self;
 
@@ -58,7 +58,7 @@ pub struct Span {
     pub len: usize,
 }
 
-/// These end up in traces, so they name no address.
+/// Why memory could not be read. These errors end up in traces, so they name no address.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum ReadError {
     #[error("the address is not RAM")]
@@ -71,7 +71,8 @@ pub enum ReadError {
     /// A crash dump lacks the page; the text says why.
     #[error("{0}")]
     NotInDump(&'static str),
-    /// It was read, but freed or changed meanwhile, or the layout is wrong.
+    /// The memory was read, but makes no sense: it was freed or changed meanwhile, or the layout is
+    /// wrong.
     #[error("{0}")]
     Implausible(&'static str),
 }
@@ -93,7 +94,7 @@ pub trait KernelMemory {
         }
     }
 
-    /// Unsigned members of the struct at `base`.
+    /// Reads unsigned members of the struct at `base`.
     fn read_fields(
         &self,
         base: KernelAddress,
@@ -107,16 +108,19 @@ pub trait KernelMemory {
                 &mut bytemuck::bytes_of_mut(value)[..field.width()],
             );
         }
-        let start = fields.iter().map(|field| field.offset as usize).min();
-        let end = fields
+        let starts = fields.iter().map(|field| field.offset as usize);
+        let ends = fields
             .iter()
             .map(|field| field.offset as usize + field.width());
-        let (start, end) = (start.unwrap_or(0), end.max().unwrap_or(0));
+        let start = starts.min().unwrap_or(0);
+        let end = ends.max().unwrap_or(0);
         if end - start > NEARBY {
-            let mut each = fields.chunks(1).zip(into.chunks_mut(1));
-            return each.try_for_each(|(field, value)| self.read_fields(base, field, value));
+            for (field, value) in fields.chunks(1).zip(into.chunks_mut(1)) {
+                self.read_fields(base, field, value)?;
+            }
+            return Ok(());
         }
-        // With room to load a whole word at the last member, which is quicker than a copy.
+        // The window has room to load a whole word at the last member, which is quicker than a copy.
         let mut window = [0; NEARBY + 8];
         self.read(base + start as u64, &mut window[..end - start])?;
         for (value, field) in into.iter_mut().zip(fields) {
@@ -126,11 +130,12 @@ pub trait KernelMemory {
         Ok(())
     }
 
-    /// Says that the next visit will read this aligned word here, which this one leaves out.
+    /// Says that the next visit to this object will read an aligned word at this point, though the
+    /// present visit does not.
     fn expect_word(&self, _: KernelAddress) {}
 
-    /// The aligned word at each address. Returns the indexes of those that are known not to have
-    /// been read; one that was unmapped may also read as zero, as freed memory may.
+    /// Reads the aligned word at each address. Returns the indexes of the words that are known not
+    /// to have been read. An unmapped word may instead read as zero, as freed memory may.
     fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
         let mut failed = Vec::new();
         for (index, (address, word)) in addresses.iter().zip(words).enumerate() {
@@ -167,7 +172,7 @@ impl dyn KernelMemory + '_ {
         self.field(address, Field::new(0, 8)).map(KernelAddress)
     }
 
-    /// What a pointer member leads to. `None` if either is null, or it cannot be read.
+    /// The value of a pointer member. `None` if `base` or the member is null, or cannot be read.
     pub fn follow(&self, base: KernelAddress, field: Field) -> Option<KernelAddress> {
         self.pointer(base.non_null()? + field).ok()?.non_null()
     }
@@ -202,7 +207,7 @@ impl dyn KernelMemory + '_ {
     /// A C string of at most `limit` bytes.
     pub fn string(&self, address: KernelAddress, limit: usize) -> ReadResult<String> {
         // The string may end just before a page that is not there.
-        let in_page = limit.min(4096 - (address.0 % 4096) as usize);
+        let in_page = limit.min(PageSize::SMALLEST.rest(address.0) as usize);
         let mut bytes = self.bytes(address, in_page)?;
         if in_page < limit && !bytes.contains(&0) {
             bytes = self.bytes(address, limit)?;
@@ -211,7 +216,7 @@ impl dyn KernelMemory + '_ {
         Ok(String::from_utf8_lossy(text).into_owned())
     }
 
-    /// The nodes of a `list_head` ring, less `head` itself.
+    /// The nodes of a `list_head` ring, without `head` itself.
     pub fn list(&self, head: KernelAddress, limit: usize) -> ReadResult<Vec<KernelAddress>> {
         let mut nodes = Vec::new();
         let mut next = self.pointer(head)?;

@@ -5,9 +5,11 @@ use std::rc::Rc;
 
 use bytes::Buf;
 
+use super::arch::Variables;
 use super::layout::offsets;
-use super::paging::{FIXED_DIRECT_MAP, FIXED_PAGE_ARRAY, PAGE, Paging, variable};
-use super::{KernelAddress, KernelMemory, Layout, MissingField, ReadError, ReadResult, Symbols};
+use super::{
+    KernelAddress, KernelMemory, Layout, MissingField, Platform, ReadError, ReadResult, Symbols,
+};
 
 offsets! {
     pub struct PageFields in "vmlinux" {
@@ -19,10 +21,9 @@ offsets! {
     }
 }
 
-pub const SYMBOLS: [&str; 3] = ["page_offset_base", "physical_mask", "vmemmap_base"];
-
-/// The largest CQ that an adapter offers.
-const MAX_PAGES: usize = 1 << 17;
+/// The size of the largest CQ that an adapter offers.
+const MAX_PINNED_BYTES: u64 = 512 << 20;
+// The low bits of a scatterlist's `page_link`.
 const IS_CHAIN: u64 = 1;
 const IS_LAST: u64 = 2;
 const BAD_LIST: ReadError = ReadError::Implausible("the list of pinned pages does not add up");
@@ -30,59 +31,60 @@ const BAD_LIST: ReadError = ReadError::Implausible("the list of pinned pages doe
 #[derive(Clone, Copy)]
 pub struct ProcessMemory {
     fields: PageFields,
-    /// The kernel's variables for [`SYMBOLS`].
-    variables: [Option<KernelAddress>; 3],
+    variables: Variables,
 }
 
 impl ProcessMemory {
     pub fn new(layout: &Layout, symbols: &Symbols) -> Result<Self, MissingField> {
         Ok(Self {
             fields: PageFields::resolve(layout)?,
-            variables: SYMBOLS.map(|name| symbols.address(None, name)),
+            variables: Variables::find(symbols),
         })
     }
 
-    /// The pages that hold the first `len` bytes of a scatterlist. They stay the ones that the
-    /// adapter uses, whatever the process maps in their place.
+    /// The address of each of the kernel's pages that hold the first `len` bytes of a scatterlist.
+    /// The adapter goes on using these pages, whatever the process maps in their place.
     pub fn pinned(
         &self,
         memory: &dyn KernelMemory,
         mut piece: KernelAddress,
         len: u64,
     ) -> ReadResult<Rc<[KernelAddress]>> {
-        let (f, [base, _, vmemmap]) = (&self.fields, self.variables);
-        let direct_map = variable(memory, base, FIXED_DIRECT_MAP)?;
-        let page_array = variable(memory, vmemmap, FIXED_PAGE_ARRAY)?;
-        let page = memory.platform().page;
-        let (wanted, mut pages) = (page.count(len) as usize, Vec::new());
-        if wanted > MAX_PAGES {
+        let fields = &self.fields;
+        let Platform { arch, page } = memory.platform();
+        let direct_map = (arch.memory.direct_map)(memory, &self.variables)?;
+        let page_array = (arch.memory.page_array)(memory, &self.variables)?;
+        if len > MAX_PINNED_BYTES {
             return Err(BAD_LIST);
         }
+        let wanted = page.count(len) as usize;
+        let mut pages = Vec::new();
         // Each link in the chain leads to at least one page.
         for _ in 0..2 * wanted {
-            let [link, length] = memory.fields(piece, [f.link, f.length])?;
+            let [link, length] = memory.fields(piece, [fields.link, fields.length])?;
             let target = link & !(IS_CHAIN | IS_LAST);
             if link & IS_CHAIN != 0 {
                 piece = KernelAddress(target);
                 continue;
             }
             // A peer device's memory has bus addresses, and no pages.
-            let place = target.checked_sub(page_array.0).ok_or(ReadError::NotRam)?;
-            let first = place / u64::from(f.page.size.max(1));
-            let frames = (first..).take(page.count(length) as usize);
-            let frames = frames.take(wanted - pages.len());
+            let offset = target.checked_sub(page_array.0).ok_or(ReadError::NotRam)?;
+            let first_frame = offset / u64::from(fields.page.size.max(1));
+            let count = (page.count(length) as usize).min(wanted - pages.len());
+            let frames = (first_frame..).take(count);
             pages.extend(frames.map(|frame| direct_map + frame.wrapping_mul(page.bytes())));
             if pages.len() == wanted {
                 return Ok(pages.into());
-            } else if link & IS_LAST != 0 {
+            }
+            if link & IS_LAST != 0 {
                 break;
             }
-            piece = piece + u64::from(f.piece.size);
+            piece = piece + u64::from(fields.piece.size);
         }
         Err(BAD_LIST)
     }
 
-    /// The `len` bytes at `address` in the address space `mm`, in a piece for each page.
+    /// The `len` bytes at `address` in the address space `mm`, in one piece for each page.
     pub fn pages(
         self,
         memory: &dyn KernelMemory,
@@ -90,11 +92,16 @@ impl ProcessMemory {
         mut address: u64,
         mut len: usize,
     ) -> impl Iterator<Item = ReadResult<Vec<u8>>> {
+        let page = memory.platform().page;
         std::iter::from_fn(move || {
-            let piece = Some(len.min((PAGE - address % PAGE) as usize)).filter(|len| *len > 0)?;
+            if len == 0 {
+                return None;
+            }
+            let piece_len = len.min(page.rest(address) as usize);
             let place = self.translate(memory, mm, address);
-            (address, len) = (address.wrapping_add(piece as u64), len - piece);
-            Some(place.and_then(|place| memory.bytes(place, piece)))
+            address = address.wrapping_add(piece_len as u64);
+            len -= piece_len;
+            Some(place.and_then(|place| memory.bytes(place, piece_len)))
         })
     }
 
@@ -112,44 +119,98 @@ impl ProcessMemory {
         words.map(|mut word| word.get_u32_le()).collect()
     }
 
+    /// The address in the direct map that shows the same byte as `address` does in `mm`.
     fn translate(
         &self,
         memory: &dyn KernelMemory,
         mm: KernelAddress,
         address: u64,
     ) -> ReadResult<KernelAddress> {
-        let [base, mask, _] = self.variables;
-        let paging = Paging::read(memory, [base, mask])?;
-        let table = memory.pointer(mm + self.fields.top_table)?;
-        Ok(paging.direct_map + paging.walk(table, address, |at| Ok(memory.pointer(at)?.0))?)
+        let map = &memory.platform().arch.memory;
+        let direct_map = (map.direct_map)(memory, &self.variables)?;
+        let tables = (map.page_tables)(memory, &self.variables, direct_map)?;
+        let top_table = memory.pointer(mm + self.fields.top_table)?;
+        let physical = tables.walk(address, |table, offset| {
+            let table = table.map_or(top_table, |physical| direct_map + physical);
+            Ok(memory.pointer(table + offset)?.0)
+        })?;
+        Ok(direct_map + physical)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Field;
     use crate::fake::FakeMemory;
+    use crate::{Field, PageSize};
+
+    const PAGE_ARRAY: u64 = 0xffff_ea00_0000_0000;
+    const PRESENT: u64 = 1;
+
+    fn processes(kallsyms: &str) -> ProcessMemory {
+        let layout = Layout::from_iter([
+            ("page", Field::new(0, 64)),
+            ("scatterlist", Field::new(0, 32)),
+            ("scatterlist.page_link", Field::new(0, 8)),
+            ("scatterlist.length", Field::new(12, 4)),
+            ("mm_struct.pgd", Field::new(0, 8)),
+        ]);
+        let symbols = Symbols::parse(kallsyms.as_bytes(), &["physical_mask"], &[]);
+        ProcessMemory::new(&layout, &symbols).unwrap()
+    }
+
+    /// Returns an `mm_struct` that maps address zero through `levels` tables, and the mapped page.
+    fn address_space(memory: &FakeMemory, levels: usize, flags: u64) -> [KernelAddress; 2] {
+        let page_bytes = memory.platform().page.bytes() as usize;
+        let pages: Vec<_> = (0..=levels).map(|_| memory.allocate(page_bytes)).collect();
+        for pair in pages.windows(2) {
+            memory.set_pointer(
+                pair[0],
+                KernelAddress((pair[1].0 - FakeMemory::BASE) | flags),
+            );
+        }
+        let mm = memory.allocate(8);
+        memory.set_pointer(mm, pages[0]);
+        [mm, pages[levels]]
+    }
 
     #[test]
     fn a_process_is_read_where_page_table_entries_are_marked_as_encrypted() {
         const ENCRYPTED: u64 = 1 << 47;
         let memory = FakeMemory::default();
-        let pages = [(); 5].map(|()| memory.allocate(PAGE as usize));
-        for pair in pages.windows(2) {
-            let entry = (pair[1].0 - FakeMemory::BASE) | ENCRYPTED | 1;
-            memory.set_pointer(pair[0], KernelAddress(entry));
-        }
-        let [mm, mask] = [8; 2].map(|size| memory.allocate(size));
-        memory.set_pointer(mm, pages[0]);
+        let [mm, page] = address_space(&memory, 4, ENCRYPTED | PRESENT);
+        let mask = memory.allocate(8);
         memory.set_pointer(mask, KernelAddress(!ENCRYPTED));
-        memory.write(pages[4] + 40, &[7]);
-        let fields = PageFields::FIELDS
-            .paths()
-            .map(|path| (path, Field::new(0, 8)));
-        let kallsyms = format!("{:x} D physical_mask\n", mask.0);
-        let symbols = Symbols::parse(kallsyms.as_bytes(), &SYMBOLS, &[]);
-        let processes = ProcessMemory::new(&fields.collect(), &symbols).unwrap();
+        memory.write(page + 40, &[7]);
+        let processes = processes(&format!("{:x} D physical_mask\n", mask.0));
         assert_eq!(processes.words(&memory, mm, 40, 1), [7]);
+    }
+
+    #[test]
+    fn a_process_with_large_pages_is_read_to_the_end_of_its_page() {
+        let memory = FakeMemory::with_page_size(PageSize::KIB_64);
+        let [mm, page] = address_space(&memory, 3, PRESENT);
+        memory.write(page + 0xfffc, &[7]);
+        assert_eq!(processes("").words(&memory, mm, 0xfff8, 4), [0, 7]);
+    }
+
+    #[test]
+    fn a_scatterlist_gives_one_address_for_each_page_of_the_kernels_size() {
+        for page in [PageSize::KIB_4, PageSize::KIB_64] {
+            let memory = FakeMemory::with_page_size(page);
+            let processes = processes("");
+            let fields = processes.fields;
+            let list = memory.allocate(64);
+            for (piece, frame, pages) in [(list, 5, 2), (list + 32, 9, 4)] {
+                memory.set(piece, fields.link, PAGE_ARRAY + frame * 64);
+                memory.set(piece, fields.length, pages * page.bytes());
+            }
+            let pinned = processes
+                .pinned(&memory, list, 2 * page.bytes() + 1)
+                .unwrap();
+            let expected =
+                [5, 6, 9].map(|frame| KernelAddress(FakeMemory::BASE + frame * page.bytes()));
+            assert_eq!(*pinned, expected);
+        }
     }
 }

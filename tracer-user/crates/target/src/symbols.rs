@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::KernelAddress;
 
-/// In order of name. Static symbols share names across modules.
+/// Symbols in the order of their names. Static symbols in different modules may share a name.
 #[derive(Clone, Debug, Default)]
 pub struct Symbols(Vec<Symbol>);
 
@@ -28,13 +28,21 @@ impl Function {
     pub fn at(kallsyms: &[u8], addresses: &[KernelAddress]) -> Vec<Self> {
         let function = |line: &[u8]| {
             let address = u64::from_str_radix(str::from_utf8(line.get(..16)?).ok()?, 16).ok()?;
-            let address = Some(KernelAddress(address)).filter(|own| addresses.contains(own))?;
+            let address = KernelAddress(address);
+            if !addresses.contains(&address) {
+                return None;
+            }
             let mut words = str::from_utf8(line).ok()?.split_whitespace().skip(1);
-            words.next().filter(|kind| kind.eq_ignore_ascii_case("t"))?;
+            let is_code = words.next()?.eq_ignore_ascii_case("t");
+            if !is_code {
+                return None;
+            }
             Some(Self {
                 address,
                 name: words.next()?.to_owned(),
-                module: (words.next()).map(|module| module.trim_matches(['[', ']']).to_owned()),
+                module: words
+                    .next()
+                    .map(|module| module.trim_matches(['[', ']']).to_owned()),
             })
         };
         let lines = kallsyms.split(|byte| *byte == b'\n');
@@ -43,7 +51,7 @@ impl Function {
 }
 
 impl Symbols {
-    /// Keeps the symbols called `names`, and all of those in `modules`.
+    /// Keeps the symbols called `names`, and all symbols of `modules`.
     pub fn parse(kallsyms: &[u8], names: &[&str], modules: &[&str]) -> Self {
         let mut symbols = Self::default();
         symbols.add_lines(kallsyms, names, modules);
@@ -51,59 +59,62 @@ impl Symbols {
     }
 
     pub fn add_lines(&mut self, kallsyms: &[u8], names: &[&str], modules: &[&str]) {
-        let (mut start, known) = (0, self.0.len());
+        let known = self.0.len();
+        let mut start = 0;
         for end in memchr::memchr_iter(b'\n', kallsyms) {
             self.add(&kallsyms[start..end], names, modules);
             start = end + 1;
         }
         if self.0.len() > known {
-            self.0.sort_by(|a, b| a.name.cmp(&b.name));
+            self.0.sort_by(|left, right| left.name.cmp(&right.name));
         }
     }
 
-    /// A line reads `ffffffffc0a01000 t name\t[module]`.
+    /// Keeps the symbol of a line such as `ffffffffc0a01000 t name\t[module]`, if it is wanted.
     fn add(&mut self, line: &[u8], names: &[&str], modules: &[&str]) -> Option<()> {
-        let (address, rest) = (line.get(..16)?, line.get(19..)?);
-        let (name, module) = match rest.strip_suffix(b"]") {
-            Some(rest) => {
-                let tab = memchr::memchr(b'\t', rest)?;
-                (&rest[..tab], rest.get(tab + 2..))
-            }
-            None => (rest, None),
-        };
+        let address = line.get(..16)?;
+        let mut name = line.get(19..)?;
+        let mut module = None;
+        if let Some(rest) = name.strip_suffix(b"]") {
+            let tab = memchr::memchr(b'\t', rest)?;
+            name = &rest[..tab];
+            module = rest.get(tab + 2..);
+        }
         let among = |list: &[&str], text: &[u8]| list.iter().any(|item| item.as_bytes() == text);
         if among(names, name) || module.is_some_and(|module| among(modules, module)) {
-            let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-            let address = u64::from_str_radix(&text(address), 16).ok()?;
-            let shared = |module| {
-                let last = self.0.last().and_then(|last| last.module.clone());
-                last.filter(|last| last.as_bytes().eq(module))
-                    .unwrap_or_else(|| text(module).into())
-            };
-            let (name, module) = (text(name).into(), module.map(shared));
+            let address = u64::from_str_radix(str::from_utf8(address).ok()?, 16).ok()?;
             self.0.push(Symbol {
-                name,
-                module,
+                name: String::from_utf8_lossy(name).into(),
+                module: module.map(|module| self.shared_name(module)),
                 address: KernelAddress(address),
             });
         }
         Some(())
     }
 
-    /// Without privilege they all read as zero.
+    /// A module's symbols come one after the other, so they can share one copy of its name.
+    fn shared_name(&self, module: &[u8]) -> Arc<str> {
+        match self.0.last().and_then(|last| last.module.as_ref()) {
+            Some(last) if last.as_bytes() == module => last.clone(),
+            _ => String::from_utf8_lossy(module).into(),
+        }
+    }
+
+    /// Whether the addresses are real. Without privilege they all read as zero.
     pub fn has_addresses(&self) -> bool {
         self.0.iter().any(|symbol| !symbol.address.is_null())
     }
 
-    /// Whether the module was loaded, if it is one whose symbols were kept.
+    /// Whether the module was loaded. Only a module whose symbols were kept is known here.
     pub fn has_module(&self, module: &str) -> bool {
         self.address(Some(module), "__this_module").is_some()
     }
 
-    /// Those of a module's symbols that have `part` in their names.
+    /// The addresses of a module's symbols that have `part` in their names.
     pub fn named_with(&self, module: &str, part: &str) -> impl Iterator<Item = KernelAddress> {
-        let is_wanted =
-            move |own: &&Symbol| own.module.as_deref() == Some(module) && own.name.contains(part);
+        let is_wanted = move |symbol: &&Symbol| {
+            symbol.module.as_deref() == Some(module) && symbol.name.contains(part)
+        };
         self.0.iter().filter(is_wanted).map(|symbol| symbol.address)
     }
 

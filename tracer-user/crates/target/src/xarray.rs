@@ -16,66 +16,73 @@ const SLOTS: usize = 64;
 const SLOT_BITS: u64 = 6;
 /// Indexes have 32 bits in every xarray that we read.
 const TOP_SHIFT: u64 = 30;
-/// Low bits of an entry that is not a plain pointer.
+/// The two low bits of an entry that is the xarray's own, such as a link to a node.
 const INTERNAL: u64 = 2;
-/// Left in a node that was replaced while we were on our way to it.
+/// An internal entry up to this value is a mark, and not a link to a node.
+const LAST_MARK: u64 = 4096;
+/// The kernel leaves this mark in a node that it has replaced while we were on our way to the node.
 const RETRY: u64 = 256 << 2 | INTERNAL;
 const CHANGED: ReadError = ReadError::Implausible("a table kept changing while it was read");
 const MAX_NODES: usize = 1 << 18;
 
 impl Xarrays {
-    /// Each index that holds a pointer, in order.
+    /// Each index that holds a pointer, with that pointer, in order.
     pub fn entries(
         &self,
         memory: &dyn KernelMemory,
         xarray: KernelAddress,
     ) -> ReadResult<Vec<(u64, KernelAddress)>> {
-        let walk = || {
-            let (mut entries, mut budget) = (Vec::new(), MAX_NODES);
-            let head = memory.pointer(xarray + self.head)?;
-            self.visit(
+        let walk_once = || {
+            let mut walk = Walk {
+                fields: self,
                 memory,
-                head,
-                (0, TOP_SHIFT + SLOT_BITS),
-                &mut budget,
-                &mut entries,
-            )?;
-            Ok(entries)
+                nodes_left: MAX_NODES,
+                entries: Vec::new(),
+            };
+            let head = memory.pointer(xarray + self.head)?;
+            walk.visit(head, 0, TOP_SHIFT + SLOT_BITS)?;
+            Ok(walk.entries)
         };
-        walk().or_else(|_: ReadError| walk())
+        // A walk can fail because the kernel changed the tree under it, so it gets a second try.
+        walk_once().or_else(|_: ReadError| walk_once())
+    }
+}
+
+struct Walk<'a> {
+    fields: &'a Xarrays,
+    memory: &'a dyn KernelMemory,
+    nodes_left: usize,
+    entries: Vec<(u64, KernelAddress)>,
+}
+
+impl Walk<'_> {
+    /// Visits the entry at `index`, which lies in a node with the shift `parent_shift`.
+    fn visit(&mut self, entry: KernelAddress, index: u64, parent_shift: u64) -> ReadResult<()> {
+        if entry.0 == RETRY {
+            return Err(CHANGED);
+        }
+        // An entry that is neither a pointer nor a link is empty, a value, or a reserved index.
+        let tag = entry.0 & 3;
+        if tag == 0 && !entry.is_null() {
+            self.entries.push((index, entry));
+        } else if tag == INTERNAL && entry.0 > LAST_MARK {
+            self.visit_node(KernelAddress(entry.0 - INTERNAL), index, parent_shift)?;
+        }
+        Ok(())
     }
 
-    fn visit(
-        &self,
-        memory: &dyn KernelMemory,
-        entry: KernelAddress,
-        (index, parent_shift): (u64, u64),
-        budget: &mut usize,
-        entries: &mut Vec<(u64, KernelAddress)>,
-    ) -> ReadResult<()> {
-        match (entry.0, entry.0 & 3) {
-            (0, _) => {}
-            (_, 0) => entries.push((index, entry)),
-            (RETRY, _) => return Err(CHANGED),
-            (4097.., INTERNAL) => {
-                let node = KernelAddress(entry.0 - INTERNAL);
-                let shift = memory.field(node, self.shift)?;
-                *budget = budget.checked_sub(1).ok_or(CHANGED)?;
-                if shift + SLOT_BITS > parent_shift || !shift.is_multiple_of(SLOT_BITS) {
-                    return Err(CHANGED);
-                }
-                for (slot, child) in (0..).zip(memory.pointers(node + self.slots, SLOTS)?) {
-                    self.visit(
-                        memory,
-                        child,
-                        (index | slot << shift, shift),
-                        budget,
-                        entries,
-                    )?;
-                }
+    fn visit_node(&mut self, node: KernelAddress, index: u64, parent_shift: u64) -> ReadResult<()> {
+        let shift = self.memory.field(node, self.fields.shift)?;
+        self.nodes_left = self.nodes_left.checked_sub(1).ok_or(CHANGED)?;
+        if shift + SLOT_BITS > parent_shift || !shift.is_multiple_of(SLOT_BITS) {
+            return Err(CHANGED);
+        }
+        let children = self.memory.pointers(node + self.fields.slots, SLOTS)?;
+        for (slot, child) in (0..).zip(children) {
+            // Most slots are empty, and this test spares each of them a call.
+            if !child.is_null() {
+                self.visit(child, index | slot << shift, shift)?;
             }
-            // A value, or an index that is reserved.
-            _ => {}
         }
         Ok(())
     }

@@ -16,8 +16,8 @@ mod rxe;
 #[cfg(test)]
 mod tests;
 
+use qptrace_target::Wanted;
 use qptrace_target::layout::FieldSet;
-use qptrace_target::{Wanted, process};
 
 pub use self::adapters::{counters, is_rdma_pci_driver, read_qp_dump, sign_of, signs_of};
 pub use self::layouts::Revision;
@@ -41,7 +41,7 @@ pub const DRIVERS: &[DriverSpec] = &[
 /// The symbols and the modules that a target must be opened for.
 pub fn wanted() -> Wanted {
     let hooks = KERNEL_HOOKS.iter().map(|hook| hook.function);
-    let symbols = hooks.chain(process::SYMBOLS).chain([netdev::NAMESPACES]);
+    let symbols = hooks.chain([netdev::NAMESPACES]);
     Wanted {
         symbols: symbols.collect(),
         modules: modules(),

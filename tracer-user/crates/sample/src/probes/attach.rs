@@ -11,10 +11,10 @@ use tracer_common::{ABSENT, Config};
 use super::plan::{Part, Plan};
 
 /// RHEL 8 refuses a kprobe's name with a colon in it, and logs each attempt. Every kernel that
-/// has this struct takes one.
+/// has this struct takes such a name.
 const SIGN_OF_MODULE_NAMES: &str = "bpf_perf_link";
 
-/// The number is the probe's [`Config::turn`].
+/// A kind of probe. Its number is the [`Config::turn`] of its programs.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Probe {
@@ -23,20 +23,27 @@ pub enum Probe {
     Tracepoint = 2,
 }
 
+/// All the programs of one hook, attached as one kind of probe.
 pub struct Attached {
     pub probe: Probe,
-    parts: Vec<(Link, Program)>,
+    parts: Vec<AttachedPart>,
+}
+
+struct AttachedPart {
+    link: Link,
+    program: Program,
 }
 
 impl Attached {
+    /// The number of calls for which the kernel ran no program. `None` if it does not count them.
     pub fn missed(&self) -> Option<u64> {
         let missed =
-            |(link, program): &(Link, Program)| Some(link.missed_hits()? + program.skipped_runs()?);
+            |part: &AttachedPart| Some(part.link.missed_hits()? + part.program.skipped_runs()?);
         self.parts.iter().map(missed).sum()
     }
 
     pub fn program_id(&self) -> Option<u32> {
-        self.parts.first()?.1.id().ok()
+        self.parts.first()?.program.id().ok()
     }
 }
 
@@ -73,17 +80,28 @@ impl Attacher {
     }
 
     fn load(&self, name: &str, kind: ProgramKind, config: Config) -> Result<Program> {
+        if log::log_enabled!(log::Level::Debug) {
+            let logging = Config {
+                logs_losses: 1,
+                ..config
+            };
+            // `-v` must not cost a probe, even on a kernel whose verifier refuses the logging.
+            match self.object.load_direct(name, kind, &logging) {
+                Ok(program) => return Ok(program),
+                Err(error) => log::debug!("{name} cannot say why it loses calls: {error:#}"),
+            }
+        }
         self.object.load_direct(name, kind, &config)
     }
 
-    fn tracepoint(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {
+    fn tracepoint(&self, plan: &Plan, config: Config) -> Result<Vec<AttachedPart>> {
         let program = self.load("tx_timeout_tracepoint", ProgramKind::RawTracepoint, config)?;
         let link = program.attach(Some(plan.function));
         let link = link.context("cannot attach to the tracepoint")?;
-        Ok(vec![(link, program)])
+        Ok(vec![AttachedPart { link, program }])
     }
 
-    fn kprobes(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {
+    fn kprobes(&self, plan: &Plan, config: Config) -> Result<Vec<AttachedPart>> {
         bpf::check_kprobes()?;
         // Static functions share names across modules.
         let place = match plan.module {
@@ -93,21 +111,22 @@ impl Attacher {
             Some(_) => Place::Address(plan.address.context("its address is not known")?),
             None => Place::Symbol(CString::new(plan.function)?),
         };
-        let attach = |&(name, on_return): &Part| {
+        let attach = |&Part { name, on_return }: &Part| {
             let program = self.load(name, ProgramKind::Kprobe, config)?;
             let link = program.attach_kprobe(&place, on_return);
-            Ok((link.context("cannot place a kprobe")?, program))
+            let link = link.context("cannot place a kprobe")?;
+            Ok(AttachedPart { link, program })
         };
         plan.kprobes.iter().map(attach).collect()
     }
 
-    fn fentries(&self, plan: &Plan, config: Config) -> Result<Vec<(Link, Program)>> {
+    fn fentries(&self, plan: &Plan, config: Config) -> Result<Vec<AttachedPart>> {
         let module = plan.module.unwrap_or_default();
         let function_id = plan.function_id.with_context(|| {
             format!("fentry needs BTF for it, which {module} lacks; use --attach kprobe")
         })?;
         let btf = bpf::module_btf(module).context("cannot get the module's BTF from the kernel")?;
-        let attach = |&(name, on_return): &Part| {
+        let attach = |&Part { name, on_return }: &Part| {
             let kind = ProgramKind::Tracing {
                 on_return,
                 btf: btf.as_fd(),
@@ -115,7 +134,7 @@ impl Attacher {
             };
             let program = self.load(name, kind, config)?;
             let link = program.attach(None).context("cannot attach fentry")?;
-            Ok((link, program))
+            Ok(AttachedPart { link, program })
         };
         plan.fentries.iter().map(attach).collect()
     }

@@ -1,4 +1,4 @@
-//! The slots beyond the first, which are added while the probes run.
+//! The slots beyond the first array. They are added in chunks while the probes run.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use qptrace_target::live::bpf::{self, Mapped};
 use tracer_common::{CHUNK_SLOTS, MAX_CHUNKS, Slot};
 
 pub struct Chunks {
-    /// The array through which the probes reach them.
+    /// The array of maps through which the probes reach the chunks.
     outer: Arc<OwnedFd>,
     pub all: Vec<Mapped<Slot>>,
 }
@@ -19,13 +19,15 @@ fn create() -> io::Result<OwnedFd> {
 }
 
 impl Chunks {
-    /// With one.
+    /// Starts with one chunk.
     pub fn new() -> Result<Self> {
         let new = || {
             let first = create()?;
             let outer = bpf::create_array(size_of::<u32>(), MAX_CHUNKS, Some(first.as_fd()))?;
-            let (outer, all) = (Arc::new(outer), Vec::new());
-            let mut chunks = Self { outer, all };
+            let mut chunks = Self {
+                outer: Arc::new(outer),
+                all: Vec::new(),
+            };
             chunks.add(first).map(|()| chunks)
         };
         new().context("cannot create the eBPF maps of slots")
@@ -37,8 +39,10 @@ impl Chunks {
 
     fn add(&mut self, chunk: OwnedFd) -> io::Result<()> {
         let mapped = Mapped::new(&chunk, CHUNK_SLOTS as usize)?;
-        let (outer, key) = (self.outer.clone(), self.all.len() as u32);
-        // That waits for every CPU, which sampling must not. Until then probes try other slots.
+        let outer = self.outer.clone();
+        let key = self.all.len() as u32;
+        // Linking the chunk waits for every CPU, and sampling must not wait. Until the chunk is linked,
+        // the probes try other slots.
         thread::Builder::new().spawn(move || bpf::set_inner_map(&outer, key, chunk))?;
         self.all.push(mapped);
         Ok(())

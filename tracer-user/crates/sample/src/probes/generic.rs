@@ -1,10 +1,12 @@
-//! The hooks of drivers that have no reader, which only their devices can name.
+//! Hooks the drivers that have no reader. Their functions are known only from the table of
+//! operations in each of their devices.
 
 use qptrace_target::{Function, KernelAddress, Target};
 use rustc_hash::FxHashMap;
 use tracer_common::MAX_HOOKS;
 
 use super::hook::Hook;
+use super::hook_counters::HookCounterTable;
 use super::{Attach, Probes, plan};
 use crate::drivers::Readers;
 use crate::drivers::generic::{self, Losses};
@@ -14,14 +16,21 @@ use crate::rdma::ib_core::{Device, Operations};
 pub type HookedDevices = FxHashMap<KernelAddress, Hooked>;
 
 pub struct Hooked {
-    /// Tells it from a device of another driver that took its memory.
+    /// The operations tell the device from another driver's device that has taken its memory.
     operations: Operations,
-    /// The places of its two hooks, if both are on.
+    /// The indexes of the device's hooks for posts and for polls, if both are attached.
     hooks: Option<[usize; 2]>,
+    /// The number of calls that may have gone uncounted, as of the last pass.
     missed: Option<u64>,
-    /// It was hooked in this pass, so its QPs are older than the counts.
+    /// True if the device was hooked in this pass, so that its QPs are older than the counts.
     pub is_new: bool,
     pub losses: Losses,
+}
+
+/// A device that is yet to be hooked.
+struct NewDevice {
+    address: KernelAddress,
+    operations: Operations,
 }
 
 impl Probes {
@@ -32,49 +41,91 @@ impl Probes {
         readers: &Readers,
         devices: impl Iterator<Item = &'a Device>,
     ) {
-        let (mut before, mut new) = (std::mem::take(&mut self.devices), Vec::new());
+        let new = self.keep_known_devices(target, readers, devices);
+        self.detach_unused_hooks();
+        self.note_losses();
+        if !new.is_empty() {
+            self.hook_devices(target, readers, new);
+        }
+    }
+
+    /// Forgets the devices that have gone or were replaced, and returns those that are new.
+    fn keep_known_devices<'a>(
+        &mut self,
+        target: &dyn Target,
+        readers: &Readers,
+        devices: impl Iterator<Item = &'a Device>,
+    ) -> Vec<NewDevice> {
+        let mut before = std::mem::take(&mut self.devices);
+        let mut new = Vec::new();
         for device in devices.filter(|device| generic::serves(device)) {
+            let address = device.address;
             let core = readers.core.as_ref();
-            let read = core.and_then(|core| core.operations(target.memory(), device).ok());
-            match (before.remove(&device.address), read) {
-                (Some(known), _) if read.is_none_or(|read| read == known.operations) => {
-                    self.devices.insert(device.address, known);
-                }
-                (_, read) => new.extend(read.map(|read| (device.address, read))),
+            let operations = core.and_then(|core| core.operations(target.memory(), device).ok());
+            let known = before.remove(&address);
+            if let Some(known) = known
+                && operations.is_none_or(|operations| operations == known.operations)
+            {
+                self.devices.insert(address, known);
+            } else if let Some(operations) = operations {
+                new.push(NewDevice {
+                    address,
+                    operations,
+                });
             }
         }
-        // A probe dies with its module, so none is kept for a device that may come.
+        new
+    }
+
+    /// A probe dies with its module, so no probe is kept for a device that may come later.
+    fn detach_unused_hooks(&mut self) {
         for (index, hook) in self.hooks.iter_mut().enumerate() {
-            let mut used = self.devices.values().filter_map(|own| own.hooks).flatten();
-            if hook.spec.address.is_some() && used.all(|own| own != index) {
+            let mut in_use = self
+                .devices
+                .values()
+                .filter_map(|device| device.hooks)
+                .flatten();
+            if hook.spec.address.is_some() && in_use.all(|used| used != index) {
                 hook.detach();
             }
         }
+    }
+
+    /// Notes for each device whether any call has gone uncounted since the last pass.
+    fn note_losses(&mut self) {
         for device in self.devices.values_mut() {
-            let missed =
-                missed(&self.hooks, device.hooks).map(|own| own + self.hook_counters.lost());
-            device.losses = match std::mem::replace(&mut device.missed, missed) {
-                _ if missed.is_none() => Losses::Unknown,
-                before if before == missed => Losses::None,
-                _ => Losses::Some,
+            let missed = missed_calls(&self.hooks, &self.hook_counters, device.hooks);
+            device.losses = if missed.is_none() {
+                Losses::Unknown
+            } else if missed == device.missed {
+                Losses::None
+            } else {
+                Losses::Some
             };
+            device.missed = missed;
             device.is_new = false;
         }
-        if new.is_empty() {
-            return;
-        }
-        let pointers: Vec<_> = new.iter().flat_map(|(_, operations)| *operations).collect();
+    }
+
+    fn hook_devices(&mut self, target: &dyn Target, readers: &Readers, new: Vec<NewDevice>) {
+        let pointers: Vec<_> = new.iter().flat_map(|device| device.operations).collect();
         let functions = target.functions_at(&pointers);
-        for (address, operations) in new {
+        for NewDevice {
+            address,
+            operations,
+        } in new
+        {
             let hooks = generic::data_path(&operations, &functions).and_then(|[post, poll]| {
-                // Completions first, so that no request is counted whose end cannot be seen.
-                let poll = self.hook_function(readers, poll)?;
-                Some([self.hook_function(readers, post)?, poll])
+                let (post, post_role) = post;
+                let (poll, poll_role) = poll;
+                // Polls are hooked first, so that no request is counted whose end cannot be seen.
+                let poll = self.hook_function(readers, poll, poll_role)?;
+                Some([self.hook_function(readers, post, post_role)?, poll])
             });
             let hooked = Hooked {
                 operations,
                 hooks,
-                missed: missed(&self.hooks, hooks).map(|own| own + self.hook_counters.lost()),
+                missed: missed_calls(&self.hooks, &self.hook_counters, hooks),
                 is_new: true,
                 losses: Losses::None,
             };
@@ -84,23 +135,30 @@ impl Probes {
 
     /// A device whose posts and polls are both counted at the generic level.
     pub fn hooked(&self, device: KernelAddress) -> Option<&Hooked> {
-        self.devices.get(&device).filter(|own| own.hooks.is_some())
+        self.devices
+            .get(&device)
+            .filter(|hooked| hooked.hooks.is_some())
     }
 
-    /// Returns the hook's place, if it is on. Devices share their driver's, and drivers may too.
+    /// Returns the index of the function's hook, if the hook is attached. The devices of one driver
+    /// share their hooks, and two drivers may share a function too.
     fn hook_function(
         &mut self,
         readers: &Readers,
-        (function, role): (&Function, Role),
+        function: &Function,
+        role: Role,
     ) -> Option<usize> {
-        let is_it = |hook: &Hook| {
+        let is_on_function = |hook: &Hook| {
             hook.spec.function == function.name && hook.spec.module == function.module.as_deref()
         };
-        let index = self.hooks.iter().position(is_it).or_else(|| {
-            let next = Some(self.hooks.len()).filter(|next| *next < MAX_HOOKS)?;
-            self.hooks.push(Hook::new(generic::hook(function, role)));
-            Some(next)
-        })?;
+        let index = match self.hooks.iter().position(is_on_function) {
+            Some(index) => index,
+            None if self.hooks.len() < MAX_HOOKS => {
+                self.hooks.push(Hook::new(generic::hook(function, role)));
+                self.hooks.len() - 1
+            }
+            None => return None,
+        };
         let hook = &mut self.hooks[index];
         if hook.attached.is_none() {
             hook.spec.address = Some(function.address);
@@ -112,7 +170,13 @@ impl Probes {
     }
 }
 
-fn missed(all: &[Hook], own: Option<[usize; 2]>) -> Option<u64> {
+/// The calls that the kernel has missed on a device's hooks, and all that any probe has dropped.
+fn missed_calls(
+    all: &[Hook],
+    counters: &HookCounterTable,
+    of_device: Option<[usize; 2]>,
+) -> Option<u64> {
     let of_hook = |index: usize| all[index].attached.as_ref()?.missed();
-    own?.into_iter().map(of_hook).sum()
+    let missed: Option<u64> = of_device?.into_iter().map(of_hook).sum();
+    Some(missed? + counters.lost())
 }

@@ -11,30 +11,37 @@ use super::Attach;
 use super::attach::{Attached, Attacher, Probe};
 use super::hook_counters::HookCounterTable;
 use super::pace::Pace;
-use super::plan::Plan;
+use super::plan::{NotAttached, Plan};
 use crate::rdma::hooks::{HookSpec, Role};
 
-/// A call that began before a return probe was on goes unseen by it, so those get time to end.
+/// A call that began before a return probe was on goes unseen by that probe. Such calls get this long
+/// to end, before a new probe is offered the turn.
 const CALLS_IN_FLIGHT: Duration = Duration::from_millis(10);
 
 pub struct Hook {
     pub spec: HookSpec,
-    /// `None` until its module is first seen.
+    /// `None` until the hook's module is first seen.
     pub status: Option<HookStatus>,
     pub attached: Option<Attached>,
     reason: Option<String>,
-    /// Kept after detaching, like its hits.
+    /// The kind of probe is still reported after the hook is detached, as its hits are.
     last_probe: Option<Probe>,
-    /// `None` once it has had a probe whose misses the kernel does not count.
+    /// `None` once the hook has had a probe whose misses the kernel does not count.
     missed_by_earlier_probes: Option<u64>,
-    /// Present while the hook may change its kind of probe.
-    movable: Option<(Plan, Pace)>,
+    /// `None` if the hook may not change its kind of probe.
+    movable: Option<Movable>,
+    /// The thread that is attaching the other kind of probe.
     successor: Option<JoinHandle<Result<Attached>>>,
-    /// The successor, once it is on and has been offered the turn.
+    /// The successor, once it is attached and has been offered the turn.
     standby: Option<Attached>,
 }
 
-/// Taking a probe off waits for every CPU, which sampling must not.
+struct Movable {
+    plan: Plan,
+    pace: Pace,
+}
+
+/// Takes a probe off in another thread. That waits for every CPU, and sampling must not wait.
 fn retire(attached: Attached) {
     let _ = thread::Builder::new().spawn(move || drop(attached));
 }
@@ -54,44 +61,69 @@ impl Hook {
         }
     }
 
-    /// Returns the probe whose turn it now is.
+    /// Returns the probe whose turn it now is, or `None` if the hook could not be attached.
     pub fn attach(
         &mut self,
         attacher: &Attacher,
-        plan: Result<Plan, (HookStatus, String)>,
+        plan: Result<Plan, NotAttached>,
         how: Attach,
     ) -> Option<Probe> {
         let attempt = plan.and_then(|plan| {
-            let has_choice = !plan.fentries.is_empty();
-            let may_move = how == Attach::Auto && has_choice && plan.function_id.is_some();
-            let attached = match how {
-                _ if matches!(self.spec.role, Role::TxTimeout) => {
-                    attacher.attach(&plan, Probe::Tracepoint)
-                }
-                Attach::Fentry if has_choice => attacher.attach(&plan, Probe::Fentry),
-                _ => attacher.attach(&plan, Probe::Kprobe),
-            };
-            self.movable = (may_move && attached.is_ok()).then(|| (plan, Pace::default()));
-            attached
-                .or_else(|error| match may_move {
-                    true => attacher.attach(&plan, Probe::Fentry).or(Err(error)),
-                    false => Err(error),
-                })
-                .map_err(|error| (HookStatus::Failed, format!("{error:#}")))
+            let attached = self.attach_first_probe(attacher, plan, how);
+            attached.map_err(|error| NotAttached::failed(format!("{error:#}")))
         });
-        (self.status, self.reason) = match attempt {
+        match attempt {
             Ok(attached) => {
-                (self.status, self.reason) = (Some(HookStatus::Attached), None);
+                self.status = Some(HookStatus::Attached);
+                self.reason = None;
                 return Some(self.hand_over(attached));
             }
-            Err((HookStatus::Missing, _)) if self.spec.optional => (None, None),
-            Err((status, reason)) => (Some(status), Some(reason)),
-        };
+            Err(refusal) if refusal.status == HookStatus::Missing && self.spec.optional => {
+                self.status = None;
+                self.reason = None;
+            }
+            Err(refusal) => {
+                self.status = Some(refusal.status);
+                self.reason = Some(refusal.reason);
+            }
+        }
         None
     }
 
+    fn attach_first_probe(
+        &mut self,
+        attacher: &Attacher,
+        plan: Plan,
+        how: Attach,
+    ) -> Result<Attached> {
+        let has_choice = !plan.fentries.is_empty();
+        let probe = if matches!(self.spec.role, Role::TxTimeout) {
+            Probe::Tracepoint
+        } else if how == Attach::Fentry && has_choice {
+            Probe::Fentry
+        } else {
+            Probe::Kprobe
+        };
+        let may_move = how == Attach::Auto && has_choice && plan.function_id.is_some();
+        self.movable = None;
+        match attacher.attach(&plan, probe) {
+            Ok(attached) if may_move => {
+                self.movable = Some(Movable {
+                    plan,
+                    pace: Pace::default(),
+                });
+                Ok(attached)
+            }
+            // Where there are no kprobes, the hook gets fentry for good.
+            Err(error) if may_move => attacher.attach(&plan, Probe::Fentry).or(Err(error)),
+            result => result,
+        }
+    }
+
+    /// Makes `next` the hook's probe, and takes the previous probe off.
     fn hand_over(&mut self, next: Attached) -> Probe {
-        let probe = *self.last_probe.insert(next.probe);
+        let probe = next.probe;
+        self.last_probe = Some(probe);
         if let Some(previous) = self.attached.replace(next) {
             self.missed_by_earlier_probes = self.missed_with(&previous);
             retire(previous);
@@ -100,14 +132,17 @@ impl Hook {
     }
 
     pub fn detach(&mut self) {
-        (self.movable, self.successor, self.standby) = (None, None, None);
+        self.movable = None;
+        self.successor = None;
+        self.standby = None;
         if let Some(attached) = self.attached.take() {
             self.missed_by_earlier_probes = self.missed_with(&attached);
             self.status = Some(HookStatus::Detached);
         }
     }
 
-    /// Moves to the kind of probe that suits its traffic. Both are on for a pass.
+    /// Takes one step towards the kind of probe that suits the hook's traffic. A move has three: the
+    /// successor is attached, it is offered the turn, and a pass later it takes over.
     pub fn keep_pace(
         &mut self,
         attacher: &Arc<Attacher>,
@@ -116,12 +151,13 @@ impl Hook {
         index: usize,
     ) {
         if let Some(standby) = self.standby.take() {
-            return counters.give_turn(index, self.hand_over(standby));
-        }
-        if let Some(successor) = self.successor.take_if(|successor| successor.is_finished()) {
+            let probe = self.hand_over(standby);
+            counters.give_turn(index, probe);
+        } else if let Some(successor) = self.successor.take_if(|thread| thread.is_finished()) {
             match successor.join() {
                 Ok(Ok(standby)) => {
-                    return counters.offer_turn(index, self.standby.insert(standby).probe);
+                    counters.offer_turn(index, standby.probe);
+                    self.standby = Some(standby);
                 }
                 failed => {
                     let error = failed.map(Result::err);
@@ -129,32 +165,46 @@ impl Hook {
                     self.movable = None;
                 }
             }
-        }
-        if let Some(((plan, pace), attached)) = self.movable.as_mut().zip(self.attached.as_ref())
-            && self.successor.is_none()
-            && let Some(probe) = pace.advise(now, counters.hits(index), attached.probe)
+        } else if self.successor.is_none()
+            && let Some(Movable { plan, pace }) = &mut self.movable
+            && let Some(attached) = &self.attached
         {
-            let (attacher, plan) = (attacher.clone(), *plan);
-            let attach = move || {
-                let attached = attacher.attach(&plan, probe);
-                attached.inspect(|_| thread::sleep(CALLS_IN_FLIGHT))
-            };
-            self.successor = thread::Builder::new().spawn(attach).ok();
+            let advice = pace.advise(now, counters.hits(index), attached.probe);
+            self.successor = advice.and_then(|probe| start_successor(attacher, *plan, probe));
         }
     }
 
+    /// The calls that `attached` and all the hook's earlier probes have missed.
     fn missed_with(&self, attached: &Attached) -> Option<u64> {
         Some(self.missed_by_earlier_probes? + attached.missed()?)
     }
 
+    /// The hook as a trace states it. `None` if there is nothing to say of it yet.
     pub fn coverage(&self, hits: u64) -> Option<trace::Hook> {
         Some(trace::Hook {
             name: self.spec.function.to_owned(),
             status: self.status?,
             probe: self.last_probe.map(|probe| probe.to_string()),
-            hits: self.last_probe.and(Some(hits)),
-            missed: self.attached.as_ref().and_then(|own| self.missed_with(own)),
+            hits: self.last_probe.is_some().then_some(hits),
+            missed: self
+                .attached
+                .as_ref()
+                .and_then(|attached| self.missed_with(attached)),
             reason: self.reason.clone(),
         })
     }
+}
+
+fn start_successor(
+    attacher: &Arc<Attacher>,
+    plan: Plan,
+    probe: Probe,
+) -> Option<JoinHandle<Result<Attached>>> {
+    let attacher = attacher.clone();
+    let attach = move || {
+        let attached = attacher.attach(&plan, probe)?;
+        thread::sleep(CALLS_IN_FLIGHT);
+        Ok(attached)
+    };
+    thread::Builder::new().spawn(attach).ok()
 }

@@ -15,21 +15,23 @@ use std::sync::Arc;
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use qptrace_target::KernelMemory;
-use qptrace_target::live::bpf::{self, Object};
+use qptrace_target::live::bpf::{self, Maps, Object};
 use qptrace_trace::{self as trace, BootTime, HookStatus};
-use tracer_common::{FIRST_SLOTS, INDEX_ENTRIES, RawEvent, RingAddresses, TxQueueKey};
+use tracer_common::{RawEvent, RingAddresses, TxQueueKey};
 
-use self::attach::Attacher;
+use self::attach::{Attached, Attacher};
 use self::chunks::Chunks;
 use self::generic::HookedDevices;
 use self::hook::Hook;
 use self::hook_counters::HookCounterTable;
 pub use self::slots::{SlotHead, SlotTable};
 use crate::drivers::{self, Readers};
-use crate::rdma::hooks::Role;
+use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::netdev::TxQueue;
 
 const EVENTS_PER_PASS: usize = 1 << 14;
+
+type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Attach {
@@ -53,10 +55,11 @@ pub struct Probes {
     hook_counters: HookCounterTable,
     events: RingBuf<MapData>,
     tx_rings: HashMap<MapData, [u64; 2], [u64; 3]>,
-    logger: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
+    /// Passes on what the probes log. It is there only under `-v`.
+    logger: Option<Logger>,
 }
 
-/// No probe counts for a user QP, however many a job makes.
+/// The number of QPs that need a slot. No probe counts for a user QP, however many a job makes.
 fn count_kernel_qps(readers: &Readers, memory: &dyn KernelMemory) -> usize {
     let count = |device| {
         let core = readers.core.as_ref()?;
@@ -68,6 +71,21 @@ fn count_kernel_qps(readers: &Readers, memory: &dyn KernelMemory) -> usize {
     devices.into_iter().filter_map(count).sum()
 }
 
+/// Whether [`Probes::follow`] is to attach this hook now. `all` is the list of every driver's hooks.
+fn is_due(spec: &HookSpec, all: &[HookSpec], readers: &Readers) -> bool {
+    // A hook that has an address follows its device, and not its module.
+    if spec.address.is_some() || spec.gives_way(all, &readers.symbols) {
+        return false;
+    }
+    let Some(module) = spec.module else {
+        return true;
+    };
+    // With no netdev queue open, there is nothing for the netdev's hooks to miss.
+    let is_on_netdev = matches!(spec.role, Role::Transmit | Role::TxPoll | Role::TxReset);
+    let is_early = is_on_netdev && readers.netdev_driver(module).is_none();
+    readers.is_loaded(module) && !is_early
+}
+
 impl Probes {
     pub fn new(
         attach: Attach,
@@ -76,15 +94,10 @@ impl Probes {
         readers: &Readers,
         memory: &dyn KernelMemory,
     ) -> Result<Self> {
-        let (cpus, chunks) = (bpf::counter_rows()?, Chunks::new()?);
-        let wanted = |name: &str| match name {
-            "PEEK" => None,
-            "INDEX" => Some(INDEX_ENTRIES as u32),
-            "SLOTS" => Some(FIRST_SLOTS),
-            "HOOK_COUNTERS" => Some(cpus as u32),
-            _ => Some(0),
-        };
-        let object = Object::new(wanted, Some(chunks.as_fd()))?;
+        let chunks = Chunks::new()?;
+        let object = Object::new(Maps::ForProbes {
+            chunks: chunks.as_fd(),
+        })?;
         let mut slots = SlotTable::new(&object, chunks)?;
         slots.make_room(count_kernel_qps(readers, memory));
         let mut probes = Self {
@@ -92,7 +105,9 @@ impl Probes {
             exact_errors,
             hooks: drivers::hooks().into_iter().map(Hook::new).collect(),
             slots,
-            hook_counters: HookCounterTable(object.mapped("HOOK_COUNTERS", cpus)?),
+            hook_counters: HookCounterTable::new(
+                object.mapped("HOOK_COUNTERS", bpf::counter_rows()?)?,
+            ),
             events: Map::RingBuf(object.map("EVENTS")?).try_into()?,
             tx_rings: Map::HashMap(object.map("TX_RINGS")?).try_into()?,
             attacher: Arc::new(Attacher::new(object, &readers.layouts.vmlinux, latency)),
@@ -103,49 +118,47 @@ impl Probes {
         Ok(probes)
     }
 
-    /// Attaches what is not attached. A probe dies with its module, so those on `changed` modules
-    /// are made anew. One that fails never stops the others.
+    /// Attaches the hooks that are not attached. A probe dies with its module, so the probes on
+    /// `changed` modules are made anew. A hook that fails never stops the others.
     pub fn follow(&mut self, readers: &Readers, changed: &[&str]) {
         let specs = drivers::hooks();
         for (index, hook) in self.hooks.iter_mut().enumerate() {
-            let module = hook.spec.module;
-            if module.is_some_and(|module| changed.contains(&module)) {
+            if hook
+                .spec
+                .module
+                .is_some_and(|module| changed.contains(&module))
+            {
                 hook.detach();
             }
-            // With no netdev queue open, there is nothing for its hooks to miss.
-            let is_early = matches!(
-                hook.spec.role,
-                Role::Transmit | Role::TxPoll | Role::TxReset
-            ) && module
-                .is_some_and(|module| readers.netdev_driver(module).is_none());
-            if hook.attached.is_none()
-                && hook.spec.address.is_none()
-                && !is_early
-                && !hook.spec.gives_way(&specs, &readers.symbols)
-                && module.is_none_or(|module| readers.is_loaded(module))
-            {
-                let plan = plan::plan(readers, index, &hook.spec, self.exact_errors);
-                if let Some(probe) = hook.attach(&self.attacher, plan, self.attach) {
-                    self.hook_counters.give_turn(index, probe);
-                }
+            if hook.attached.is_some() || !is_due(&hook.spec, &specs, readers) {
+                continue;
+            }
+            let plan = plan::plan(readers, index, &hook.spec, self.exact_errors);
+            if let Some(probe) = hook.attach(&self.attacher, plan, self.attach) {
+                self.hook_counters.give_turn(index, probe);
             }
         }
         if self.logger.is_none() && log::log_enabled!(log::Level::Debug) {
-            let logs = |hook: &&Hook| matches!(hook.spec.role, Role::QpDestroyed);
-            let mut logging = self.hooks.iter().filter(logs);
-            let id = logging.find_map(|hook| hook.attached.as_ref()?.program_id());
-            self.logger = id.and_then(|id| aya_log::EbpfLogger::init_from_id(id).ok());
+            self.logger = self.open_log();
         }
     }
 
-    /// Whether a probe of this role is on the module.
+    /// aya-log finds the probes' shared log through any one program that can write to that log.
+    fn open_log(&self) -> Option<Logger> {
+        let attached = self.hooks.iter().filter_map(|hook| hook.attached.as_ref());
+        let mut ids = attached.filter_map(Attached::program_id);
+        ids.find_map(|id| Logger::init_from_id(id).ok())
+    }
+
+    /// Whether the module has hooks of this role, and all of them are attached.
     pub fn has(&self, module: &str, role: fn(&Role) -> bool) -> bool {
-        let is_it = |hook: &&Hook| hook.spec.module == Some(module) && role(&hook.spec.role);
-        let hooks = self.hooks.iter().filter(is_it);
+        let is_match = |hook: &&Hook| hook.spec.module == Some(module) && role(&hook.spec.role);
+        let hooks = self.hooks.iter().filter(is_match);
         let mut states = hooks.filter_map(|hook| hook.status).peekable();
         states.peek().is_some() && states.all(|status| status == HookStatus::Attached)
     }
 
+    /// Moves each hook to the kind of probe that suits its traffic.
     pub fn keep_pace(&mut self, now: BootTime) {
         for (index, hook) in self.hooks.iter_mut().enumerate() {
             hook.keep_pace(&self.attacher, now, &self.hook_counters, index);
@@ -159,6 +172,7 @@ impl Probes {
             .collect()
     }
 
+    /// The number of calls and events that the probes themselves have had to drop.
     pub fn lost(&self) -> u64 {
         self.hook_counters.lost()
     }
@@ -180,7 +194,8 @@ impl Probes {
         events
     }
 
-    /// Tells the watchdog's probe where a netdev queue's ring is, or that it has none any more.
+    /// Tells the watchdog's probe where a netdev queue's ring is, or that the queue has no ring any
+    /// more.
     pub fn set_tx_ring(&mut self, queue: &TxQueue, ring: Option<RingAddresses>) {
         let key: [u64; 2] = bytemuck::cast(TxQueueKey {
             netdev: queue.netdev.0,

@@ -1,7 +1,7 @@
 //! Which kind of probe suits a hook's traffic.
 //!
-//! fentry costs a third of a kprobe, but the kernel will not unload a module that it is on, and
-//! an operator restarts a driver just when its queues have stopped. So a hook has fentry only
+//! fentry costs a third of a kprobe, but the kernel will not unload a module that has fentry,
+//! and an operator restarts a driver just when its queues have stopped. So a hook has fentry only
 //! while it is busy.
 
 use std::time::Duration;
@@ -12,22 +12,30 @@ use super::attach::Probe;
 
 const BUSY_CALLS_PER_SECOND: f64 = 500.0;
 const QUIET_CALLS_PER_SECOND: f64 = 50.0;
-/// Each change patches the kernel's code, so bursts are met with ever more patience.
+/// How long a hook must be quiet to lose fentry. Each change patches the kernel's code, so this time
+/// doubles whenever the hook goes back to a kprobe.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 const MOST_DOUBLINGS: u32 = 4;
 
 #[derive(Default)]
 pub struct Pace {
-    last: Option<(BootTime, u64)>,
+    last: Option<Reading>,
+    /// The last time at which the hook was not quiet.
     last_loud: BootTime,
+    /// How often the hook has gone back from fentry to a kprobe.
     retreats: u32,
+}
+
+struct Reading {
+    at: BootTime,
+    hits: u64,
 }
 
 impl Pace {
     /// The probe to change to, if any. `hits` is the hook's total so far.
     pub fn advise(&mut self, now: BootTime, hits: u64, current: Probe) -> Option<Probe> {
-        let (then, before) = self.last.replace((now, hits))?;
-        let rate = hits.saturating_sub(before) as f64 / now.since(then).as_secs_f64();
+        let last = self.last.replace(Reading { at: now, hits })?;
+        let rate = hits.saturating_sub(last.hits) as f64 / now.since(last.at).as_secs_f64();
         if rate >= QUIET_CALLS_PER_SECOND {
             self.last_loud = now;
         }

@@ -10,20 +10,54 @@ use crate::rdma::hooks::{HookSpec, Role};
 use crate::rdma::ib_core::IbCore;
 use crate::rdma::pci::PciFields;
 
-/// A program's name, and whether it runs on return.
-pub type Part = (&'static str, bool);
+/// One of the programs that serve a hook.
+pub struct Part {
+    pub name: &'static str,
+    /// Whether the program runs when the hooked function returns, and not when it is entered.
+    pub on_return: bool,
+}
+
+const fn on_entry(name: &'static str) -> Part {
+    Part {
+        name,
+        on_return: false,
+    }
+}
+
+const fn on_return(name: &'static str) -> Part {
+    Part {
+        name,
+        on_return: true,
+    }
+}
+
+/// Why a hook is not attached.
+pub struct NotAttached {
+    pub status: HookStatus,
+    pub reason: String,
+}
+
+impl NotAttached {
+    pub fn failed(reason: String) -> Self {
+        Self {
+            status: HookStatus::Failed,
+            reason,
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub module: Option<&'static str>,
     pub function: &'static str,
     pub address: Option<KernelAddress>,
-    /// Its id in the module's BTF.
+    /// The function's id in the module's BTF.
     pub function_id: Option<u32>,
     pub config: Config,
     /// A return probe comes before its entry half, so that nothing is remembered in vain.
     pub kprobes: &'static [Part],
-    /// The same through fentry and fexit. Only the data path has these, as they pin the module.
+    /// The programs that do the same through fentry and fexit. Only the data path has these, as they
+    /// keep the module from being unloaded.
     pub fentries: &'static [Part],
 }
 
@@ -32,12 +66,17 @@ pub fn plan(
     index: usize,
     hook: &HookSpec,
     exact_errors: bool,
-) -> Result<Plan, (HookStatus, String)> {
-    let address = (hook.address).or_else(|| readers.symbols.address(hook.module, hook.function));
+) -> Result<Plan, NotAttached> {
+    let address = hook
+        .address
+        .or_else(|| readers.symbols.address(hook.module, hook.function));
     if address.is_none() && !matches!(hook.role, Role::TxTimeout) {
         let home = hook.module.unwrap_or("the kernel");
         let reason = format!("this build of {home} has no such function");
-        return Err((HookStatus::Missing, reason));
+        return Err(NotAttached {
+            status: HookStatus::Missing,
+            reason,
+        });
     }
     let btf = hook
         .module
@@ -46,54 +85,74 @@ pub fn plan(
     let config = Config {
         hook: index as u32,
         arguments: arguments.unwrap_or(0),
-        ..config(readers, hook, exact_errors).map_err(|reason| (HookStatus::Failed, reason))?
+        ..config(readers, hook, exact_errors).map_err(NotAttached::failed)?
     };
-    let (kprobes, fentries): (&[Part], &[Part]) = match hook.role {
-        Role::Post if config.exact_errors != 0 => (
-            &[
-                ("post_kretprobe", true),
-                ("remember_kprobe", false),
-                ("post_kprobe", false),
-            ],
-            &[("post_fexit", true), ("post_fentry", false)],
-        ),
-        Role::Post => (&[("post_kprobe", false)], &[("post_fentry", false)]),
-        Role::Poll => (
-            &[("poll_kretprobe", true), ("remember_kprobe", false)],
-            &[("poll_fexit", true)],
-        ),
-        Role::Hit => (&[("hit_kprobe", false)], &[("hit_fentry", false)]),
-        Role::Transmit => (&[("transmit_kprobe", false)], &[("transmit_fentry", false)]),
-        Role::TxPoll => (&[("tx_poll_kprobe", false)], &[("tx_poll_fentry", false)]),
-        Role::Heartbeat => (&[("hit_kprobe", false)], &[]),
-        Role::TxReset => (&[("tx_reset_kprobe", false)], &[]),
-        Role::QpCreated => (&[("qp_created_kprobe", false)], &[]),
-        Role::QpModified => (&[("qp_modified_kprobe", false)], &[]),
-        Role::QpDestroyed => (&[("qp_destroyed_kprobe", false)], &[]),
-        Role::Drain
-        | Role::QpAsync(_)
-        | Role::CqAsync(_)
-        | Role::NumberedQpAsync
-        | Role::NumberedCqAsync
-        | Role::CompletionAsync => (&[("queue_event_kprobe", false)], &[]),
-        Role::DeviceEvent => (&[("device_event_kprobe", false)], &[]),
-        Role::PciProbe => (
-            &[("pci_probe_kretprobe", true), ("pci_probe_kprobe", false)],
-            &[],
-        ),
-        Role::TxTimeout => (&[], &[]),
-    };
+    let exact_errors = config.exact_errors != 0;
     Ok(Plan {
         module: hook.module,
         function: hook.function,
         address,
         function_id,
         config,
-        kprobes,
-        fentries,
+        kprobes: kprobes(hook.role, exact_errors),
+        fentries: fentries(hook.role, exact_errors),
     })
 }
 
+fn kprobes(role: Role, exact_errors: bool) -> &'static [Part] {
+    const REMEMBER: Part = on_entry("remember_kprobe");
+    match role {
+        Role::Post if exact_errors => {
+            const {
+                &[
+                    on_return("post_kretprobe"),
+                    REMEMBER,
+                    on_entry("post_kprobe"),
+                ]
+            }
+        }
+        Role::Post => const { &[on_entry("post_kprobe")] },
+        Role::Poll => const { &[on_return("poll_kretprobe"), REMEMBER] },
+        Role::Hit | Role::Heartbeat => const { &[on_entry("hit_kprobe")] },
+        Role::Transmit => const { &[on_entry("transmit_kprobe")] },
+        Role::TxPoll => const { &[on_entry("tx_poll_kprobe")] },
+        Role::TxReset => const { &[on_entry("tx_reset_kprobe")] },
+        Role::QpCreated => const { &[on_entry("qp_created_kprobe")] },
+        Role::QpModified => const { &[on_entry("qp_modified_kprobe")] },
+        Role::QpDestroyed => const { &[on_entry("qp_destroyed_kprobe")] },
+        Role::Drain
+        | Role::QpAsync(_)
+        | Role::CqAsync(_)
+        | Role::NumberedQpAsync
+        | Role::NumberedCqAsync
+        | Role::CompletionAsync => const { &[on_entry("queue_event_kprobe")] },
+        Role::DeviceEvent => const { &[on_entry("device_event_kprobe")] },
+        Role::PciProbe => {
+            const {
+                &[
+                    on_return("pci_probe_kretprobe"),
+                    on_entry("pci_probe_kprobe"),
+                ]
+            }
+        }
+        // This hook is a tracepoint.
+        Role::TxTimeout => &[],
+    }
+}
+
+fn fentries(role: Role, exact_errors: bool) -> &'static [Part] {
+    match role {
+        Role::Post if exact_errors => const { &[on_return("post_fexit"), on_entry("post_fentry")] },
+        Role::Post => const { &[on_entry("post_fentry")] },
+        Role::Poll => const { &[on_return("poll_fexit")] },
+        Role::Hit => const { &[on_entry("hit_fentry")] },
+        Role::Transmit => const { &[on_entry("transmit_fentry")] },
+        Role::TxPoll => const { &[on_entry("tx_poll_fentry")] },
+        _ => &[],
+    }
+}
+
+/// The offsets that the hook's programs need, or the reason why they are not known.
 fn config(readers: &Readers, hook: &HookSpec, exact_errors: bool) -> Result<Config, String> {
     let mut config = Config {
         ring: RingOffsets::NONE,

@@ -17,19 +17,20 @@ pub struct SlotTable {
     index: Mapped<IndexEntry>,
     first: Mapped<Slot>,
     chunks: Chunks,
-    /// Tells the probes how many there are.
+    /// Tells the probes how many slots there are.
     count: Mapped<u32>,
 }
 
-/// What is needed to tell whose a slot is.
+/// The part of a slot that tells which queue the slot belongs to.
 #[derive(Clone, Copy, Debug)]
 pub struct SlotHead {
     pub index: usize,
     pub queue: KernelAddress,
-    /// Probes still count in it.
+    /// True if the probes still count in the slot.
     pub linked: bool,
     pub end: u32,
     pub is_muted: bool,
+    /// The place of the slot's entry in the index.
     entry: usize,
 }
 
@@ -43,13 +44,20 @@ impl SlotTable {
         })
     }
 
-    /// If the kernel has no memory for more, the calls that find no slot count as lost.
+    /// Adds chunks until there are enough slots for this many queues. If the kernel has no memory for
+    /// more, the calls that find no slot count as lost.
     pub fn make_room(&mut self, queues: usize) {
-        while self.chunks.all.len() < chunks_for(queues) as usize && self.chunks.grow().is_ok() {}
+        while self.chunks.all.len() < chunks_for(queues) as usize {
+            let grown = self.chunks.grow();
+            if grown.is_err() {
+                break;
+            }
+        }
         let count = FIRST_SLOTS + CHUNK_SLOTS * self.chunks.all.len() as u32;
         self.count.u32(0, 0).store(count, Ordering::Release);
     }
 
+    /// The array that holds a slot, and the index of the slot in that array.
     fn locate(&self, index: usize) -> (&Mapped<Slot>, usize) {
         let len = CHUNK_SLOTS as usize;
         match index.checked_sub(FIRST_SLOTS as usize) {
@@ -86,7 +94,10 @@ impl SlotTable {
             (0..slots.len()).map(|within| slots.u64(within, offset_of!(Slot, key)))
         });
         keys.enumerate().filter_map(|(index, key)| {
-            let key = Some(key.load(Ordering::Acquire)).filter(|key| key & !UNLINKED != 0)?;
+            let key = key.load(Ordering::Acquire);
+            if key & !UNLINKED == 0 {
+                return None;
+            }
             let member = |offset| self.u32(index, offset).load(Ordering::Acquire);
             let entry = member(offset_of!(Slot, entry)) as usize % INDEX_ENTRIES;
             Some(SlotHead {
@@ -100,7 +111,8 @@ impl SlotTable {
         })
     }
 
-    /// Two CPUs took a slot for the queue at once, and probes find the other one first.
+    /// Whether two CPUs each took a slot for the queue at once, and the probes find the other slot
+    /// first.
     pub fn is_shadowed(&self, head: &SlotHead) -> bool {
         let choices =
             (0..INDEX_CHOICES).map(|choice| place(head.queue.0, choice, INDEX_BITS) as usize);
@@ -113,7 +125,7 @@ impl SlotTable {
         slots.read(within)
     }
 
-    /// Grows with everything that the slot counts, so an idle queue's slot need not be read.
+    /// A number that grows with everything that the slot counts, so an idle queue's slot need not be read.
     pub fn activity(&self, index: usize) -> u64 {
         const POSTS: usize = offset_of!(Slot, posts);
         const POLLS: usize = offset_of!(Slot, polls);
@@ -140,6 +152,7 @@ impl SlotTable {
         }
     }
 
+    /// Clears a slot and its entry, and lets the probes take both again.
     pub fn release(&self, head: &SlotHead) {
         self.key(head.entry).store(0, Ordering::Release);
         let claims = offset_of!(Slot, claims);
@@ -147,9 +160,9 @@ impl SlotTable {
         for offset in offsets.filter(|offset| *offset != claims) {
             self.u64(head.index, offset).store(0, Ordering::Release);
         }
-        // Not stores: a probe may be half way through trying to take them.
-        let entrys = self.index.u32(head.entry, offset_of!(IndexEntry, claims));
-        for claims in [entrys, self.u32(head.index, claims)] {
+        // The claims are lowered and not zeroed, as a probe may be half way through an attempt to claim.
+        let of_entry = self.index.u32(head.entry, offset_of!(IndexEntry, claims));
+        for claims in [of_entry, self.u32(head.index, claims)] {
             claims.fetch_sub(1, Ordering::SeqCst);
         }
     }

@@ -11,6 +11,8 @@ impl PageSize {
     pub const KIB_4: Self = Self { shift: 12 };
     pub const KIB_16: Self = Self { shift: 14 };
     pub const KIB_64: Self = Self { shift: 16 };
+    /// Every page begins and ends at a multiple of this size, so it is a safe step for reading.
+    pub const SMALLEST: Self = Self::KIB_4;
 
     /// `None` unless `bytes` is 4, 16 or 64 KiB.
     pub fn from_bytes(bytes: u64) -> Option<Self> {

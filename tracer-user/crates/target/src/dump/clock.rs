@@ -20,7 +20,7 @@ offsets! {
         jiffy_shift: "clocksource.shift",
     }
     optional {
-        /// Since Linux 6.13.
+        /// Linux 6.13 and later have this member.
         keeper: "tk_data.timekeeper",
     }
 }
@@ -32,9 +32,6 @@ pub const SYMBOLS: [&str; 5] = [
     "tk_core",
     "timekeeper_data",
 ];
-
-/// HZ is from 100 to 1000 on x86.
-const JIFFY_NANOSECONDS: std::ops::RangeInclusive<u64> = 900_000..=11_000_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Clock {
@@ -48,22 +45,29 @@ impl Clock {
         btf: &Btf,
         symbol: impl Fn(&str) -> Result<KernelAddress>,
     ) -> Result<Self> {
-        let f = ClockFields::resolve(&btf.layout(ClockFields::FIELDS.paths(), false))?;
-        let keeper = match f.keeper {
+        let fields = ClockFields::resolve(&btf.layout(ClockFields::FIELDS.paths(), false))?;
+        let keeper = match fields.keeper {
             Some(keeper) => symbol("tk_core").or_else(|_| symbol("timekeeper_data"))? + keeper,
-            // The timekeeper itself is in a struct that has no name. This is its copy.
+            // The timekeeper itself is in a struct that has no name, so its shadow copy is read.
             None => symbol("shadow_timekeeper")?,
         };
-        let [whole, part, part_shift, wall_offset] =
-            memory.fields(keeper, [f.whole, f.part, f.part_shift, f.wall_offset])?;
-        let [jiffy, jiffy_shift] =
-            memory.fields(symbol("clocksource_jiffies")?, [f.jiffy, f.jiffy_shift])?;
+        let [whole, part, part_shift, wall_offset] = memory.fields(
+            keeper,
+            [
+                fields.whole,
+                fields.part,
+                fields.part_shift,
+                fields.wall_offset,
+            ],
+        )?;
+        let [jiffy, jiffy_shift] = memory.fields(
+            symbol("clocksource_jiffies")?,
+            [fields.jiffy, fields.jiffy_shift],
+        )?;
         let jiffy = jiffy.unbounded_shr(jiffy_shift as u32);
         let now = whole.saturating_add(part.unbounded_shr(part_shift as u32));
-        ensure!(
-            JIFFY_NANOSECONDS.contains(&jiffy) && now >> 62 == 0,
-            DAMAGED
-        );
+        let possible_jiffies = &memory.platform().arch.dumps.jiffy_nanoseconds;
+        ensure!(possible_jiffies.contains(&jiffy) && now >> 62 == 0, DAMAGED);
         Ok(Self {
             jiffies: Jiffies {
                 jiffies: u32::from_le_bytes(memory.array(symbol("jiffies_64")?)?),

@@ -1,6 +1,8 @@
-//! makedumpfile's compressed form: a header, a bitmap of the frames that are RAM and one of those
-//! that were kept, a descriptor for each kept frame, and the pages, each compressed alone.
+//! makedumpfile's compressed format. It has a header, a bitmap of the frames that are RAM, a bitmap
+//! of the frames that were kept, a descriptor for each kept frame, and the pages, each compressed
+//! alone. The parts before the descriptors fill whole blocks, and a block has the size of a page.
 
+use std::ffi::CStr;
 use std::io::Read;
 
 use anyhow::{Result, ensure};
@@ -8,40 +10,50 @@ use bytes::Buf;
 
 use super::file::DumpFile;
 use super::notes::Notes;
-use super::{Container, DAMAGED, Frame, Page, TRUNCATED};
-use crate::paging::PAGE;
-use crate::{ReadError, ReadResult};
+use super::{Container, DAMAGED, Frame, TRUNCATED, other_architecture};
+use crate::arch::Arch;
+use crate::{PageSize, Platform, ReadError, ReadResult};
 
 pub const MAGIC: &[u8] = b"KDUMP   ";
 
-/// Places in the first block.
+// Offsets in the first block.
 const MACHINE: u64 = 272;
+const MACHINE_LEN: usize = 65;
 const STATUS: u64 = 424;
-/// Places in the second.
-const IMAGE_BASE: u64 = PAGE;
-const SPLIT: u64 = PAGE + 12;
-const NOTES: u64 = PAGE + 48;
+// Offsets in the second block.
+const IMAGE_BASE: u64 = 0;
+const SPLIT: u64 = 12;
+const NOTES: u64 = 48;
 
+// The flags of a page's compression.
 const ZLIB: u32 = 1;
 const LZO: u32 = 2;
 const SNAPPY: u32 = 4;
 const ZSTD: u32 = 0x20;
-/// makedumpfile ran out of space.
+/// The flag that makedumpfile sets in the status if it has run out of space.
 const INCOMPLETE: u32 = 8;
 
-const DESCRIPTOR: u64 = 24;
-const FRAMES_PER_BLOCK: u64 = PAGE * 8;
-/// Two bitmaps of all that a CPU with four levels of page tables can address.
-const MAX_BITMAP_BLOCKS: u64 = 2 * (1 << 46) / PAGE / FRAMES_PER_BLOCK;
+const DESCRIPTOR_BYTES: u64 = 24;
+/// This is enough for two bitmaps of 64 TiB of the smallest pages.
+const MAX_BITMAP_BYTES: u64 = 4 << 30;
 
 pub struct Compressed {
     file: DumpFile,
+    platform: Platform,
+    /// This member and the next two are offsets in the file.
     ram_bitmap: u64,
     kept_bitmap: u64,
     descriptors: u64,
-    /// For each block of the second bitmap, how many frames were kept before it.
+    /// For each block of the second bitmap, how many frames were kept before that block.
     kept_before: Vec<u64>,
     is_truncated: bool,
+}
+
+/// Where a kept page lies in the file, and how it is stored.
+struct Descriptor {
+    offset: u64,
+    len: u32,
+    compression: u32,
 }
 
 fn count_ones(bytes: &[u8]) -> u64 {
@@ -51,72 +63,140 @@ fn count_ones(bytes: &[u8]) -> u64 {
     all.map(|word| u64::from(word.count_ones())).sum()
 }
 
+/// The architecture that the header names. Newer QEMU names none, which gives `Ok(None)`.
+fn named_architecture(file: &DumpFile) -> Result<Option<&'static Arch>> {
+    let field = file.array::<MACHINE_LEN>(MACHINE)?;
+    if field.starts_with(b"Unknown") {
+        return Ok(None);
+    }
+    let name = CStr::from_bytes_until_nul(&field).unwrap_or_default();
+    let arch = Arch::named(&name.to_string_lossy()).ok_or_else(other_architecture)?;
+    Ok(Some(arch))
+}
+
+/// The architecture whose registers QEMU has saved in the notes.
+fn architecture_of_registers(notes: &Notes) -> Result<&'static Arch> {
+    let arch = Arch::all().find(|arch| !notes.roots(arch.with_smallest_pages()).is_empty());
+    arch.ok_or_else(other_architecture)
+}
+
 impl Compressed {
     pub fn open(file: DumpFile) -> Result<(Self, Notes)> {
-        // Newer QEMU does not name the machine. It saves the registers that we know only on x86.
-        let machine = file.array(MACHINE)?;
-        let is_named = machine == *b"x86_64\0";
-        ensure!(is_named || machine == *b"Unknown", super::NOT_X86_64);
+        let named = named_architecture(&file)?;
         let mut header = &file.array::<16>(STATUS)?[..];
-        let [status, block_size, header_blocks, bitmap_blocks] =
-            [(); 4].map(|()| header.get_u32_le());
-        let blocks = u64::from(bitmap_blocks);
+        let status = header.get_u32_le();
+        let block_bytes = u64::from(header.get_u32_le());
+        let header_blocks = u64::from(header.get_u32_le());
+        let bitmaps_len = u64::from(header.get_u32_le()) * block_bytes;
         ensure!(
-            u64::from(block_size) == PAGE && blocks <= MAX_BITMAP_BLOCKS,
+            PageSize::from_bytes(block_bytes).is_some() && bitmaps_len <= MAX_BITMAP_BYTES,
             DAMAGED
         );
+        // The second header is looked for only with a size that the architecture can have.
         ensure!(
-            file.array(SPLIT)? == [0; 4],
+            named.is_none_or(|arch| arch.with_page_bytes(block_bytes).is_some()),
+            DAMAGED
+        );
+
+        ensure!(
+            file.array(block_bytes + SPLIT)? == [0; 4],
             "it is one part of a split dump; join the parts with \"makedumpfile --reassemble\""
         );
-        let mut place = &file.array::<16>(NOTES)?[..];
+        let mut place = &file.array::<16>(block_bytes + NOTES)?[..];
         let notes = Notes::read(&file, place.get_u64_le(), place.get_u64_le())?;
-        ensure!(is_named || !notes.cpus.is_empty(), super::NOT_X86_64);
+        let arch = match named {
+            Some(arch) => arch,
+            None => architecture_of_registers(&notes)?,
+        };
 
-        let ram_bitmap = (1 + u64::from(header_blocks)) * PAGE;
-        let kept_bitmap = ram_bitmap + blocks * PAGE / 2;
-        let (mut kept, mut kept_before) = (0, Vec::new());
-        for block in 0..blocks.div_ceil(2) {
-            kept_before.push(kept);
-            let start = kept_bitmap + block * PAGE;
-            let len = PAGE.min(ram_bitmap + blocks * PAGE - start);
-            kept += count_ones(&file.bytes(start, len as usize)?);
-        }
+        let ram_bitmap = (1 + header_blocks) * block_bytes;
         let mut dump = Self {
             is_truncated: file.is_unfinished || status & INCOMPLETE != 0,
-            descriptors: ram_bitmap + blocks * PAGE,
             file,
+            platform: arch.with_page_bytes(block_bytes).ok_or(DAMAGED)?,
             ram_bitmap,
-            kept_bitmap,
-            kept_before,
+            kept_bitmap: ram_bitmap + bitmaps_len / 2,
+            descriptors: ram_bitmap + bitmaps_len,
+            kept_before: Vec::new(),
         };
+        let kept = dump.index_kept_frames()?;
         dump.is_truncated |= dump.lacks_its_end(kept);
         Ok((dump, notes))
     }
 
-    /// Pages are stored in order, but for those of zeros, which all share the first one stored.
-    fn lacks_its_end(&self, kept: u64) -> bool {
-        let zeros = self.descriptors + kept * DESCRIPTOR;
-        let mut all = (0..kept).rev().map(|index| self.descriptor(index));
-        match all.find(|own| !matches!(own, Ok((offset, ..)) if *offset == zeros)) {
-            Some(Ok((offset, len, _))) => offset.saturating_add(len.into()) > self.file.len(),
-            Some(Err(_)) => true,
-            None => false,
-        }
+    fn block_bytes(&self) -> u64 {
+        self.platform.page.bytes()
     }
 
-    /// Where a page lies, its length and its compression.
-    fn descriptor(&self, index: u64) -> ReadResult<(u64, u32, u32)> {
-        let bytes = (self.file).array::<16>(self.descriptors + index * DESCRIPTOR)?;
-        let mut bytes = &bytes[..];
-        match bytes.get_u64_le() {
-            0 => Err(TRUNCATED),
-            offset => Ok((offset, bytes.get_u32_le(), bytes.get_u32_le())),
+    /// Fills in `kept_before`, and returns the number of frames that were kept in all.
+    fn index_kept_frames(&mut self) -> ReadResult<u64> {
+        let block_bytes = self.block_bytes();
+        let mut kept = 0;
+        for start in (self.kept_bitmap..self.descriptors).step_by(block_bytes as usize) {
+            self.kept_before.push(kept);
+            let len = block_bytes.min(self.descriptors - start);
+            kept += count_ones(&self.file.bytes(start, len as usize)?);
         }
+        Ok(kept)
+    }
+
+    /// Whether the file ends before its last page does. Pages are stored in order, except that all
+    /// pages of zeros share the first page that is stored.
+    fn lacks_its_end(&self, kept: u64) -> bool {
+        let page_of_zeros = self.descriptors + kept * DESCRIPTOR_BYTES;
+        for index in (0..kept).rev() {
+            let Ok(page) = self.descriptor(index) else {
+                return true;
+            };
+            if page.offset != page_of_zeros {
+                return page.offset.saturating_add(page.len.into()) > self.file.len();
+            }
+        }
+        false
+    }
+
+    fn descriptor(&self, index: u64) -> ReadResult<Descriptor> {
+        let place = self.descriptors + index * DESCRIPTOR_BYTES;
+        let mut bytes = &self.file.array::<16>(place)?[..];
+        let descriptor = Descriptor {
+            offset: bytes.get_u64_le(),
+            len: bytes.get_u32_le(),
+            compression: bytes.get_u32_le(),
+        };
+        // makedumpfile never got to write a descriptor that is still zero.
+        if descriptor.offset == 0 {
+            return Err(TRUNCATED);
+        }
+        Ok(descriptor)
+    }
+
+    /// The index of the frame's descriptor. `None` if the frame was not kept.
+    fn index_of(&self, frame: u64) -> ReadResult<Option<u64>> {
+        let frames_per_block = self.block_bytes() * 8;
+        let block = frame / frames_per_block;
+        let before_block = self
+            .kept_before
+            .get(block as usize)
+            .ok_or(ReadError::NotRam)?;
+        let last_byte = (frame % frames_per_block / 8) as usize;
+        let block_start = self.kept_bitmap + block * self.block_bytes();
+        let bits = self.file.bytes(block_start, last_byte + 1)?;
+        let from_frame_on = bits[last_byte] >> (frame % 8);
+        if from_frame_on & 1 == 0 {
+            return Ok(None);
+        }
+        let in_block = count_ones(&bits) - u64::from(from_frame_on.count_ones());
+        Ok(Some(before_block + in_block))
+    }
+
+    fn is_ram(&self, frame: u64) -> ReadResult<bool> {
+        let [bits] = self.file.array(self.ram_bitmap + frame / 8)?;
+        Ok(bits >> (frame % 8) & 1 != 0)
     }
 }
 
-fn unpack(compression: u32, packed: &[u8], into: &mut Page) -> Option<()> {
+/// `None` unless `packed` unpacks to exactly the length of `into`.
+fn unpack(compression: u32, packed: &[u8], into: &mut [u8]) -> Option<()> {
     let len = match compression {
         0 => (&*packed).read(into).ok()?,
         ZLIB => {
@@ -133,25 +213,23 @@ fn unpack(compression: u32, packed: &[u8], into: &mut Page) -> Option<()> {
 }
 
 impl Container for Compressed {
-    fn read(&self, frame: u64, into: &mut Page) -> ReadResult<Frame> {
-        let (block, bit) = (frame / FRAMES_PER_BLOCK, frame % 8);
-        let before = self.kept_before.get(block as usize);
-        let before = before.ok_or(ReadError::NotRam)?;
-        let earlier = (frame % FRAMES_PER_BLOCK / 8) as usize;
-        let bits = (self.file).bytes(self.kept_bitmap + block * PAGE, earlier + 1)?;
-        if bits[earlier] >> bit & 1 == 0 {
-            let [ram] = self.file.array(self.ram_bitmap + frame / 8)?;
-            return (ram >> bit & 1 != 0)
-                .then_some(Frame::Filtered)
-                .ok_or(ReadError::NotRam);
-        }
-        let in_block = count_ones(&bits) - count_ones(&[bits[earlier] >> bit]);
-        let (offset, len, compression) = self.descriptor(before + in_block)?;
-        if u64::from(len) > PAGE {
+    fn platform(&self) -> Platform {
+        self.platform
+    }
+
+    fn read(&self, frame: u64, into: &mut [u8]) -> ReadResult<Frame> {
+        let Some(index) = self.index_of(frame)? else {
+            if self.is_ram(frame)? {
+                return Ok(Frame::Filtered);
+            }
+            return Err(ReadError::NotRam);
+        };
+        let page = self.descriptor(index)?;
+        if page.len as usize > into.len() {
             return Err(DAMAGED);
         }
-        let packed = self.file.bytes(offset, len as usize)?;
-        unpack(compression, &packed, into).ok_or(DAMAGED)?;
+        let packed = self.file.bytes(page.offset, page.len as usize)?;
+        unpack(page.compression, &packed, into).ok_or(DAMAGED)?;
         Ok(Frame::Stored)
     }
 
@@ -160,6 +238,7 @@ impl Container for Compressed {
     }
 
     fn image_base(&self) -> Option<u64> {
-        self.file.array(IMAGE_BASE).ok().map(u64::from_le_bytes)
+        let bytes = self.file.array(self.block_bytes() + IMAGE_BASE);
+        bytes.ok().map(u64::from_le_bytes)
     }
 }

@@ -25,8 +25,8 @@ offsets! {
     }
     optional {
         class_link: "device_private.knode_class.n_node",
-        /// Before Linux 5.1.
-        own_class_link: "device.knode_class.n_node",
+        /// Before Linux 5.1 the link is in the device itself.
+        old_class_link: "device.knode_class.n_node",
         physical_function: "pci_dev.physfn",
         reserved_for: "pci_dev.dev.driver_override.name|pci_dev.driver_override",
     }
@@ -37,66 +37,102 @@ const MAX_NAME: usize = 64;
 
 #[derive(Default)]
 pub struct Devices {
-    /// Each RDMA device's name, and its parent's.
+    /// Each RDMA device's name, and the name of its parent device.
     pub rdma: Vec<(String, Option<String>)>,
     pub pci: Vec<PciFunction>,
 }
 
 impl Devices {
-    /// From the kernel's pointers to its sets of classes and of buses.
+    /// `classes` and `buses` are the addresses of the kernel's pointers to those two sets.
     pub fn read(
         memory: &dyn KernelMemory,
         btf: &Btf,
         classes: KernelAddress,
         buses: KernelAddress,
     ) -> Result<Self> {
-        let f = DeviceFields::resolve(&btf.layout(DeviceFields::FIELDS.paths(), false))?;
-        let text = |pointer| memory.string(memory.pointer(pointer)?, MAX_NAME);
-        let members = |set, name: &str| -> ReadResult<_> {
-            for link in memory.list(memory.pointer(set)? + f.subsystems, MAX_LIST)? {
-                let subsystem = link - f.subsystem_link;
-                if text(subsystem + f.subsystem_name)? == name {
-                    return memory.list(subsystem + f.members, MAX_LIST);
-                }
+        let fields = DeviceFields::resolve(&btf.layout(DeviceFields::FIELDS.paths(), false))?;
+        let model = DriverModel { memory, fields };
+        Ok(Self {
+            rdma: model.rdma_devices(classes)?,
+            pci: model.pci_functions(buses)?,
+        })
+    }
+}
+
+/// Reads the kernel's lists of devices.
+struct DriverModel<'a> {
+    memory: &'a dyn KernelMemory,
+    fields: DeviceFields,
+}
+
+impl DriverModel<'_> {
+    /// The string that the pointer at `pointer` leads to.
+    fn text(&self, pointer: KernelAddress) -> ReadResult<String> {
+        self.memory.string(self.memory.pointer(pointer)?, MAX_NAME)
+    }
+
+    /// The links of the devices in the class or on the bus that is called `name`.
+    fn members(&self, set: KernelAddress, name: &str) -> ReadResult<Vec<KernelAddress>> {
+        let Self { memory, fields } = self;
+        for link in memory.list(memory.pointer(set)? + fields.subsystems, MAX_LIST)? {
+            let subsystem = link - fields.subsystem_link;
+            if self.text(subsystem + fields.subsystem_name)? == name {
+                return memory.list(subsystem + fields.members, MAX_LIST);
             }
-            Ok(Vec::new())
-        };
-        let mut devices = Self::default();
-        for link in members(classes, "infiniband")? {
-            let device = match (f.class_link, f.own_class_link) {
-                (Some(private), _) => memory.pointer(link - private + f.owner)?,
-                (None, Some(own)) => link - own,
+        }
+        Ok(Vec::new())
+    }
+
+    fn rdma_devices(&self, classes: KernelAddress) -> ReadResult<Vec<(String, Option<String>)>> {
+        let Self { memory, fields } = self;
+        let mut devices = Vec::new();
+        for link in self.members(classes, "infiniband")? {
+            let device = match (fields.class_link, fields.old_class_link) {
+                (Some(in_private), _) => memory.pointer(link - in_private + fields.owner)?,
+                (None, Some(in_device)) => link - in_device,
                 (None, None) => break,
             };
-            let parent = memory.pointer(device + f.parent)?.non_null();
-            let parent = parent.map(|parent| text(parent + f.name)).transpose()?;
-            devices.rdma.push((text(device + f.name)?, parent));
+            let parent = memory.pointer(device + fields.parent)?.non_null();
+            let parent = parent
+                .map(|parent| self.text(parent + fields.name))
+                .transpose()?;
+            devices.push((self.text(device + fields.name)?, parent));
         }
-        devices.rdma.sort();
+        devices.sort();
+        Ok(devices)
+    }
 
-        let functions = members(buses, "pci")?.into_iter();
-        let functions =
-            functions.map(|link| Ok(memory.pointer(link - f.bus_link + f.owner)? - f.function));
-        let mut functions: Vec<_> = functions.collect::<ReadResult<_>>()?;
-        functions.sort();
-        for &function in &functions {
-            let device = function + f.function;
-            let [class, vendor, model] = memory.fields(function, [f.class, f.vendor, f.model])?;
-            let driver = memory.pointer(device + f.driver)?.non_null();
+    fn pci_functions(&self, buses: KernelAddress) -> ReadResult<Vec<PciFunction>> {
+        let Self { memory, fields } = self;
+        let mut all = Vec::new();
+        for link in self.members(buses, "pci")? {
+            let device = memory.pointer(link - fields.bus_link + fields.owner)?;
+            all.push(device - fields.function);
+        }
+        all.sort();
+
+        let mut functions = Vec::new();
+        for &function in &all {
+            let device = function + fields.function;
+            let [class, vendor, model] =
+                memory.fields(function, [fields.class, fields.vendor, fields.model])?;
+            let driver = memory.pointer(device + fields.driver)?.non_null();
             // A physical function keeps something else in the same place.
-            let physical = memory.optional(function, f.physical_function)?;
-            let is_listed = |address| functions.binary_search(&KernelAddress(address)).is_ok();
-            devices.pci.push(PciFunction {
-                address: text(device + f.name)?,
+            let physical = memory.optional(function, fields.physical_function)?;
+            let is_listed = |address| all.binary_search(&KernelAddress(address)).is_ok();
+            functions.push(PciFunction {
+                address: self.text(device + fields.name)?,
                 class: class as u32,
                 vendor: vendor as u32,
                 device: model as u32,
-                driver: driver.map(|own| text(own + f.driver_name)).transpose()?,
-                is_reserved: memory.optional(function, f.reserved_for)? > Some(0),
+                driver: driver
+                    .map(|driver| self.text(driver + fields.driver_name))
+                    .transpose()?,
+                is_reserved: memory.optional(function, fields.reserved_for)? > Some(0),
                 is_virtual: physical.is_some_and(is_listed),
             });
         }
-        devices.pci.sort_by(|a, b| a.address.cmp(&b.address));
-        Ok(devices)
+        functions.sort_by(|left, right| left.address.cmp(&right.address));
+        Ok(functions)
     }
 }

@@ -19,15 +19,17 @@ const LAST_RECORD: u64 = u64::MAX;
 pub struct DumpFile {
     file: File,
     len: u64,
-    /// Of a flattened dump: where each stretch of the ordinary form lies, by its start there.
+    /// For a flattened dump, the stretches of the ordinary form, by their start in that form.
     extents: Option<BTreeMap<u64, Extent>>,
-    /// A flattened dump lacks its last record.
+    /// True if a flattened dump lacks its last record.
     pub is_unfinished: bool,
 }
 
+/// A stretch of the ordinary form, which is stored in one piece.
 #[derive(Clone, Copy)]
 struct Extent {
     end: u64,
+    /// Where the stretch lies in the flattened file.
     place: u64,
 }
 
@@ -37,7 +39,8 @@ impl DumpFile {
         let kind = fs::metadata(path)?.file_type();
         if kind.is_dir() {
             return Err(io::Error::other("it is a folder; name the dump in it"));
-        } else if !kind.is_file() && !kind.is_block_device() {
+        }
+        if !kind.is_file() && !kind.is_block_device() {
             let advice = "a dump is not read in order, so save it to a file first";
             return Err(io::Error::other(advice));
         }
@@ -54,23 +57,27 @@ impl DumpFile {
         Ok(dump)
     }
 
-    /// The stream is a series of writes, each an offset, a length and the bytes.
+    /// Indexes a flattened dump. Such a dump is a series of writes, each an offset, a length and the
+    /// bytes.
     fn index(&mut self) {
-        let (mut extents, mut place) = (BTreeMap::new(), FLATTENED_HEADER);
-        self.is_unfinished = loop {
-            let Ok(header) = self.array::<16>(place) else {
-                break true;
-            };
-            let (start, len) = ((&header[..]).get_u64(), (&header[8..]).get_u64());
+        let mut extents = BTreeMap::new();
+        let mut place = FLATTENED_HEADER;
+        self.is_unfinished = true;
+        while let Ok(header) = self.array::<16>(place) {
+            let mut header = &header[..];
+            let start = header.get_u64();
+            if start == LAST_RECORD {
+                self.is_unfinished = false;
+                break;
+            }
             place += RECORD_HEADER;
-            let len = len.min(self.len - place);
+            let len = header.get_u64().min(self.len - place);
             match start.checked_add(len) {
-                _ if start == LAST_RECORD => break false,
                 Some(end) if len > 0 => overwrite(&mut extents, start, Extent { end, place }),
-                _ => break true,
+                _ => break,
             }
             place += len;
-        };
+        }
         self.len = extents.values().next_back().map_or(0, |last| last.end);
         self.extents = Some(extents);
     }
@@ -112,7 +119,8 @@ impl DumpFile {
                 None if self.is_unfinished => return Err(TRUNCATED),
                 None => part.fill(0),
             }
-            (offset, into) = (offset + len, rest);
+            offset += len;
+            into = rest;
         }
         Ok(())
     }
@@ -123,7 +131,7 @@ impl DumpFile {
     }
 }
 
-/// Adds an extent, in place of whatever earlier ones had there.
+/// Adds an extent, in place of whatever earlier extents had there.
 fn overwrite(extents: &mut BTreeMap<u64, Extent>, start: u64, new: Extent) {
     while let Some((&old_start, &old)) = extents.range(..new.end).next_back()
         && old.end > start
@@ -132,10 +140,11 @@ fn overwrite(extents: &mut BTreeMap<u64, Extent>, start: u64, new: Extent) {
             let place = old.place + (new.end - old_start);
             extents.insert(new.end, Extent { place, ..old });
         }
-        match old_start < start {
-            true => extents.insert(old_start, Extent { end: start, ..old }),
-            false => extents.remove(&old_start),
-        };
+        if old_start < start {
+            extents.insert(old_start, Extent { end: start, ..old });
+        } else {
+            extents.remove(&old_start);
+        }
     }
     extents.insert(start, new);
 }

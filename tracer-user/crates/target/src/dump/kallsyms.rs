@@ -1,26 +1,26 @@
 //! The kernel's own symbol table. Names are strings of tokens, and addresses are 32-bit offsets.
 //!
-//! VMCOREINFO says where its parts lie from Linux 6.0 on. Before that they are found by their shape.
+//! VMCOREINFO says where the parts of the table lie from Linux 6.0 on. Before that, the parts are
+//! found by their shape.
 
 use anyhow::{Context, Result, bail};
 use bytes::Buf;
 
-use super::memory::IMAGE_MAP;
 use super::notes::Vmcoreinfo;
-use crate::paging::PAGE;
 use crate::{KernelAddress, KernelMemory, ReadError, ReadResult};
 
-/// Each digit is its own token, as each is in some name.
+/// These tokens are in every table: each digit is a token of its own, as each is in some name.
 const DIGITS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\x00";
 const MAX_TOKEN_BYTES: usize = 4096;
+/// The index has a 16-bit offset for each of the 256 tokens.
+const TOKEN_INDEX_BYTES: usize = 512;
 const SYMBOL_COUNTS: std::ops::Range<u32> = 1000..1 << 21;
-/// No kernel's names take more, with the tables between them and the tokens.
+/// No kernel's names take more than this, even with the tables between the names and the tokens.
 const MAX_NAME_BYTES: u64 = 16 << 20;
 const MAX_IMAGE_BYTES: u64 = 256 << 20;
-const KASLR_RANGE: u64 = 1 << 30;
 const KASLR_STEP: usize = 2 << 20;
 const SYMBOLS_PER_MARKER: usize = 256;
-/// Each table starts at a multiple of the first, or in the newest kernels of the second.
+/// Each table starts at a multiple of 8, or in the newest kernels at a multiple of 4.
 const ALIGNMENTS: [u64; 2] = [8, 4];
 
 pub struct Kallsyms {
@@ -34,9 +34,9 @@ pub struct Kallsyms {
 #[derive(Clone, Copy)]
 enum Origin {
     Base(KernelAddress),
-    /// Negative ones count up from the base, and the others are of per-CPU variables.
+    /// Negative offsets count up from the base. The other offsets are those of per-CPU variables.
     BaseIfNegative(KernelAddress),
-    /// Its own place, in the table at this address.
+    /// An offset counts from its own place in the table of offsets, which lies at this address.
     Itself(KernelAddress),
 }
 
@@ -51,13 +51,12 @@ fn next_name<'a>(names: &mut &'a [u8]) -> Option<&'a [u8]> {
 
 /// Up to `len` bytes, as far as they can be read.
 fn read_up_to(memory: &dyn KernelMemory, start: KernelAddress, len: u64) -> ReadResult<Vec<u8>> {
+    let page = memory.platform().page;
     let mut bytes = Vec::new();
     while (bytes.len() as u64) < len {
-        let at = start + bytes.len() as u64;
-        match memory.bytes(
-            at,
-            (PAGE - at.0 % PAGE).min(len - bytes.len() as u64) as usize,
-        ) {
+        let address = start + bytes.len() as u64;
+        let part_len = page.rest(address.0).min(len - bytes.len() as u64);
+        match memory.bytes(address, part_len as usize) {
             Ok(part) => bytes.extend(part),
             Err(error) if bytes.is_empty() => return Err(error),
             Err(_) => break,
@@ -66,23 +65,34 @@ fn read_up_to(memory: &dyn KernelMemory, start: KernelAddress, len: u64) -> Read
     Ok(bytes)
 }
 
-/// The tokens, and the end of their index, if that agrees with them. `find_index` is given the
-/// length of the tokens.
+struct Tokens {
+    tokens: Vec<Vec<u8>>,
+    /// The address just after the tokens' index.
+    index_end: KernelAddress,
+}
+
+/// The tokens in `table`, if their index agrees with them. `find_index` is given the length of the
+/// table, and returns the address of the index.
 fn tokens_at(
     memory: &dyn KernelMemory,
     table: KernelAddress,
     find_index: impl Fn(u64) -> KernelAddress,
-) -> ReadResult<Option<(Vec<Vec<u8>>, KernelAddress)>> {
+) -> ReadResult<Option<Tokens>> {
     let bytes = read_up_to(memory, table, MAX_TOKEN_BYTES as u64)?;
     let tokens = bytes.split(|byte| *byte == 0).take(256);
     let tokens: Vec<_> = tokens.map(<[u8]>::to_vec).collect();
-    let (mut len, mut expected) = (0, Vec::new());
+    let mut len = 0;
+    let mut expected = Vec::new();
     for token in &tokens {
         expected.extend((len as u16).to_le_bytes());
         len += token.len() as u64 + 1;
     }
     let index = find_index(len);
-    Ok((memory.bytes(index, 512)? == expected).then_some((tokens, index + 512)))
+    if memory.bytes(index, TOKEN_INDEX_BYTES)? != expected {
+        return Ok(None);
+    }
+    let index_end = index + TOKEN_INDEX_BYTES as u64;
+    Ok(Some(Tokens { tokens, index_end }))
 }
 
 fn before(address: KernelAddress, bytes: u64) -> KernelAddress {
@@ -97,7 +107,7 @@ impl Kallsyms {
         };
         let table = info.symbol("kallsyms_token_table")?;
         let index = info.symbol("kallsyms_token_index")?;
-        let (tokens, _) = tokens_at(memory, table, |_| index)?.context(super::DAMAGED)?;
+        let Tokens { tokens, .. } = tokens_at(memory, table, |_| index)?.context(super::DAMAGED)?;
         let count = u32::from_le_bytes(memory.array(info.symbol("kallsyms_num_syms")?)?);
         let len = table.0.wrapping_sub(names.0);
         if !SYMBOL_COUNTS.contains(&count) || len > MAX_NAME_BYTES {
@@ -106,15 +116,22 @@ impl Kallsyms {
         let mut symbols = Self::new(tokens, memory.bytes(names, len as usize)?);
         let base = info.symbol("kallsyms_relative_base").ok();
         let offsets = info.symbol("kallsyms_offsets")?;
-        match symbols.take_offsets(memory, offsets, count, base, text)? {
-            true => Ok(symbols),
-            false => bail!(super::DAMAGED),
+        symbols.read_offsets(memory, offsets, count, base)?;
+        if !symbols.places_text_at(text) {
+            bail!(super::DAMAGED);
         }
+        Ok(symbols)
     }
 
-    /// For a dump with no VMCOREINFO. The image is the first thing mapped in its range.
+    /// Finds the image and then its table, for a dump that has no VMCOREINFO.
     pub fn search_anywhere(memory: &dyn KernelMemory) -> Result<Self> {
-        let places = (IMAGE_MAP..IMAGE_MAP + KASLR_RANGE).step_by(KASLR_STEP);
+        let places = memory
+            .platform()
+            .arch
+            .dumps
+            .image_starts
+            .clone()
+            .step_by(KASLR_STEP);
         let mut places = places.map(KernelAddress);
         let text = places.find(|at| memory.array::<1>(*at) != Err(ReadError::Unmapped));
         Self::search(memory, text.context("no kernel is mapped")?)
@@ -122,15 +139,18 @@ impl Kallsyms {
 
     /// Looks through the image, from its first byte at `text`, for the tokens.
     fn search(memory: &dyn KernelMemory, text: KernelAddress) -> Result<Self> {
-        let (finder, mut missing) = (memchr::memmem::Finder::new(DIGITS), None);
-        let pages = (0..MAX_IMAGE_BYTES).step_by(PAGE as usize);
+        let finder = memchr::memmem::Finder::new(DIGITS);
+        let mut missing = None;
+        let page_bytes = memory.platform().page.bytes();
+        let pages = (0..MAX_IMAGE_BYTES).step_by(page_bytes as usize);
         for page in pages.map(|offset| text + offset) {
-            let bytes = match read_up_to(memory, page, PAGE + DIGITS.len() as u64 - 1) {
+            let bytes = match read_up_to(memory, page, page_bytes + DIGITS.len() as u64 - 1) {
                 Ok(bytes) => bytes,
                 // The gap between the code and the constants is given back as free pages.
                 Err(error) => {
-                    let is_lost = [super::TRUNCATED, super::DAMAGED].contains(&error);
-                    missing = missing.or(is_lost.then_some(error));
+                    if [super::TRUNCATED, super::DAMAGED].contains(&error) {
+                        missing.get_or_insert(error);
+                    }
                     continue;
                 }
             };
@@ -149,6 +169,8 @@ impl Kallsyms {
         }
     }
 
+    /// Finds the other parts of the table around the tokens of the digits.
+    ///
     /// The count comes first, then the names, the markers and the tokens. The offsets and their
     /// base lie before all that, or since Linux 6.4 after it.
     fn around(
@@ -159,23 +181,30 @@ impl Kallsyms {
     ) -> Option<Self> {
         let starts = (96..1024).map(|len| before(digits, len));
         let mut starts = starts.filter(|start| start.0.is_multiple_of(alignment));
-        let (table, (tokens, end)) = starts.find_map(|start| {
+        let (table, Tokens { tokens, index_end }) = starts.find_map(|start| {
             let index = |len: u64| start + len.next_multiple_of(alignment);
             let found = tokens_at(memory, start, index).ok()??;
             Some((start, found))
         })?;
-        let (count_at, count, names) = find_names(memory, table, alignment as usize)?;
+        let Names {
+            count_at,
+            count,
+            names,
+        } = find_names(memory, table, alignment as usize)?;
         let mut symbols = Self::new(tokens, names);
         let len = (u64::from(count) * 4).next_multiple_of(alignment);
         let places = [
             (before(count_at, len + 8), Some(before(count_at, 8))),
-            (end, Some(end + len)),
-            (end, None),
+            (index_end, Some(index_end + len)),
+            (index_end, None),
         ];
-        let fits = places.into_iter().any(|(offsets, base)| {
-            symbols.take_offsets(memory, offsets, count, base, text) == Ok(true)
-        });
-        fits.then_some(symbols)
+        for (offsets, base) in places {
+            let read = symbols.read_offsets(memory, offsets, count, base);
+            if read.is_ok() && symbols.places_text_at(text) {
+                return Some(symbols);
+            }
+        }
+        None
     }
 
     fn new(tokens: Vec<Vec<u8>>, names: Vec<u8>) -> Self {
@@ -187,15 +216,14 @@ impl Kallsyms {
         }
     }
 
-    /// Returns whether they put `_stext` where it is.
-    fn take_offsets(
+    /// Reads the symbols' offsets, and the variable `base` that they count from, if there is one.
+    fn read_offsets(
         &mut self,
         memory: &dyn KernelMemory,
         offsets: KernelAddress,
         count: u32,
         base: Option<KernelAddress>,
-        text: KernelAddress,
-    ) -> ReadResult<bool> {
+    ) -> ReadResult<()> {
         let bytes = memory.bytes(offsets, count as usize * 4)?;
         let words = bytes.as_chunks().0.iter();
         self.offsets = words.map(|word| i32::from_le_bytes(*word)).collect();
@@ -204,9 +232,14 @@ impl Kallsyms {
             Some(base) if self.offsets.last() < Some(&0) => Origin::BaseIfNegative(base),
             Some(base) => Origin::Base(base),
         };
+        Ok(())
+    }
+
+    /// Whether the offsets put `_stext` where it is known to be.
+    fn places_text_at(&self, text: KernelAddress) -> bool {
         // Some kernels have a little code before `_stext`.
         let found = self.addresses(&["_stext"]).next();
-        Ok(found.is_some_and(|(_, found)| found.0.wrapping_sub(text.0) < KASLR_STEP as u64))
+        found.is_some_and(|(_, found)| found.0.wrapping_sub(text.0) < KASLR_STEP as u64)
     }
 
     /// The symbols that have one of these names.
@@ -215,7 +248,8 @@ impl Kallsyms {
         wanted: &'a [&'n str],
     ) -> impl Iterator<Item = (&'n str, KernelAddress)> + 'a {
         let longest = wanted.iter().map(|name| name.len()).max().unwrap_or(0);
-        let (mut names, mut spelt) = (&self.names[..], Vec::new());
+        let mut names = &self.names[..];
+        let mut spelt = Vec::new();
         let offsets = self.offsets.iter().enumerate();
         offsets.filter_map(move |(index, &offset)| {
             spelt.clear();
@@ -240,13 +274,18 @@ impl Kallsyms {
     }
 }
 
-/// Goes back from the tokens to the count. Returns its place, itself, and what follows it.
-fn find_names(
-    memory: &dyn KernelMemory,
-    table: KernelAddress,
-    alignment: usize,
-) -> Option<(KernelAddress, u32, Vec<u8>)> {
-    let (mut bytes, mut tries) = (Vec::new(), 0);
+struct Names {
+    /// The address of the count of symbols, which the names follow.
+    count_at: KernelAddress,
+    count: u32,
+    /// All bytes from the first name up to the tokens.
+    names: Vec<u8>,
+}
+
+/// Goes back from the tokens at `table` until it finds the count of symbols.
+fn find_names(memory: &dyn KernelMemory, table: KernelAddress, alignment: usize) -> Option<Names> {
+    let mut bytes = Vec::new();
+    let mut tries = 0;
     while (bytes.len() as u64) < MAX_NAME_BYTES {
         const STEP: usize = 64 << 10;
         let start = before(table, (bytes.len() + STEP) as u64);
@@ -258,7 +297,11 @@ fn find_names(
                 continue;
             };
             if ends_in_markers(rest, count as usize, alignment) == Some(true) {
-                return Some((start + place as u64, count, rest.to_vec()));
+                return Some(Names {
+                    count_at: start + place as u64,
+                    count,
+                    names: rest.to_vec(),
+                });
             }
             // 64-bit markers pass for counts, and there is one for each 256 symbols.
             tries += 1;
@@ -270,9 +313,11 @@ fn find_names(
     None
 }
 
-/// Whether `count` names are followed by the places of the first and the 257th.
+/// Whether `count` names are followed by markers, which give the places of the first name and
+/// of the 257th.
 fn ends_in_markers(names: &[u8], count: usize, alignment: usize) -> Option<bool> {
-    let (mut rest, mut second) = (names, 0);
+    let mut rest = names;
+    let mut second = 0;
     for index in 0..count {
         if index == SYMBOLS_PER_MARKER {
             second = (names.len() - rest.len()) as u64;
@@ -281,8 +326,12 @@ fn ends_in_markers(names: &[u8], count: usize, alignment: usize) -> Option<bool>
     }
     let mut markers = names.get((names.len() - rest.len()).next_multiple_of(alignment)..)?;
     let first = markers.try_get_u64_le().ok()?;
-    // They had 64 bits before Linux 4.20.
-    Some(first == second << 32 || (first, markers.try_get_u64_le().ok()?) == (0, second))
+    if first == second << 32 {
+        return Some(true);
+    }
+    // Each marker had 64 bits before Linux 4.20.
+    let next = markers.try_get_u64_le().ok()?;
+    Some(first == 0 && next == second)
 }
 
 #[cfg(test)]

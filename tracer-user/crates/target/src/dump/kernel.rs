@@ -15,11 +15,11 @@ use super::kallsyms::Kallsyms;
 use super::modules::{MAX_BTF_BYTES, Modules};
 use super::pages::PageArray;
 use super::{DAMAGED, Dump, TRUNCATED};
+use crate::arch::Variables;
 use crate::btf::Btf;
-use crate::paging::{FIXED_DIRECT_MAP, FIXED_PAGE_ARRAY, variable};
 use crate::*;
 
-const SYMBOLS: [&str; 10] = [
+const SYMBOLS: [&str; 8] = [
     "__start_BTF",
     "__stop_BTF",
     "btf_modules",
@@ -27,25 +27,23 @@ const SYMBOLS: [&str; 10] = [
     "class_kset",
     "high_memory",
     "modules",
-    "page_offset_base",
     "tainted_mask",
-    "vmemmap_base",
 ];
-/// Each of a `new_utsname`'s strings. The host's name is the second.
+/// The size of each string in a `new_utsname`. The host's name is the second string.
 const UTS_STRING: usize = 65;
 
 pub struct DumpTarget {
     dump: Dump,
-    own_symbols: OwnSymbols,
+    image_symbols: ImageSymbols,
     symbols: Symbols,
-    /// As it was parsed to open the dump, until it is asked for.
+    /// The kernel's types, as they were parsed to open the dump. The first caller takes them.
     vmlinux: Cell<Option<Btf>>,
     modules: Modules,
     devices: Result<Devices>,
     clock: Clock,
     host: HostFacts,
     log: OnceCell<LogFacts>,
-    /// What the caller knows that the queues may not show.
+    /// A fault that the caller knows of, and that the queues may not show.
     doubt: Option<String>,
 }
 
@@ -55,10 +53,11 @@ struct LogFacts {
     failure: Option<anyhow::Error>,
 }
 
-/// The kernel's own. Of two with one name it has the first, as `/proc/kallsyms` would give it.
-struct OwnSymbols(FxHashMap<&'static str, KernelAddress>);
+/// Symbols of the kernel's image. Of two symbols with one name this holds the first, as
+/// `/proc/kallsyms` would give it.
+struct ImageSymbols(FxHashMap<&'static str, KernelAddress>);
 
-impl OwnSymbols {
+impl ImageSymbols {
     fn get(&self, name: &str) -> Result<KernelAddress> {
         let address = self.0.get(name).copied();
         address.with_context(|| format!("its kernel lists no {name}; is CONFIG_KALLSYMS_ALL off?"))
@@ -73,33 +72,54 @@ impl OwnSymbols {
     }
 }
 
+/// Tells the dump's memory where the direct map and the array of `struct page` lie.
+fn learn_memory_map(dump: &mut Dump, symbols: &Symbols, image: &ImageSymbols) -> ReadResult<()> {
+    let memory: &dyn KernelMemory = &dump.memory;
+    let map = &memory.platform().arch.memory;
+    let variables = Variables::find(symbols);
+    let page_array = (map.page_array)(memory, &variables)?;
+    let direct_map = (map.direct_map)(memory, &variables)?;
+    let direct_map_end = match image.get("high_memory") {
+        Ok(variable) => memory.pointer(variable)?.0,
+        Err(_) => 0,
+    };
+    dump.memory.direct_map = direct_map.0..direct_map_end;
+    dump.memory.page_array = Some(PageArray::new(page_array, &dump.info));
+    Ok(())
+}
+
 impl DumpTarget {
-    pub fn open(mut dump: Dump, wanted: Wanted) -> Result<Self> {
+    pub fn open(mut dump: Dump, mut wanted: Wanted) -> Result<Self> {
+        wanted.symbols.extend(dump.memory.platform().arch.symbols());
         let table = Kallsyms::read(&dump.memory, &dump.info).context("cannot read its symbols")?;
         let names = [&SYMBOLS[..], &clock::SYMBOLS, &wanted.symbols].concat();
-        let (mut own, mut kallsyms) = (OwnSymbols(FxHashMap::default()), String::new());
+        let mut image = ImageSymbols(FxHashMap::default());
+        let mut kallsyms = String::new();
         for (name, address) in table.addresses(&names) {
-            own.0.entry(name).or_insert(address);
+            image.0.entry(name).or_insert(address);
             writeln!(kallsyms, "{:016x} d {name}", address.0)?;
         }
         drop(table);
-        let read = |name, fixed| variable(&dump.memory, own.get(name).ok(), fixed);
-        let page_array = read("vmemmap_base", FIXED_PAGE_ARRAY)?;
-        let direct_map = read("page_offset_base", FIXED_DIRECT_MAP)?.0..read("high_memory", 0)?.0;
-        dump.memory.direct_map = direct_map;
-        dump.memory.page_array = Some(PageArray::new(page_array, &dump.info));
+        let mut symbols = Symbols::parse(kallsyms.as_bytes(), &wanted.symbols, &[]);
+        learn_memory_map(&mut dump, &symbols, &image)?;
 
         let memory: &dyn KernelMemory = &dump.memory;
-        let btf = own.vmlinux(memory).context("cannot read its types")?;
-        let mut modules = Modules::list(memory, &btf, own.get("modules")?, &wanted.modules)?;
-        kallsyms += &std::mem::take(&mut modules.kallsyms);
+        let btf = image.vmlinux(memory).context("cannot read its types")?;
+        let mut modules = Modules::list(memory, &btf, image.get("modules")?, &wanted.modules)?;
+        let of_modules = std::mem::take(&mut modules.kallsyms);
+        symbols.add_lines(of_modules.as_bytes(), &wanted.symbols, &wanted.modules);
         let uts = dump.info.symbol("init_uts_ns")?;
         let uts = uts + btf.field("uts_namespace.name").context(DAMAGED)?;
-        let taint = own.get("tainted_mask").ok();
+        let taint = image.get("tainted_mask").ok();
         Ok(Self {
-            symbols: Symbols::parse(kallsyms.as_bytes(), &wanted.symbols, &wanted.modules),
-            devices: Devices::read(memory, &btf, own.get("class_kset")?, own.get("bus_kset")?),
-            clock: Clock::read(memory, &btf, |name| own.get(name))
+            symbols,
+            devices: Devices::read(
+                memory,
+                &btf,
+                image.get("class_kset")?,
+                image.get("bus_kset")?,
+            ),
+            clock: Clock::read(memory, &btf, |name| image.get(name))
                 .context("cannot read its clock")?,
             host: HostFacts {
                 name: memory.string(uts + UTS_STRING as u64, UTS_STRING)?,
@@ -107,7 +127,7 @@ impl DumpTarget {
                 taint: taint.and_then(|taint| Some(memory.pointer(taint).ok()?.0)),
             },
             vmlinux: Cell::new(Some(btf)),
-            own_symbols: own,
+            image_symbols: image,
             log: OnceCell::new(),
             doubt: None,
             modules,
@@ -143,14 +163,14 @@ impl Target for DumpTarget {
 
     fn btf(&self, name: &str, base: Option<Arc<Btf>>) -> io::Result<Btf> {
         if base.is_none() {
-            let read = || self.own_symbols.vmlinux(self.memory());
+            let read = || self.image_symbols.vmlinux(self.memory());
             return self
                 .vmlinux
                 .take()
                 .map_or_else(read, Ok)
                 .map_err(io::Error::other);
         }
-        let head = self.own_symbols.get("btf_modules").ok();
+        let head = self.image_symbols.get("btf_modules").ok();
         let bytes = head.and_then(|head| self.modules.btf(self.memory(), head, name));
         let btf = bytes.and_then(|bytes| Btf::parse(&bytes, base));
         btf.ok_or(io::ErrorKind::NotFound.into())
@@ -188,7 +208,8 @@ impl Target for DumpTarget {
     }
 
     fn blind_spots(&self) -> Vec<String> {
-        let (memory, mut spots) = (&self.dump.memory, Vec::new());
+        let memory = &self.dump.memory;
+        let mut spots = Vec::new();
         if memory.is_truncated() {
             spots.push(format!("{TRUNCATED}, so queues and faults may be missing"));
         }
@@ -206,7 +227,7 @@ impl Target for DumpTarget {
         spots
     }
 
-    /// It gives them all at once: they hold up no sampling, and the last ones matter most.
+    /// Gives all messages at once, as they hold up no sampling, and the last ones matter most.
     fn read_log(&self, records: &mut Vec<Record>, _: usize) -> io::Result<()> {
         if self.log.get().is_some() {
             return Ok(());
@@ -224,7 +245,8 @@ impl Target for DumpTarget {
         Ok(())
     }
 
-    /// A kernel that crashed has just said so. Any other has at least said nothing later than now.
+    /// A kernel that crashed wrote its last message just now. Of any other kernel, it is only known
+    /// that its last message is no later than now.
     fn log_lag_ns(&self) -> i64 {
         let last = self.log.get().and_then(|log| log.last_message);
         let lag = last.map_or(0, |last| self.now().0.wrapping_sub(last.0).cast_signed());

@@ -1,5 +1,5 @@
 //! The kernel's log in a dump: the ring of descriptors of Linux 5.10 and later, or the one buffer
-//! of records before that. VMCOREINFO describes either, so neither needs symbols or types.
+//! of records before that. VMCOREINFO describes either, so reading the log needs no symbols or types.
 
 use anyhow::{Result, ensure};
 use qptrace_trace::BootTime;
@@ -8,7 +8,7 @@ use super::DAMAGED;
 use super::notes::Vmcoreinfo;
 use crate::{Field, KernelAddress, KernelMemory, ReadResult};
 
-/// 128 MiB, four times the most that a kernel can be built with.
+/// This allows 128 MiB, four times the most that a kernel can be built with.
 const MAX_BUFFER_BITS: u64 = 27;
 /// A ring has one descriptor for each 32 bytes of text.
 const MAX_COUNT_BITS: u64 = MAX_BUFFER_BITS - 5;
@@ -25,7 +25,7 @@ pub struct Message {
     pub text: String,
 }
 
-/// Appends the messages, oldest first. Those before an error are kept.
+/// Appends the messages, oldest first. After an error, `log` keeps the messages before it.
 pub fn read(memory: &dyn KernelMemory, info: &Vmcoreinfo, log: &mut Vec<Message>) -> Result<()> {
     match info.symbol("prb") {
         Ok(pointer) => read_ring(memory, info, memory.pointer(pointer)?, log),
@@ -38,16 +38,92 @@ fn level_after(length: Field) -> Field {
     Field::new(length.offset + 3, 1)
 }
 
-fn message(
-    memory: &dyn KernelMemory,
+/// What the kernel keeps about a message beside its text.
+struct Details {
+    nanoseconds: u64,
+    text_len: u64,
+    /// The level is in the top three bits of this byte.
+    level_byte: u64,
+}
+
+impl Details {
+    fn with_text(&self, memory: &dyn KernelMemory, text: KernelAddress) -> ReadResult<Message> {
+        let text = memory.bytes(text, self.text_len as usize)?;
+        Ok(Message {
+            t: BootTime(self.nanoseconds),
+            level: (self.level_byte >> 5) as u8,
+            text: String::from_utf8_lossy(&text).into_owned(),
+        })
+    }
+}
+
+/// The state of a `printk_ringbuffer`: three arrays, of descriptors, of details and of text.
+struct Ring {
+    /// The base-2 logarithm of the number of descriptors.
+    count_bits: u64,
+    descriptors: KernelAddress,
+    details: KernelAddress,
+    /// The id of the oldest descriptor, and how many follow it.
+    first_id: u64,
+    later_ids: u64,
+    /// The base-2 logarithm of the size of the text.
+    size_bits: u64,
     text: KernelAddress,
-    [nanoseconds, len, level]: [u64; 3],
-) -> ReadResult<Message> {
-    Ok(Message {
-        t: BootTime(nanoseconds),
-        level: (level >> 5) as u8,
-        text: String::from_utf8_lossy(&memory.bytes(text, len as usize)?).into_owned(),
-    })
+}
+
+impl Ring {
+    fn read(memory: &dyn KernelMemory, info: &Vmcoreinfo, ring: KernelAddress) -> Result<Self> {
+        let word = |path| info.field(path, 8);
+        let [count_bits, descriptors, details, head, tail] = memory.fields(
+            ring + word("printk_ringbuffer.desc_ring")?,
+            [
+                info.field("prb_desc_ring.count_bits", 4)?,
+                word("prb_desc_ring.descs")?,
+                word("prb_desc_ring.infos")?,
+                word("prb_desc_ring.head_id")?,
+                word("prb_desc_ring.tail_id")?,
+            ],
+        )?;
+        let [size_bits, text] = memory.fields(
+            ring + word("printk_ringbuffer.text_data_ring")?,
+            [
+                info.field("prb_data_ring.size_bits", 4)?,
+                word("prb_data_ring.data")?,
+            ],
+        )?;
+        let later_ids = head.wrapping_sub(tail) & ID_MASK;
+        ensure!(
+            count_bits <= MAX_COUNT_BITS
+                && size_bits <= MAX_BUFFER_BITS
+                && later_ids >> count_bits == 0,
+            DAMAGED
+        );
+        Ok(Self {
+            count_bits,
+            descriptors: KernelAddress(descriptors),
+            details: KernelAddress(details),
+            first_id: tail,
+            later_ids,
+            size_bits,
+            text: KernelAddress(text),
+        })
+    }
+
+    fn text_size(&self) -> u64 {
+        1 << self.size_bits
+    }
+
+    /// The text of the block that runs from the position `begin` to the position `next`.
+    fn text_of_block(&self, begin: u64, next: u64) -> KernelAddress {
+        // A block that would cross the buffer's end lies at its start.
+        let is_in_one_lap = begin >> self.size_bits == next.wrapping_sub(1) >> self.size_bits;
+        let start = if is_in_one_lap {
+            begin % self.text_size()
+        } else {
+            0
+        };
+        self.text + start + BLOCK_HEADER
+    }
 }
 
 fn read_ring(
@@ -56,59 +132,41 @@ fn read_ring(
     ring: KernelAddress,
     log: &mut Vec<Message>,
 ) -> Result<()> {
+    let ring = Ring::read(memory, info, ring)?;
     let word = |path| info.field(path, 8);
-    let [count_bits, descriptors, details, head, tail] = memory.fields(
-        ring + word("printk_ringbuffer.desc_ring")?,
-        [
-            info.field("prb_desc_ring.count_bits", 4)?,
-            word("prb_desc_ring.descs")?,
-            word("prb_desc_ring.infos")?,
-            word("prb_desc_ring.head_id")?,
-            word("prb_desc_ring.tail_id")?,
-        ],
-    )?;
-    let [size_bits, texts] = memory.fields(
-        ring + word("printk_ringbuffer.text_data_ring")?,
-        [
-            info.field("prb_data_ring.size_bits", 4)?,
-            word("prb_data_ring.data")?,
-        ],
-    )?;
-    let last = head.wrapping_sub(tail) & ID_MASK;
-    ensure!(
-        count_bits <= MAX_COUNT_BITS && size_bits <= MAX_BUFFER_BITS && last >> count_bits == 0,
-        DAMAGED
-    );
     let block = word("prb_desc.text_blk_lpos")?.offset;
     let in_block = |path| anyhow::Ok(Field::new(block + word(path)?.offset, 8));
-    let descriptor = [
+    let descriptor_fields = [
         word("prb_desc.state_var")?,
         in_block("prb_data_blk_lpos.begin")?,
         in_block("prb_data_blk_lpos.next")?,
     ];
     let length = info.field("printk_info.text_len", 2)?;
-    let detail = [word("printk_info.ts_nsec")?, length, level_after(length)];
-    let (descriptor_size, detail_size) = (info.size("prb_desc")?, info.size("printk_info")?);
-    let (size, mut total) = (1 << size_bits, 0);
-    for id in (0..=last).map(|step| tail.wrapping_add(step) & ID_MASK) {
-        let index = id % (1 << count_bits);
-        let place = KernelAddress(descriptors) + index * descriptor_size;
-        let [state, begin, next] = memory.fields(place, descriptor)?;
+    let detail_fields = [word("printk_info.ts_nsec")?, length, level_after(length)];
+    let descriptor_size = info.size("prb_desc")?;
+    let detail_size = info.size("printk_info")?;
+
+    let mut total_len = 0;
+    for step in 0..=ring.later_ids {
+        let id = ring.first_id.wrapping_add(step) & ID_MASK;
+        let index = id % (1 << ring.count_bits);
+        let descriptor = ring.descriptors + index * descriptor_size;
+        let [state, begin, next] = memory.fields(descriptor, descriptor_fields)?;
+        let is_complete = state & ID_MASK == id && matches!(state >> 62, COMMITTED | FINALIZED);
         // An odd position stands for a message that has no text.
-        if state & ID_MASK != id || !matches!(state >> 62, COMMITTED | FINALIZED) || begin & 1 != 0
-        {
+        if !is_complete || begin & 1 != 0 {
             continue;
         }
-        // A block that would cross the buffer's end lies at its start.
-        let start = match begin >> size_bits == next.wrapping_sub(1) >> size_bits {
-            true => begin % size,
-            false => 0,
+        let [nanoseconds, text_len, level_byte] =
+            memory.fields(ring.details + index * detail_size, detail_fields)?;
+        total_len += text_len;
+        ensure!(total_len <= ring.text_size(), DAMAGED);
+        let details = Details {
+            nanoseconds,
+            text_len,
+            level_byte,
         };
-        let found = memory.fields(KernelAddress(details) + index * detail_size, detail)?;
-        total += found[1];
-        ensure!(total <= size, DAMAGED);
-        let text = KernelAddress(texts) + start + BLOCK_HEADER;
-        log.push(message(memory, text, found)?);
+        log.push(details.with_text(memory, ring.text_of_block(begin, next))?);
     }
     Ok(())
 }
@@ -116,7 +174,8 @@ fn read_ring(
 fn read_buffer(memory: &dyn KernelMemory, info: &Vmcoreinfo, log: &mut Vec<Message>) -> Result<()> {
     let number = |name| anyhow::Ok(memory.field(info.symbol(name)?, Field::new(0, 4))?);
     let buffer = memory.pointer(info.symbol("log_buf")?)?;
-    let (size, end) = (number("log_buf_len")?, number("log_next_idx")?);
+    let size = number("log_buf_len")?;
+    let end = number("log_next_idx")?;
     // Before Linux 3.11, and so in RHEL 7, a record's struct is named `log`.
     let record = if info.size("log").is_ok() {
         "log"
@@ -132,16 +191,23 @@ fn read_buffer(memory: &dyn KernelMemory, info: &Vmcoreinfo, log: &mut Vec<Messa
         level_after(member("dict_len", 2)?),
     ];
     ensure!(size >> MAX_BUFFER_BITS <= 1, DAMAGED);
-    let (mut place, mut has_wrapped) = (number("log_first_idx")?, false);
+    let mut place = number("log_first_idx")?;
+    let mut has_wrapped = false;
     while place != end {
-        let [len, found @ ..] = memory.fields(buffer + place, fields)?;
-        // A record of no length says that the next is at the start.
+        let [len, nanoseconds, text_len, level_byte] = memory.fields(buffer + place, fields)?;
+        // A record of no length says that the next record is at the start.
         if len == 0 && !has_wrapped {
-            (place, has_wrapped) = (0, true);
+            place = 0;
+            has_wrapped = true;
             continue;
         }
-        ensure!(header + found[1] <= len && place + len <= size, DAMAGED);
-        log.push(message(memory, buffer + place + header, found)?);
+        ensure!(header + text_len <= len && place + len <= size, DAMAGED);
+        let details = Details {
+            nanoseconds,
+            text_len,
+            level_byte,
+        };
+        log.push(details.with_text(memory, buffer + place + header)?);
         place += len;
     }
     Ok(())

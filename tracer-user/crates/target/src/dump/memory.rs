@@ -1,4 +1,5 @@
-//! The kernel's addresses in a dump: page tables, a cache of frames, and why a frame is missing.
+//! Reads the kernel's addresses in a dump: it walks the page tables, caches frames, and says why a
+//! frame is missing.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -7,33 +8,31 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::pages::{FILTERED, Owner, PageArray};
-use super::{Container, DAMAGED, Frame, Page};
-use crate::paging::{FIVE_LEVEL_START, FOUR_LEVEL_START, PAGE, Paging};
+use super::{Container, DAMAGED, Frame};
+use crate::arch::Root;
 use crate::{KernelAddress, KernelMemory, Platform, ReadError, ReadResult};
 
-/// Where the kernel's image is mapped, KASLR's offset aside.
-pub const IMAGE_MAP: u64 = 0xffff_ffff_8000_0000;
-/// 16 MiB.
-const CACHED_FRAMES: usize = 4096;
+const CACHED_BYTES: u64 = 16 << 20;
 
 pub struct DumpMemory {
     container: Box<dyn Container>,
-    frames: RefCell<FxHashMap<u64, ReadResult<Rc<Page>>>>,
-    /// Its direct map is a stand-in, which tells it the levels and is taken off again.
-    paging: Paging,
-    top_table: u64,
-    /// It is read without its tables, which lie at the top of RAM, where a truncated dump ends.
+    platform: Platform,
+    frames: RefCell<FxHashMap<u64, ReadResult<Rc<[u8]>>>>,
+    root: Option<Root>,
+    /// The direct map is read without its page tables. Those lie at the top of RAM, which a
+    /// truncated dump lacks. The range starts at the address that shows physical address zero.
     pub direct_map: Range<u64>,
     pub page_array: Option<PageArray>,
     has_met_damage: Cell<bool>,
 }
 
-/// The same memory, but it does not look into why a frame is missing. That look reads memory too.
+/// The same memory, except that it does not look into why a frame is missing. That look itself reads
+/// memory, through this type.
 struct Unexplained<'a>(&'a DumpMemory);
 
 impl KernelMemory for Unexplained<'_> {
     fn platform(&self) -> Platform {
-        self.0.platform()
+        self.0.platform
     }
 
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
@@ -42,27 +41,21 @@ impl KernelMemory for Unexplained<'_> {
 }
 
 impl DumpMemory {
-    /// It shows nothing until it is given page tables.
+    /// The memory shows nothing until it is given page tables.
     pub fn new(container: Box<dyn Container>) -> Self {
         Self {
+            platform: container.platform(),
             container,
             frames: RefCell::default(),
-            paging: Paging::new(KernelAddress(FOUR_LEVEL_START), 0),
-            top_table: 0,
+            root: None,
             direct_map: 0..0,
             page_array: None,
             has_met_damage: Cell::new(false),
         }
     }
 
-    /// `encryption` is the bit that marks a table's entry as encrypted, if any.
-    pub fn use_tables(&mut self, top_table: u64, has_five_levels: bool, encryption: u64) {
-        let start = match has_five_levels {
-            true => FIVE_LEVEL_START,
-            false => FOUR_LEVEL_START,
-        };
-        self.paging = Paging::new(KernelAddress(start), !encryption);
-        self.top_table = top_table;
+    pub fn use_tables(&mut self, root: Root) {
+        self.root = Some(root);
     }
 
     pub fn is_truncated(&self) -> bool {
@@ -74,51 +67,58 @@ impl DumpMemory {
         self.has_met_damage.get()
     }
 
-    fn frame(&self, frame: u64, page_array: Option<&PageArray>) -> ReadResult<Rc<Page>> {
+    /// The frame's bytes, through the cache. With `page_array`, an error says why they are missing.
+    fn frame(&self, frame: u64, page_array: Option<&PageArray>) -> ReadResult<Rc<[u8]>> {
         if let Some(cached) = self.frames.borrow().get(&frame) {
             return cached.clone();
         }
-        let mut page = [0; PAGE as usize];
-        let found = self.container.read(frame, &mut page).and_then(|found| {
-            let owner = || page_array.map(|array| array.owner(&Unexplained(self), frame));
-            match found {
-                Frame::Stored => Ok(()),
-                Frame::Filtered => Err(match owner() {
-                    Some(Ok(owner)) => owner.why_filtered(),
-                    _ => FILTERED,
-                }),
-                Frame::FilteredOrZero => match owner() {
-                    None | Some(Ok(Owner::Nobody | Owner::Kernel)) => Ok(()),
-                    Some(Ok(owner)) => Err(owner.why_filtered()),
-                    Some(Err(_)) => Err(FILTERED),
-                },
-            }
-        });
-        self.has_met_damage
-            .update(|before| before || found == Err(DAMAGED));
-        let (found, mut frames) = (found.map(|()| Rc::new(page)), self.frames.borrow_mut());
-        if frames.len() == CACHED_FRAMES {
+        let found = self.read_frame(frame, page_array);
+        if matches!(found, Err(error) if error == DAMAGED) {
+            self.has_met_damage.set(true);
+        }
+        let mut frames = self.frames.borrow_mut();
+        if frames.len() as u64 == self.platform.page.count(CACHED_BYTES) {
             frames.clear();
         }
         frames.insert(frame, found.clone());
         found
     }
 
+    fn read_frame(&self, frame: u64, page_array: Option<&PageArray>) -> ReadResult<Rc<[u8]>> {
+        let mut page = vec![0; self.platform.page.bytes() as usize];
+        let owner = || page_array.map(|array| array.owner(&Unexplained(self), frame));
+        match self.container.read(frame, &mut page)? {
+            Frame::Stored => Ok(page.into()),
+            Frame::Filtered => match owner() {
+                Some(Ok(owner)) => Err(owner.why_filtered()),
+                _ => Err(FILTERED),
+            },
+            Frame::FilteredOrZero => match owner() {
+                None | Some(Ok(Owner::Nobody | Owner::Kernel)) => Ok(page.into()),
+                Some(Ok(owner)) => Err(owner.why_filtered()),
+                Some(Err(_)) => Err(FILTERED),
+            },
+        }
+    }
+
+    /// The physical address that `address` is mapped to.
     fn translate(&self, address: u64) -> ReadResult<u64> {
-        let (physical, (lowest, _)) = (self.paging.direct_map, self.paging.top());
-        if address < lowest {
+        let Root { top_table, tables } = self.root.ok_or(ReadError::Unmapped)?;
+        if address < tables.kernel_start {
             return Err(ReadError::NotRam);
-        } else if self.direct_map.contains(&address) {
+        }
+        if self.direct_map.contains(&address) {
             return Ok(address - self.direct_map.start);
         }
-        let entry = |at: KernelAddress| {
-            let at = at.0.wrapping_sub(physical.0);
-            let table = self.frame(at / PAGE, None)?;
+        let page = self.platform.page;
+        tables.walk(address, |table, offset| {
+            let physical = table.unwrap_or(top_table).wrapping_add(offset);
+            let frame = self.frame(page.index(physical), None)?;
+            let (entries, _) = frame.as_chunks();
             Ok(u64::from_le_bytes(
-                table.as_chunks().0[(at % PAGE / 8) as usize],
+                entries[page.offset(physical) as usize / 8],
             ))
-        };
-        self.paging.walk(physical + self.top_table, address, entry)
+        })
     }
 
     fn copy(
@@ -127,12 +127,14 @@ impl DumpMemory {
         mut into: &mut [u8],
         page_array: Option<&PageArray>,
     ) -> ReadResult<()> {
+        let page = self.platform.page;
         while !into.is_empty() {
-            let page = self.frame(self.translate(address.0)? / PAGE, page_array)?;
-            let bytes = &page[(address.0 % PAGE) as usize..];
+            let frame = self.frame(page.index(self.translate(address.0)?), page_array)?;
+            let bytes = &frame[page.offset(address.0) as usize..];
             let (part, rest) = into.split_at_mut(bytes.len().min(into.len()));
             part.copy_from_slice(&bytes[..part.len()]);
-            (address, into) = (address + part.len() as u64, rest);
+            address = address + part.len() as u64;
+            into = rest;
         }
         Ok(())
     }
@@ -140,10 +142,7 @@ impl DumpMemory {
 
 impl KernelMemory for DumpMemory {
     fn platform(&self) -> Platform {
-        Platform {
-            arch: &crate::arch::X86_64,
-            page: crate::PageSize::KIB_4,
-        }
+        self.platform
     }
 
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {

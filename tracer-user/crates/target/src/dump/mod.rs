@@ -27,41 +27,36 @@ use self::file::DumpFile;
 use self::kallsyms::Kallsyms;
 pub use self::kernel::DumpTarget;
 pub use self::log::Message;
-use self::memory::{DumpMemory, IMAGE_MAP};
-use self::notes::{Cpu, Vmcoreinfo};
-use super::paging::PAGE;
-use super::{KernelMemory, ReadError, ReadResult};
+use self::memory::DumpMemory;
+use self::notes::Notes;
+pub(crate) use self::notes::Vmcoreinfo;
+use super::arch::Arch;
+use super::{KernelMemory, Platform, ReadError, ReadResult};
 
 const TRUNCATED: ReadError = ReadError::NotInDump("the dump is truncated");
 const DAMAGED: ReadError = ReadError::NotInDump("the dump is damaged");
-const NOT_X86_64: &str = "it is a dump of another architecture than x86-64";
 
-/// The first bytes of what a dump is often packed with to be sent on.
+/// The programs that a dump is often packed with to be sent on, each with the first bytes of its files.
 const PACKERS: [(&[u8], &str); 4] = [
     (b"\x1f\x8b", "gzip"),
     (b"\xfd7zXZ", "xz"),
     (b"\x28\xb5\x2f\xfd", "zstd"),
     (b"BZh", "bzip2"),
 ];
-/// With page-table isolation a process runs on the second of two top tables, which lacks the kernel.
-const ISOLATED_TABLE: u64 = PAGE;
-const TABLE_MASK: u64 = 0x000f_ffff_ffff_f000;
-const MAX_CPUS_TRIED: usize = 4;
-
-type Page = [u8; PAGE as usize];
 
 /// What a dump has of one frame of RAM.
 enum Frame {
     Stored,
     Filtered,
-    /// In ELF, makedumpfile leaves out pages of zeros just as it does those that it filters.
+    /// In ELF, makedumpfile leaves out pages of zeros just as it does the pages that it filters.
     FilteredOrZero,
 }
 
-/// A file format.
+/// One of the file formats that a dump can have.
 trait Container {
-    /// Fills `into` if the frame is stored.
-    fn read(&self, frame: u64, into: &mut Page) -> ReadResult<Frame>;
+    fn platform(&self) -> Platform;
+    /// Fills `into`, which has the size of a page, if the frame is stored.
+    fn read(&self, frame: u64, into: &mut [u8]) -> ReadResult<Frame>;
     fn is_truncated(&self) -> bool;
     /// The kernel's `phys_base`, as the file's own headers give it.
     fn image_base(&self) -> Option<u64>;
@@ -83,42 +78,48 @@ pub fn is_dump(path: &Path) -> bool {
             || start.starts_with(file::FLATTENED))
 }
 
-/// Whether the error is of a dump that is cut short or damaged, and not of a file that is none.
+/// Whether the error says that a dump is cut short or damaged, and not that the file is no dump.
 pub fn is_of_contents(error: &anyhow::Error) -> bool {
     error.is::<ReadError>()
 }
 
+fn other_architecture() -> anyhow::Error {
+    anyhow!(
+        "it is a dump of another architecture than {}",
+        Arch::titles()
+    )
+}
+
+/// Tells the file's format from its first bytes, and reads its headers.
+fn open_container(file: DumpFile) -> Result<(Box<dyn Container>, Notes)> {
+    let start = file.bytes(0, file.len().min(64) as usize)?;
+    if elf::is_core(&start) {
+        let (elf, notes) = Elf::open(file)?;
+        return Ok((Box::new(elf), notes));
+    }
+    if start.starts_with(compressed::MAGIC) {
+        let (compressed, notes) = Compressed::open(file)?;
+        return Ok((Box::new(compressed), notes));
+    }
+    ensure!(!file.is_unfinished, TRUNCATED);
+    if let Some((_, packer)) = PACKERS.iter().find(|(magic, _)| start.starts_with(magic)) {
+        bail!("it is packed as a whole; unpack it first with \"{packer} -d\"");
+    }
+    bail!("it is not a crash dump, in ELF or in one of makedumpfile's formats")
+}
+
 impl Dump {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = DumpFile::open(path)?;
-        let start = file.bytes(0, file.len().min(64) as usize)?;
-        let (container, notes): (Box<dyn Container>, _) = if elf::is_core(&start) {
-            Elf::open(file).map(|(elf, notes)| (Box::new(elf) as _, notes))?
-        } else if start.starts_with(compressed::MAGIC) {
-            Compressed::open(file).map(|(dump, notes)| (Box::new(dump) as _, notes))?
-        } else if file.is_unfinished {
-            bail!(TRUNCATED)
-        } else if let Some((_, packer)) = PACKERS.iter().find(|own| start.starts_with(own.0)) {
-            bail!("it is packed as a whole; unpack it first with \"{packer} -d\"")
-        } else {
-            bail!("it is not a crash dump, in ELF or in one of makedumpfile's formats")
-        };
+        let (container, notes) = open_container(DumpFile::open(path)?)?;
+        let platform = container.platform();
         let base_in_headers = container.image_base();
         let mut memory = DumpMemory::new(container);
         let info = match notes.info {
             Some(info) => info,
-            None => find_info(&mut memory, &notes.cpus)?,
+            None => find_info(&mut memory, &notes)?,
         };
-        // Before Linux 4.10 VMCOREINFO does not have the base, and before 4.13 the table has
-        // another name. RHEL 7 is among those.
-        let base = (info.number("phys_base")).or_else(|error| base_in_headers.ok_or(error))?;
-        let top_table =
-            (info.symbol("init_level4_pgt")).or_else(|_| info.symbol("init_top_pgt"))?;
-        memory.use_tables(
-            (top_table + base.wrapping_sub(IMAGE_MAP)).0,
-            info.number("pgtable_l5_enabled").is_ok_and(|is| is != 0),
-            info.number("sme_mask").unwrap_or(0),
-        );
+        let root = (platform.arch.dumps.root_from_info)(&info, platform, base_in_headers)?;
+        memory.use_tables(root);
         Ok(Self { memory, info })
     }
 
@@ -132,29 +133,34 @@ impl Dump {
 
 /// QEMU saves VMCOREINFO only if the guest has handed it over. But the kernel keeps it in memory,
 /// and any CPU's page tables lead there.
-fn find_info(memory: &mut DumpMemory, cpus: &[Cpu]) -> Result<Vmcoreinfo> {
+fn find_info(memory: &mut DumpMemory, notes: &Notes) -> Result<Vmcoreinfo> {
+    let roots = notes.roots(memory.platform());
     ensure!(
-        !cpus.is_empty(),
+        !roots.is_empty(),
         "it has no VMCOREINFO, so it is not a crash dump of Linux; is it a process's core?"
     );
-    let read = |memory: &dyn KernelMemory| {
-        let (symbols, names) = (Kallsyms::search_anywhere(memory)?, ["vmcoreinfo_data"]);
-        let (_, pointer) = symbols.addresses(&names).next().context("it lists none")?;
-        let text = memory.string(memory.pointer(pointer)?, PAGE as usize)?;
-        anyhow::Ok(Vmcoreinfo::parse(text.as_bytes()))
-    };
     let mut failure = anyhow!(DAMAGED);
-    for cpu in cpus.iter().take(MAX_CPUS_TRIED) {
-        for mask in [TABLE_MASK, TABLE_MASK & !ISOLATED_TABLE] {
-            memory.use_tables(cpu.cr3 & mask, cpu.has_five_levels, 0);
-            match read(memory) {
-                Ok(info) => return Ok(info),
-                Err(error) => failure = error,
-            }
+    for root in roots {
+        memory.use_tables(root);
+        match read_info(memory) {
+            Ok(info) => return Ok(info),
+            Err(error) => failure = error,
         }
     }
     if memory.is_truncated() {
         failure = anyhow!(TRUNCATED);
     }
     Err(failure.context("it has no VMCOREINFO, and none can be found in its memory"))
+}
+
+/// Reads the kernel's own copy of VMCOREINFO, which fills one page at most.
+fn read_info(memory: &dyn KernelMemory) -> Result<Vmcoreinfo> {
+    let symbols = Kallsyms::search_anywhere(memory)?;
+    let (_, pointer) = symbols
+        .addresses(&["vmcoreinfo_data"])
+        .next()
+        .context("it lists none")?;
+    let limit = memory.platform().page.bytes() as usize;
+    let text = memory.string(memory.pointer(pointer)?, limit)?;
+    Ok(Vmcoreinfo::parse(text.as_bytes()))
 }

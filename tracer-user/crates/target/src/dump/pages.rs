@@ -1,4 +1,4 @@
-//! What a frame was used for, which tells why makedumpfile left it out and how to keep it.
+//! What a frame was used for, which tells why makedumpfile left the frame out and how to keep it.
 
 use anyhow::Result;
 
@@ -30,7 +30,7 @@ pub enum Owner {
     Process,
     Cache,
     Kernel,
-    /// It was free, or is a single page of the kernel's, which looks the same.
+    /// The frame was free, or is a single page of the kernel's, which looks the same.
     Nobody,
 }
 
@@ -58,19 +58,28 @@ struct PageLayout {
     /// `flags`, `mapping`, and the link from a compound page's later pages to its first.
     fields: [Field; 3],
     on_lru: u64,
-    /// Since Linux 6.10: the field whose top byte marks a slab, and that byte.
-    slab_mark: Option<(Field, u64)>,
+    /// Linux 6.10 and later have such a mark.
+    slab_mark: Option<SlabMark>,
+}
+
+/// A page is a slab if the top byte of this member has this value.
+struct SlabMark {
+    field: Field,
+    top_byte: u64,
 }
 
 impl PageLayout {
     fn new(info: &Vmcoreinfo) -> Result<Self> {
         let field = |name| info.field(name, 8);
-        // Linux 7.1 renamed it.
+        // Linux 7.1 renamed this member.
         let link = field("page.compound_head").or_else(|_| field("page.compound_info"))?;
         let kind = info.field("page._mapcount", 4).ok();
         let slab = info.number("PAGE_SLAB_MAPCOUNT_VALUE").ok();
         Ok(Self {
-            slab_mark: kind.zip(slab.map(|value| value >> 24 & 0xff)),
+            slab_mark: kind.zip(slab).map(|(field, value)| SlabMark {
+                field,
+                top_byte: value >> 24 & 0xff,
+            }),
             size: info.size("page")?,
             fields: [field("page.flags")?, field("page.mapping")?, link],
             on_lru: 1 << (info.number("PG_lru")? % 64),
@@ -96,8 +105,8 @@ impl PageArray {
         };
         let [flags, mapping, _] = memory.fields(head, layout.fields)?;
         // A slab keeps other things in the place of `mapping`.
-        let is_slab = match layout.slab_mark {
-            Some((field, mark)) => memory.field(head, field)? >> 24 == mark,
+        let is_slab = match &layout.slab_mark {
+            Some(mark) => memory.field(head, mark.field)? >> 24 == mark.top_byte,
             None => false,
         };
         Ok(if is_slab || (is_later_page && mapping == 0) {
@@ -114,8 +123,8 @@ impl PageArray {
 
 /// The first `struct page` of the compound page that `page` is a later part of.
 ///
-/// But for its lowest bit, `link` is that address, or since Linux 7.1 it may be a mask that gives
-/// it. VMCOREINFO does not say which. A mask has all its high bits set, and no address in the
+/// Apart from its lowest bit, `link` is that address. Since Linux 7.1 it may instead be a mask that
+/// gives the address. VMCOREINFO does not say which. A mask has all its high bits set, and no address in the
 /// array has.
 fn head_of(page: KernelAddress, link: u64) -> KernelAddress {
     let value = link & !1;

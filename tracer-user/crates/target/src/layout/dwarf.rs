@@ -12,7 +12,7 @@ use super::{Field, Layout};
 
 /// Typedefs and anonymous members nest no deeper in any kernel; damaged DWARF may loop.
 const MAX_DEPTH: u32 = 16;
-/// Locations and ranges are large, and say nothing of types.
+/// The sections that are read. Those of locations and ranges are large, and say nothing of types.
 const NEEDED: [SectionId; 7] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -26,10 +26,14 @@ const NEEDED: [SectionId; 7] = [
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 type Entry<'a> = gimli::DebuggingInformationEntry<Reader<'a>>;
 
+/// A section's bytes, with its relocations applied.
+///
 /// A module is not linked yet, so each reference between its sections is still a relocation.
 fn relocated(file: &object::File, id: SectionId) -> Result<Vec<u8>> {
-    let section = file.section_by_name(id.name());
-    let Some(section) = section.filter(|_| NEEDED.contains(&id)) else {
+    if !NEEDED.contains(&id) {
+        return Ok(Vec::new());
+    }
+    let Some(section) = file.section_by_name(id.name()) else {
         return Ok(Vec::new());
     };
     let mut bytes = section.uncompressed_data()?.into_owned();
@@ -55,12 +59,13 @@ fn struct_of(path: &str) -> &str {
     path.split('.').next().unwrap_or(path)
 }
 
-/// Those of `paths` that the file describes.
+/// The fields for those of `paths` that the file describes.
 pub fn fields(file: &object::File, paths: &[&str]) -> Result<Layout> {
     let sections = gimli::DwarfSections::load(|id| relocated(file, id))?;
     let dwarf = sections.borrow(|bytes| EndianSlice::new(bytes, LittleEndian));
     let mut wanted: BTreeSet<_> = paths.iter().map(|path| struct_of(path)).collect();
-    let (mut layout, mut headers) = (Layout::default(), dwarf.units());
+    let mut layout = Layout::default();
+    let mut headers = dwarf.units();
     while !wanted.is_empty()
         && let Some(header) = headers.next()?
     {
@@ -72,20 +77,24 @@ pub fn fields(file: &object::File, paths: &[&str]) -> Result<Layout> {
             let entry = child.entry();
             let is_defined = entry.tag() == dw::DW_TAG_structure_type
                 && entry.attr_value(dw::DW_AT_declaration).is_none();
-            if is_defined
-                && let Some(name) = types.name(entry)
-                && wanted.remove(name)
-            {
-                let own = paths.iter().filter(|path| struct_of(path) == name);
-                layout.extend(
-                    own.filter_map(|path| Some((*path, types.field(entry.offset(), path)?))),
-                );
+            if !is_defined {
+                continue;
+            }
+            let Some(name) = types.name(entry).filter(|name| wanted.contains(name)) else {
+                continue;
+            };
+            wanted.remove(name);
+            for path in paths.iter().filter(|path| struct_of(path) == name) {
+                if let Some(field) = types.field(entry.offset(), path) {
+                    layout.insert(path, field);
+                }
             }
         }
     }
     Ok(layout)
 }
 
+/// The types of one compilation unit.
 struct Types<'a>(gimli::UnitRef<'a, Reader<'a>>);
 
 fn number(entry: &Entry, name: DwAt) -> Option<u32> {
@@ -107,14 +116,15 @@ impl<'a> Types<'a> {
 
     fn children(&self, parent: UnitOffset) -> Option<Vec<Entry<'a>>> {
         let mut tree = self.0.entries_tree(Some(parent)).ok()?;
-        let (mut nodes, mut children) = (tree.root().ok()?.children(), Vec::new());
+        let mut nodes = tree.root().ok()?.children();
+        let mut children = Vec::new();
         while let Some(node) = nodes.next().ok()? {
             children.push(node.entry().clone());
         }
         Some(children)
     }
 
-    /// Without typedefs and qualifiers.
+    /// The type that lies behind any typedefs and qualifiers.
     fn plain(&self, mut offset: UnitOffset) -> Option<Entry<'a>> {
         for _ in 0..MAX_DEPTH {
             let entry = self.0.entry(offset).ok()?;
@@ -147,7 +157,7 @@ impl<'a> Types<'a> {
         }
     }
 
-    /// A union's members state no offset, and DWARF 2 states one as an expression.
+    /// A union's members state no offset, and DWARF 2 states an offset as an expression.
     fn offset(&self, member: &Entry<'a>) -> Option<u32> {
         match member.attr_value(dw::DW_AT_data_member_location) {
             None => Some(0),
@@ -161,7 +171,7 @@ impl<'a> Types<'a> {
         }
     }
 
-    /// The member's offset and type. It may lie within anonymous structs and unions.
+    /// The member's offset and type. The member may lie within anonymous structs and unions.
     fn member(&self, parent: UnitOffset, name: &str, depth: u32) -> Option<(u32, UnitOffset)> {
         let members = self.children(self.plain(parent)?.offset())?;
         // A bitfield cannot be read as whole bytes.
@@ -169,7 +179,7 @@ impl<'a> Types<'a> {
             member.tag() == dw::DW_TAG_member && member.attr_value(dw::DW_AT_bit_size).is_none()
         });
         whole.find_map(|member| match self.name(member) {
-            Some(own) if own == name => Some((self.offset(member)?, type_of(member)?)),
+            Some(found) if found == name => Some((self.offset(member)?, type_of(member)?)),
             Some(_) => None,
             None => {
                 let (inner, found) = self.member(type_of(member)?, name, depth.checked_sub(1)?)?;
@@ -182,7 +192,8 @@ impl<'a> Types<'a> {
         let mut offset = 0u32;
         for name in path.split('.').skip(1) {
             let (inner, found) = self.member(current, name, MAX_DEPTH)?;
-            (offset, current) = (offset.checked_add(inner)?, found);
+            offset = offset.checked_add(inner)?;
+            current = found;
         }
         Some(Field::new(offset, self.size(current, MAX_DEPTH)?))
     }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Layout;
 
 const FORMAT: u32 = 1;
-/// Room for a thousand builds of each module.
+/// This size has room for a thousand builds of each module.
 const MAX_BYTES: u64 = 64 << 20;
-/// No driver's struct comes near this.
+/// No driver's struct comes near this size.
 const MAX_OFFSET: u32 = 1 << 24;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,13 +69,13 @@ impl LayoutFile {
         Ok(file)
     }
 
-    /// The fields for this very build. `None` if the file has nothing on the module; an error if
-    /// it has only other builds.
+    /// The fields for this very build of a module. `None` if the file has nothing on the module, and
+    /// an error if the file has only other builds.
     pub fn fields(&self, name: &str, build_id: Option<&str>) -> Option<Result<&Layout, String>> {
         let mut builds = self.modules.iter().filter(|module| module.name == name);
         let other = builds.clone().next()?.build_id.escape_debug();
-        let own = builds.find(|module| Some(module.build_id.as_str()) == build_id);
-        Some(own.map(|module| &module.fields).ok_or_else(|| {
+        let same = builds.find(|module| Some(module.build_id.as_str()) == build_id);
+        Some(same.map(|module| &module.fields).ok_or_else(|| {
             let loaded = build_id.unwrap_or("none");
             format!("it is for build id {other}, and the loaded module has {loaded}")
         }))

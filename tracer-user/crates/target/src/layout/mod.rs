@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// A member's place in bytes; or, at offset 0, a whole struct.
+/// A member's offset and size in bytes. A whole struct is a field at offset 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Field {
     pub offset: u32,
@@ -29,7 +29,7 @@ impl Field {
         }
     }
 
-    /// The bytes that are read when it is taken as a number.
+    /// The number of bytes that are read when the field is taken as a number.
     pub fn width(self) -> usize {
         self.size.clamp(1, 8) as usize
     }
@@ -55,6 +55,7 @@ impl FieldSet {
     }
 }
 
+/// The fields that are known, by their paths.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout(BTreeMap<String, Field>);
 
@@ -97,7 +98,7 @@ impl<'a> FromIterator<(&'a str, Field)> for Layout {
 }
 
 /// Declares a struct of [`Field`]s, with `FIELDS` to list them and `resolve` to fill them in.
-/// Those after `optional` may be unknown.
+/// The fields after `optional` may be unknown.
 #[macro_export]
 macro_rules! offsets {
     (

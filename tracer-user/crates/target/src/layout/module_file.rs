@@ -6,14 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use object::{Architecture, Object, ObjectSection};
+use object::{Object, ObjectSection};
 use qptrace_trace::decompress;
 
 use super::file::ModuleLayout;
 use super::{Layout, dwarf};
+use crate::arch::Arch;
 use crate::btf::Btf;
 
-/// Twice the largest kernel with all its DWARF.
+/// This is twice the size of the largest kernel with all its DWARF.
 const MAX_BYTES: u64 = 2 << 30;
 
 const ELF: &[u8] = b"\x7fELF";
@@ -28,7 +29,7 @@ pub fn module_name(path: &Path) -> Option<String> {
         .then(|| name.replace('-', "_"))
 }
 
-/// Reads no further than the first bytes if they promise no types.
+/// Reads and unpacks a file, but no further than its first bytes if those promise no types.
 fn unpack(path: &Path) -> Result<Vec<u8>> {
     let mut source = decompress(File::open(path)?)?;
     let mut bytes = Vec::new();
@@ -49,9 +50,10 @@ fn section<'a>(file: &object::File<'a>, name: &str) -> Option<&'a [u8]> {
 /// The kernel's BTF, from a `vmlinux` or from a copy of `/sys/kernel/btf/vmlinux`.
 pub fn kernel_btf(path: &Path) -> Result<Arc<Btf>> {
     let bytes = unpack(path)?;
-    let raw = match bytes.starts_with(ELF) {
-        true => section(&object::File::parse(&*bytes)?, ".BTF").context("it has no BTF")?,
-        false => &bytes,
+    let raw = if bytes.starts_with(ELF) {
+        section(&object::File::parse(&*bytes)?, ".BTF").context("it has no BTF")?
+    } else {
+        &bytes
     };
     ensure!(!Btf::is_split(raw), "its BTF is a module's, not a kernel's");
     let btf = Btf::parse(raw, None).context("its BTF is of an unknown form")?;
@@ -71,6 +73,14 @@ fn modinfo<'a>(file: &object::File<'a>, key: &str) -> Option<&'a str> {
     texts.find_map(|text| text.strip_prefix(key)?.strip_prefix('='))
 }
 
+/// `None` if the file is not for a 64-bit architecture that qptrace knows.
+fn architecture(file: &object::File) -> Option<&'static Arch> {
+    let object::File::Elf64(elf) = file else {
+        return None;
+    };
+    Arch::of_elf(elf.elf_header().e_machine.get(elf.endian()))
+}
+
 impl ModuleFile {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = unpack(path)?;
@@ -80,8 +90,9 @@ impl ModuleFile {
         );
         let file = object::File::parse(&*bytes).context("it is damaged")?;
         ensure!(
-            file.architecture() == Architecture::X86_64,
-            "it is not for x86-64"
+            architecture(&file).is_some(),
+            "it is not for {}",
+            Arch::titles()
         );
         // Debuginfo is often reached through a link that is named for its build id.
         let by_path = || module_name(path).or_else(|| module_name(&path.canonicalize().ok()?));
@@ -91,12 +102,13 @@ impl ModuleFile {
         let build_id = build_id.context("it has no build id to tie a layout to")?;
         Ok(Self {
             name,
-            build_id: build_id.iter().map(|byte| format!("{byte:02x}")).collect(),
+            build_id: crate::hex(build_id),
             bytes,
         })
     }
 
-    /// Those of `paths` that it describes. `kernel` gives the BTF of a release, if that is needed.
+    /// The fields for those of `paths` that the file describes. `kernel` gives the BTF of a kernel
+    /// release, and is called only if the module's BTF needs that.
     pub fn layout(
         &self,
         paths: &[&str],
@@ -139,7 +151,7 @@ fn btf_fields(
         None => None,
     };
     let btf = Btf::parse(bytes, base);
-    // Its own structs can be found by name only through the right kernel's strings.
+    // The module's structs can be found by name only through the right kernel's strings.
     let btf = btf.filter(|btf| paths.iter().any(|path| btf.own_field(path).is_some()));
     let btf = btf.context("its BTF is damaged, or does not go on from that kernel's")?;
     Ok(btf.layout(paths.iter().copied(), modinfo(file, "intree").is_none()))

@@ -18,16 +18,15 @@ pub fn now() -> BootTime {
 /// so the quickest of a few readings counts.
 pub fn wall_offset_ns() -> i64 {
     let measure = |_| {
-        let (before, wall) = (now(), read(ClockId::CLOCK_REALTIME));
-        (
-            now().since(before),
-            wall.as_nanos() as i64 - before.0 as i64,
-        )
+        let before = now();
+        let wall = read(ClockId::CLOCK_REALTIME);
+        let took = now().since(before);
+        (took, wall.as_nanos() as i64 - before.0 as i64)
     };
     (0..3).map(measure).min().map_or(0, |(_, offset)| offset)
 }
 
-/// What NTP has added to the time since boot. The kernel's log counts without it.
+/// What NTP has added to the time since boot. The clock of the kernel's log lacks that amount.
 pub fn slew_ns() -> i64 {
     now().0 as i64 - read(ClockId::CLOCK_MONOTONIC_RAW).as_nanos() as i64
 }
@@ -37,7 +36,7 @@ pub fn cpu_time() -> Duration {
     read(ClockId::CLOCK_PROCESS_CPUTIME_ID)
 }
 
-/// The coarse clock moves once a jiffy.
+/// The length of a jiffy, which is the resolution of the coarse clock.
 pub fn jiffy() -> Duration {
     let resolution = ClockId::CLOCK_MONOTONIC_COARSE.res();
     resolution.map(Duration::from).unwrap_or_default()

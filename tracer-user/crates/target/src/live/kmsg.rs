@@ -48,7 +48,7 @@ impl Read for Kmsg {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.file.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
-            // Messages were overwritten before we got to them; the next read goes on after.
+            // Messages were overwritten before we got to them; the next read goes on after them.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 Err(io::ErrorKind::Interrupted.into())
             }
@@ -57,33 +57,53 @@ impl Read for Kmsg {
     }
 }
 
-/// The number of the last entry. What was overwritten before the first is not ours to miss.
+/// The number of the last entry that was read. Messages that were overwritten before the first read
+/// do not count as lost.
 #[derive(Default)]
 struct Sequence(Option<u64>);
 
 impl Sequence {
+    /// The entry's message, after a record of any messages that were lost just before it.
     fn records(&mut self, entry: &[u8]) -> impl Iterator<Item = Record> + use<> {
-        let records = parse(&String::from_utf8_lossy(entry)).map(|(number, t, message)| {
-            let skipped = self
-                .0
-                .replace(number)
-                .and_then(|last| number.checked_sub(last + 1));
-            let skipped = skipped.filter(|count| *count > 0);
-            let lost = skipped.map(|count| Record::KernelMessagesLost { t, count });
-            lost.into_iter().chain([message])
-        });
-        records.into_iter().flatten()
+        let Some(Entry {
+            number,
+            t,
+            level,
+            text,
+        }) = parse(&String::from_utf8_lossy(entry))
+        else {
+            return [None, None].into_iter().flatten();
+        };
+        let count = self.0.map_or(0, |last| number.saturating_sub(last + 1));
+        self.0 = Some(number);
+        let lost = (count > 0).then_some(Record::KernelMessagesLost { t, count });
+        let message = Record::KernelMessage { t, level, text };
+        [lost, Some(message)].into_iter().flatten()
     }
 }
 
+#[derive(Debug, PartialEq)]
+struct Entry {
+    number: u64,
+    t: BootTime,
+    level: u8,
+    text: String,
+}
+
 /// An entry reads `priority,sequence,microseconds,flags;text`, with properties on further lines.
-fn parse(entry: &str) -> Option<(u64, BootTime, Record)> {
+fn parse(entry: &str) -> Option<Entry> {
     let (prefix, text) = entry.lines().next()?.split_once(';')?;
-    let mut numbers = prefix.split(',').map(|number| number.parse::<u64>().ok());
-    let (level, number) = ((numbers.next()?? % 8) as u8, numbers.next()??);
-    let t = BootTime(numbers.next()??.checked_mul(1000)?);
-    let text = text.replace("\\x09", "\t").replace("\\x0a", "\n");
-    Some((number, t, Record::KernelMessage { t, level, text }))
+    let mut numbers = prefix.split(',');
+    let mut next_number = || numbers.next()?.parse::<u64>().ok();
+    let priority = next_number()?;
+    let number = next_number()?;
+    let microseconds = next_number()?;
+    Some(Entry {
+        number,
+        t: BootTime(microseconds.checked_mul(1000)?),
+        level: (priority % 8) as u8,
+        text: text.replace("\\x09", "\t").replace("\\x0a", "\n"),
+    })
 }
 
 #[cfg(test)]
@@ -113,7 +133,7 @@ mod tests {
         fn an_entry_keeps_its_time_level_and_text(priority in 0..192u64, micros in 0..1u64 << 50, text in "[ -\\[]*") {
             let entry = format!("{priority},17,{micros},-,caller=T1;{text}\n SUBSYSTEM=pci\n");
             let (t, level) = (BootTime(micros * 1000), priority as u8 % 8);
-            prop_assert_eq!(parse(&entry), Some((17, t, Record::KernelMessage { t, level, text })));
+            prop_assert_eq!(parse(&entry), Some(Entry { number: 17, t, level, text }));
         }
     }
 }

@@ -19,39 +19,48 @@ use qptrace_trace::{BootTime, Module, Record};
 use self::kmsg::Kmsg;
 use self::peek::Peek;
 use super::btf::Btf;
-use super::gate::{self, RamGate};
+use super::gate::RamGate;
 use super::{
     Function, HostFacts, Jiffies, KernelAddress, KernelMemory, LoadedModules, PciFunction, Symbols,
     Target, Wanted,
 };
 
+/// `/proc/kallsyms` is read this many bytes at a time.
 const KALLSYMS_RUN: u64 = 1 << 16;
 
 pub struct LiveTarget {
     wanted: Wanted,
     memory: RamGate<Peek>,
-    /// Listing symbols is slow, so those that opened the memory serve once more.
-    first_symbols: Cell<Option<(LoadedModules, Symbols)>>,
+    /// Listing symbols is slow, so the list that opened the memory serves once more.
+    first_listing: Cell<Option<Listing>>,
     log: RefCell<Option<Kmsg>>,
+}
+
+/// The kernel's symbols, and the modules that were loaded when the symbols were listed.
+struct Listing {
+    modules: LoadedModules,
+    symbols: Symbols,
 }
 
 impl LiveTarget {
     pub fn open(mut wanted: Wanted) -> Result<Self> {
-        wanted.symbols.extend(gate::SYMBOLS);
-        let loaded = sysfs::loaded_modules(&wanted.modules);
+        let platform = preflight::platform()?;
+        wanted.symbols.extend(platform.arch.symbols());
+        let modules = sysfs::loaded_modules(&wanted.modules);
         let symbols = read_symbols(&wanted)?;
         Ok(Self {
-            memory: peek::open(&symbols)?,
-            first_symbols: Cell::new(Some((loaded, symbols))),
+            memory: peek::open(platform, &symbols)?,
+            first_listing: Cell::new(Some(Listing { modules, symbols })),
             log: RefCell::default(),
             wanted,
         })
     }
 }
 
-/// In runs of whole lines, as all of it would be much of our peak memory.
+/// Gives `take` the file in runs of whole lines, as all of the file would be much of our peak memory.
 fn read_kallsyms(mut take: impl FnMut(&[u8])) -> io::Result<()> {
-    let (mut file, mut text) = (fs::File::open("/proc/kallsyms")?, Vec::new());
+    let mut file = fs::File::open("/proc/kallsyms")?;
+    let mut text = Vec::new();
     while (&mut file).take(KALLSYMS_RUN).read_to_end(&mut text)? > 0 {
         let whole = memchr::memrchr(b'\n', &text).map_or(0, |end| end + 1);
         take(&text[..whole]);
@@ -81,8 +90,8 @@ impl Target for LiveTarget {
     }
 
     fn symbols(&self) -> Result<Symbols> {
-        match self.first_symbols.take() {
-            Some((loaded, symbols)) if loaded == self.loaded_modules() => Ok(symbols),
+        match self.first_listing.take() {
+            Some(first) if first.modules == self.loaded_modules() => Ok(first.symbols),
             _ => read_symbols(&self.wanted),
         }
     }

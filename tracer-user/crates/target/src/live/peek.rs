@@ -11,7 +11,7 @@ use tracer_common::{
     PeekSpan,
 };
 
-use super::bpf::{Mapped, Object, Program, ProgramKind};
+use super::bpf::{Mapped, Maps, Object, Program, ProgramKind};
 use super::clock;
 use crate::Jiffies;
 use crate::btf::Btf;
@@ -19,28 +19,31 @@ use crate::gate::{RamGate, system_ram};
 use crate::{KernelAddress, KernelMemory, Platform, ReadError, ReadResult, Span, Symbols};
 
 pub struct Peek {
+    platform: Platform,
+    /// The object is kept until `gather` can be loaded from it.
     object: RefCell<Option<Object>>,
     program: Program,
-    /// Without it, every word is read as it is asked for.
+    /// Without this program, every word is read as it is asked for.
     gather: OnceCell<Program>,
     buffer: RefCell<Mapped<PeekBuffer>>,
 }
 
 /// The only way to get a [`Peek`] is behind the gate.
-pub fn open(symbols: &Symbols) -> Result<RamGate<Peek>> {
+pub fn open(platform: Platform, symbols: &Symbols) -> Result<RamGate<Peek>> {
     let ram = system_ram(&fs::read_to_string("/proc/iomem").context("cannot read /proc/iomem")?);
     ensure!(
         !ram.is_empty(),
         "/proc/iomem shows no RAM; run as root on the host, with CAP_SYS_ADMIN"
     );
     let load = || {
-        let object = Object::new(|name| (name == "PEEK").then_some(1), None)?;
+        let object = Object::new(Maps::ForPeek)?;
         let program = object.load("peek", ProgramKind::RawTracepoint, &Config::zeroed())?;
         program
             .run(0)
             .context("the kernel cannot run a program on demand")?;
         let buffer = RefCell::new(object.mapped("PEEK", 1)?);
         anyhow::Ok(Peek {
+            platform,
             object: RefCell::new(Some(object)),
             program,
             gather: OnceCell::new(),
@@ -55,12 +58,13 @@ pub fn open(symbols: &Symbols) -> Result<RamGate<Peek>> {
 }
 
 impl Peek {
-    /// The kernel's BTF tells whether words can be loaded with no call to a helper.
+    /// Loads `gather`. That has to wait for the kernel's BTF, which tells whether words can be loaded
+    /// with no call to a helper.
     pub fn learn(&self, vmlinux: &Btf) {
         if let Some(mut object) = self.object.take() {
             object.learn(vmlinux);
             match object.load_direct("gather", ProgramKind::RawTracepoint, &Config::zeroed()) {
-                Ok(program) => drop(self.gather.set(program)),
+                Ok(program) => _ = self.gather.set(program),
                 Err(error) => log::debug!("{error:#}"),
             }
         }
@@ -77,81 +81,101 @@ impl Peek {
         }
     }
 
-    /// Copies as many of `spans` as one run can take. Returns how many spans, and how many bytes.
-    fn run(&self, spans: &[Span], into: &mut [u8], mut done: impl FnMut(bool)) -> (usize, usize) {
+    /// Copies as many of `spans` as one run can take. `report` is told, for each of those spans,
+    /// whether it was copied.
+    fn run(&self, spans: &[Span], into: &mut [u8], mut report: impl FnMut(bool)) -> Taken {
         let mut buffer = self.buffer.borrow_mut();
-        let (mut count, mut used) = (0, 0);
+        let mut taken = Taken { spans: 0, bytes: 0 };
         for (span, request) in spans.iter().zip(&mut buffer.first_mut().spans) {
-            if span.len > PEEK_SPAN_BYTES || span.len == 0 || used + span.len > PEEK_BYTES {
+            if !fits_in_one_span(span.len) || taken.bytes + span.len > PEEK_BYTES {
                 break;
             }
             *request = PeekSpan {
                 address: span.address.0,
-                offset: used as u32,
+                offset: taken.bytes as u32,
                 len: span.len as u16,
                 status: -1,
             };
-            (count, used) = (count + 1, used + span.len);
+            taken.spans += 1;
+            taken.bytes += span.len;
         }
         // If the run fails, each span keeps the status that it was given above.
-        let _ = self.program.run(count as u64);
+        let _ = self.program.run(taken.spans as u64);
         let buffer = buffer.first_mut();
-        into[..used].copy_from_slice(&buffer.data[..used]);
-        buffer.spans[..count]
-            .iter()
-            .for_each(|span| done(span.status == 0));
-        (count, used)
+        into[..taken.bytes].copy_from_slice(&buffer.data[..taken.bytes]);
+        for span in &buffer.spans[..taken.spans] {
+            report(span.status == 0);
+        }
+        taken
     }
 }
 
-fn result(copied: bool) -> ReadResult<()> {
-    copied.then_some(()).ok_or(ReadError::Unmapped)
+/// How much of a batch one run has taken.
+struct Taken {
+    spans: usize,
+    bytes: usize,
+}
+
+fn fits_in_one_span(len: usize) -> bool {
+    (1..=PEEK_SPAN_BYTES).contains(&len)
+}
+
+fn result(is_copied: bool) -> ReadResult<()> {
+    if is_copied {
+        Ok(())
+    } else {
+        Err(ReadError::Unmapped)
+    }
 }
 
 impl KernelMemory for Peek {
     fn platform(&self) -> Platform {
-        Platform {
-            arch: &crate::arch::X86_64,
-            page: crate::PageSize::KIB_4,
-        }
+        self.platform
     }
 
     fn read(&self, address: KernelAddress, into: &mut [u8]) -> ReadResult<()> {
-        let (mut copied, len) = (true, into.len());
-        if (1..=PEEK_SPAN_BYTES).contains(&len) {
-            self.run(&[Span { address, len }], into, |ok| copied = ok);
-            return result(copied);
+        let mut is_copied = true;
+        let len = into.len();
+        if fits_in_one_span(len) {
+            self.run(&[Span { address, len }], into, |copied| is_copied = copied);
+            return result(is_copied);
         }
-        for (index, part) in into.chunks_mut(PEEK_BYTES).enumerate() {
-            let mut spans = [Span { address, len: 0 }; PEEK_BYTES / PEEK_SPAN_BYTES];
-            for (page, (span, bytes)) in spans
-                .iter_mut()
-                .zip(part.chunks(PEEK_SPAN_BYTES))
-                .enumerate()
-            {
-                span.address = address + (index * PEEK_BYTES + page * PEEK_SPAN_BYTES) as u64;
-                span.len = bytes.len();
+        let mut next = address;
+        for part in into.chunks_mut(PEEK_BYTES) {
+            let mut spans = [Span { address, len: 0 }; PEEK_SPANS];
+            for (span, bytes) in spans.iter_mut().zip(part.chunks(PEEK_SPAN_BYTES)) {
+                *span = Span {
+                    address: next,
+                    len: bytes.len(),
+                };
+                next = next + bytes.len() as u64;
             }
-            self.run(&spans, part, |ok| copied &= ok);
+            self.run(&spans, part, |copied| is_copied &= copied);
         }
-        result(copied)
+        result(is_copied)
     }
 
     fn gather(&self, addresses: &[u64], words: &mut [u64]) -> Vec<usize> {
-        let (mut buffer, len) = (self.buffer.borrow_mut(), addresses.len());
-        let program = self.gather.get().filter(|_| len <= GATHERED_WORDS);
-        if let Some((program, last)) = program.zip(addresses.last()) {
-            let steps = len.div_ceil(GATHER_STEP);
-            let (wanted, spare) = buffer.first_mut().words[..steps * GATHER_STEP].split_at_mut(len);
-            wanted.copy_from_slice(addresses);
-            // What the last run left there has not passed the gate.
-            spare.fill(*last);
-            if program.run(steps as u64).is_ok() {
-                words.copy_from_slice(&buffer.first_mut().words[..len]);
-                return Vec::new();
-            }
+        let len = addresses.len();
+        let all_failed = || (0..len).collect();
+        let (Some(program), Some(last)) = (self.gather.get(), addresses.last()) else {
+            return all_failed();
+        };
+        if len > GATHERED_WORDS {
+            return all_failed();
         }
-        (0..len).collect()
+        let mut buffer = self.buffer.borrow_mut();
+        let steps = len.div_ceil(GATHER_STEP);
+        let (wanted, spare) = buffer.first_mut().words[..steps * GATHER_STEP].split_at_mut(len);
+        wanted.copy_from_slice(addresses);
+        // What the last run left in the rest of the step has not passed the gate.
+        spare.fill(*last);
+        let ran = program.run(steps as u64);
+        if ran.is_err() {
+            return all_failed();
+        }
+        words.copy_from_slice(&buffer.first_mut().words[..len]);
+        Vec::new()
     }
 
     fn read_batch(
@@ -161,14 +185,17 @@ impl KernelMemory for Peek {
         results: &mut Vec<ReadResult<()>>,
     ) {
         while let Some(first) = spans.first() {
-            let (count, used) = if (1..=PEEK_SPAN_BYTES).contains(&first.len) {
-                let spans = &spans[..spans.len().min(PEEK_SPANS)];
-                self.run(spans, into, |copied| results.push(result(copied)))
+            let taken = if fits_in_one_span(first.len) {
+                self.run(spans, into, |is_copied| results.push(result(is_copied)))
             } else {
                 results.push(self.read(first.address, &mut into[..first.len]));
-                (1, first.len)
+                Taken {
+                    spans: 1,
+                    bytes: first.len,
+                }
             };
-            (spans, into) = (&spans[count..], &mut into[used..]);
+            spans = &spans[taken.spans..];
+            into = &mut into[taken.bytes..];
         }
     }
 }

@@ -1,15 +1,18 @@
 //! What must hold before anything is loaded into the kernel.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::mman::{MlockAllFlags, mlockall};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::unistd::{SysconfVar, sysconf};
 
 use super::sysfs::{self, read_text};
+use crate::Platform;
+use crate::arch::Arch;
 
 pub const NO_DEVICE: &str = "this node has no RDMA device; if it has a card, load its driver (as in \"modprobe mlx5_ib\") and run \"dmesg | qptrace explain\"";
 
 pub fn check() -> Result<()> {
-    check_machine(std::env::consts::ARCH)?;
+    platform()?;
     ensure!(
         nix::unistd::geteuid().is_root(),
         "reading the kernel's queues needs root; run it again with sudo"
@@ -30,7 +33,7 @@ fn is_locked_down_for(mode: &str) -> bool {
 /// Why `/proc/kallsyms` shows every address as zero, and the way out.
 pub fn why_addresses_are_hidden() -> &'static str {
     let restriction = read_text("/proc/sys/kernel/kptr_restrict");
-    // Below 2, the kernel shows them to every process that has the capability.
+    // Below 2, the kernel shows the addresses to every process that has the capability.
     if matches!(restriction.as_deref(), Some("0" | "1")) {
         "/proc/kallsyms hides the kernel's addresses, because this process lacks CAP_SYSLOG; give it \
          that capability (in a container, with \"--cap-add SYSLOG\")"
@@ -40,14 +43,14 @@ pub fn why_addresses_are_hidden() -> &'static str {
     }
 }
 
-/// Whether the devices that the user asked for, or any at all, are among those `present`.
+/// Fails if the node has no device at all, or lacks a device that the user asked for.
 pub fn check_devices(asked_for: &[String], present: &[String]) -> Result<()> {
     ensure!(!present.is_empty(), NO_DEVICE);
     let is_present = |name: &str| {
         let device = name.rsplit_once(['/', ':']).map(|(device, _)| device);
         present
             .iter()
-            .any(|own| own == name || Some(own.as_str()) == device)
+            .any(|known| known == name || Some(known.as_str()) == device)
     };
     match asked_for
         .iter()
@@ -61,7 +64,7 @@ pub fn check_devices(asked_for: &[String], present: &[String]) -> Result<()> {
     }
 }
 
-/// Why a kprobe would attach and never fire, if it would.
+/// Fails if a kprobe would attach and then never fire.
 pub fn check_kprobes() -> Result<()> {
     const SWITCH: &str = "/sys/kernel/debug/kprobes/enabled";
     // Lockdown refuses to open this file and logs each attempt. It also keeps root from writing it.
@@ -75,17 +78,27 @@ pub fn check_kprobes() -> Result<()> {
     Ok(())
 }
 
-fn check_machine(architecture: &str) -> Result<()> {
-    ensure!(
-        architecture == "x86_64",
-        "the probes and the memory reader are for x86-64 only, and this is {architecture}; \
-         \"qptrace explain\" and \"qptrace report\" work here"
-    );
-    Ok(())
+/// The architecture and the page size of the running kernel, if qptrace can read such a kernel.
+pub(super) fn platform() -> Result<Platform> {
+    let arch = architecture(std::env::consts::ARCH)?;
+    let page_bytes = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(0);
+    arch.with_page_bytes(page_bytes as u64).with_context(|| {
+        format!("qptrace cannot read a kernel whose pages have {page_bytes} bytes")
+    })
 }
 
-/// Keeps the sampler from faulting on a page of its own, which may lie on the very file system or
-/// swap device that has stalled. Without the right to, it runs as any process does.
+fn architecture(machine: &str) -> Result<&'static Arch> {
+    Arch::named(machine).with_context(|| {
+        format!(
+            "the probes and the memory reader are for {} only, and this is {machine}; \
+             \"qptrace explain\" and \"qptrace report\" work here",
+            Arch::titles()
+        )
+    })
+}
+
+/// Keeps the sampler from faulting on one of its pages, which may lie on the very file system or
+/// swap device that has stalled. Without the right to lock memory, this does nothing.
 pub fn lock_memory() {
     // Once future memory is locked, an allocation beyond the limit fails, and that aborts.
     if !may_lock_any_amount() {
@@ -98,26 +111,27 @@ pub fn lock_memory() {
 }
 
 fn may_lock_any_amount() -> bool {
-    if setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_ok() {
+    let lifted = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+    if lifted.is_ok() {
         return true;
     }
     // CAP_IPC_LOCK lifts the limit, but not when it is only a user namespace's. So the kernel is
-    // asked: under a limit of zero, it lets only those lock memory whom the limit does not bind.
+    // asked: under a limit of zero, it lets a process lock memory only if the limit does not bind it.
     let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) else {
         return false;
     };
-    let is_exempt = setrlimit(Resource::RLIMIT_MEMLOCK, 0, hard).is_ok()
-        && mlockall(MlockAllFlags::MCL_CURRENT).is_ok();
+    let lowered = setrlimit(Resource::RLIMIT_MEMLOCK, 0, hard);
+    let locked = lowered.and_then(|()| mlockall(MlockAllFlags::MCL_CURRENT));
     let _ = setrlimit(Resource::RLIMIT_MEMLOCK, soft, hard);
-    is_exempt
+    locked.is_ok()
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn another_architecture_is_refused_with_what_still_works() {
-        let error = super::check_machine("aarch64").unwrap_err().to_string();
-        assert!(error.contains("aarch64") && error.contains("qptrace report"));
-        assert!(super::check_machine("x86_64").is_ok());
+        let error = super::architecture("s390x").err().unwrap().to_string();
+        assert!(error.contains("s390x") && error.contains("qptrace report"));
+        assert!(super::architecture("x86_64").is_ok());
     }
 }

@@ -13,7 +13,7 @@ pub const INTERFACES: &str = "/sys/class/net";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 const MODULES: &str = "/sys/module";
 
-/// A small file's text, trimmed; `None` if there is none.
+/// A small file's text, trimmed. `None` if the file is missing, unreadable or empty.
 pub fn read_text(path: impl AsRef<Path>) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
@@ -49,8 +49,8 @@ pub fn pci_functions() -> Vec<PciFunction> {
         let hex = |name| u32::from_str_radix(text(name)?.strip_prefix("0x")?, 16).ok();
         let driver = link_name(&directory.join("driver"));
         // Reading driver_override takes the device's lock, which a probe or an unbind holds for as
-        // long as it waits for dead firmware. In a probe the function has its driver's link, and in
-        // an unbind it is still enabled.
+        // long as it waits for dead firmware. So the file is read only if neither is going on. In a
+        // probe the function has its driver's link, and in an unbind the function is still enabled.
         let is_idle = driver.is_none() && text("enable").as_deref() == Some("0");
         Some(PciFunction {
             address,
@@ -66,7 +66,7 @@ pub fn pci_functions() -> Vec<PciFunction> {
     names(PCI_DEVICES).into_iter().filter_map(read).collect()
 }
 
-/// A module counts once its init has finished.
+/// Those of the `wanted` modules whose init has finished.
 pub fn loaded_modules(wanted: &[&'static str]) -> LoadedModules {
     let loaded = |name: &&'static str| {
         let directory = Path::new(MODULES).join(name);

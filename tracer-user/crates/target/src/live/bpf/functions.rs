@@ -1,5 +1,5 @@
-//! Tells the verifier which of a program's functions it may check once. Without that it checks
-//! them at each call, and so again for each turn of the loop over a poll's completions.
+//! Tells the verifier which of a program's functions it may check once. Otherwise the verifier
+//! checks them at each call, and so again for each turn of the loop over a poll's completions.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -15,8 +15,8 @@ const FUNCTION: u32 = 12 << 24;
 const PROTOTYPE: u32 = 13 << 24;
 const GLOBAL: u32 = 1;
 
-/// In BTF: `long`, then `static long qptrace()`, then `long qptrace(long a, long b)` and one of
-/// three arguments, each after its prototype.
+/// These BTF types are `long`, `static long qptrace()`, `long qptrace(long a, long b)` and
+/// `long qptrace(long a, long b, long c)`. Each function follows its prototype.
 #[rustfmt::skip]
 const TYPES: [u32; 32] = [
     1, INT, 8, 64,
@@ -27,7 +27,10 @@ const TYPES: [u32; 32] = [
     0, PROTOTYPE | 3, 1, 14, 1, 16, 1, 18, 1,
     6, FUNCTION | GLOBAL, 6,
 ];
+// The ids of the three functions in `TYPES`.
 const ORDINARY: u32 = 3;
+const ALONE_WITH_TWO: u32 = 5;
+const ALONE_WITH_THREE: u32 = 7;
 
 pub struct Functions {
     pub(super) btf: OwnedFd,
@@ -38,10 +41,21 @@ pub struct Functions {
 /// The type of a function that stands alone, if this is the instruction that says so.
 fn declared_type(instruction: &bpf_insn) -> Option<u32> {
     match instruction.imm.wrapping_sub(STANDS_ALONE) {
-        2 => Some(5),
-        3 => Some(7),
+        2 => Some(ALONE_WITH_TWO),
+        3 => Some(ALONE_WITH_THREE),
         _ => None,
     }
+}
+
+fn btf_of_types() -> Vec<u8> {
+    let types_len = size_of_val(&TYPES) as u32;
+    let header = [0x1_eb9f, 24, 0, types_len, types_len, NAMES.len() as u32];
+    [
+        bytemuck::cast_slice(&header),
+        bytemuck::cast_slice(&TYPES),
+        NAMES,
+    ]
+    .concat()
 }
 
 impl Functions {
@@ -49,8 +63,8 @@ impl Functions {
     pub fn describe(code: &[bpf_insn]) -> Option<Self> {
         code.iter().find_map(declared_type)?;
         let calls = (1u32..).zip(code).filter(|(_, instruction)| {
-            (instruction.code.into(), instruction.src_reg().into())
-                == (BPF_JMP | BPF_CALL, BPF_PSEUDO_CALL)
+            u32::from(instruction.code) == BPF_JMP | BPF_CALL
+                && u32::from(instruction.src_reg()) == BPF_PSEUDO_CALL
         });
         let callees = calls.map(|(next, call)| next.wrapping_add_signed(call.imm));
         let starts: BTreeSet<_> = callees.chain([0]).collect();
@@ -62,17 +76,9 @@ impl Functions {
                 body.iter().find_map(declared_type).unwrap_or(ORDINARY),
             ])
         };
-        let types = size_of_val(&TYPES) as u32;
-        let header = [0x1_eb9f, 24, 0, types, types, NAMES.len() as u32];
-        let btf = [
-            bytemuck::cast_slice(&header),
-            bytemuck::cast_slice(&TYPES),
-            NAMES,
-        ]
-        .concat();
         Some(Self {
             starts: starts.iter().zip(ends).map(typed).collect::<Option<_>>()?,
-            btf: syscall::load_btf(&btf).ok()?,
+            btf: syscall::load_btf(&btf_of_types()).ok()?,
         })
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
-/// Probes write to it at any time, so it hands out copies and atomics, not references.
+/// Probes write to the array at any time, so this type hands out copies and atomics, not references.
 pub struct Mapped<T> {
     memory: MmapRaw,
     element: PhantomData<T>,
@@ -42,9 +42,10 @@ impl<T: Pod> Mapped<T> {
         place
     }
 
-    /// Each word of it is whole.
+    /// A copy of an element. Each word is read atomically, but the element as a whole is not.
     pub fn read(&self, index: usize) -> T {
-        let (mut copy, first) = (T::zeroed(), self.place::<T>(index, 0).cast::<u64>());
+        let mut copy = T::zeroed();
+        let first = self.place::<T>(index, 0).cast::<u64>();
         let words: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut copy));
         for (offset, word) in words.iter_mut().enumerate() {
             // SAFETY: `place` checked the element, which the cast has shown to be aligned words.
@@ -63,7 +64,7 @@ impl<T: Pod> Mapped<T> {
         unsafe { AtomicU32::from_ptr(self.place(index, offset)) }
     }
 
-    /// For the one array that only a program that we run ourselves writes to.
+    /// The first element. This is only for `peek`'s buffer, whose programs run only when we run them.
     pub fn first_mut(&mut self) -> &mut T {
         // SAFETY: in bounds and aligned, and any bytes are a valid `Pod`. The program cannot run
         // while this borrow lasts, since its owner runs it.

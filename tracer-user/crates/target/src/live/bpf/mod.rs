@@ -10,7 +10,7 @@ mod placeholders;
 mod syscall;
 
 pub use mapped::Mapped;
-pub use object::{Object, counter_rows};
+pub use object::{Maps, Object, counter_rows};
 pub use syscall::{Link, Place, Program, ProgramKind, create_array, module_btf, set_inner_map};
 
 pub use super::preflight::check_kprobes;

@@ -5,29 +5,28 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::MapData;
+use aya_obj::generated::bpf_insn;
 use bytemuck::Pod;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use tracer_common::{Config, HookCounters};
+use tracer_common::{Config, FIRST_SLOTS, HookCounters, INDEX_ENTRIES};
 
 use super::functions::Functions;
 use super::syscall::ProgramKind;
 use super::{Mapped, Program, placeholders, syscall};
 use crate::btf::Btf;
+use crate::live::preflight;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../../ebpf/qptrace.bpf.o"
-));
-
-/// Any struct of the kernel's that begins with plain words.
+/// Addresses are cast to this struct. Any struct of the kernel's that begins with plain words serves.
 const CAST_STRUCT: &str = "pt_regs";
 const READ_ONLY_DATA: &str = ".rodata";
-/// The programs index these arrays themselves, once each is made a single element.
+const PEEK: &str = "PEEK";
+// Each of these three arrays is made a single element, which the programs index themselves.
 const HOOK_COUNTERS: &str = "HOOK_COUNTERS";
-const FLAT: [&str; 2] = ["INDEX", "SLOTS"];
-/// An array of maps, which the object only names.
+const INDEX: &str = "INDEX";
+const SLOTS: &str = "SLOTS";
+/// The object only names this array of maps. The caller makes it.
 const CHUNKS: &str = "CHUNKS";
-/// Old kernels take no larger element than these make. Any further CPUs share rows.
+/// Old kernels take no larger element than this many rows make. Any further CPUs share rows.
 const MAX_COUNTER_ROWS: usize = 2048;
 
 /// How many rows the table of per-CPU counters has.
@@ -36,13 +35,30 @@ pub fn counter_rows() -> Result<usize> {
     Ok(cpus.context("cannot count the CPUs")?.min(MAX_COUNTER_ROWS))
 }
 
+/// The programs that an [`Object`] is to have the maps for.
+#[derive(Clone, Copy)]
+pub enum Maps<'a> {
+    ForPeek,
+    ForProbes {
+        /// The array of maps that leads to the later slots.
+        chunks: BorrowedFd<'a>,
+    },
+}
+
 pub struct Object {
-    /// Linked, so that a copy of a program lacks only its constants.
+    /// The object is linked already, so a copy of a program lacks only its constants.
     parsed: aya_obj::Object,
     maps: BTreeMap<String, MapData>,
     cpu_mask: u32,
-    /// The BTF ids of `bpf_rdonly_cast`, and of a struct to cast to.
-    cast: Option<(u32, u32)>,
+    /// `None` if the kernel lets no program load its memory directly.
+    cast: Option<Cast>,
+}
+
+/// The BTF ids of `bpf_rdonly_cast`, and of a struct to cast to.
+#[derive(Clone, Copy)]
+struct Cast {
+    function: u32,
+    to_struct: u32,
 }
 
 fn create(name: &str, definition: &aya_obj::Map) -> Result<MapData> {
@@ -56,6 +72,7 @@ fn create(name: &str, definition: &aya_obj::Map) -> Result<MapData> {
     create().with_context(|| format!("cannot create the eBPF map {name}"))
 }
 
+/// Makes an array whose single element has room for `entries` of the declared elements.
 fn create_flat(name: &str, definition: &aya_obj::Map, entries: u32) -> Result<MapData> {
     let mut flat = definition.clone();
     let aya_obj::Map::Legacy(map) = &mut flat else {
@@ -70,37 +87,42 @@ fn descriptor(map: &MapData) -> i32 {
 }
 
 impl Object {
-    /// Makes the maps that `wanted` gives a number of entries for; 0 keeps the object's own.
-    pub fn new(wanted: impl Fn(&str) -> Option<u32>, chunks: Option<BorrowedFd>) -> Result<Self> {
-        // Before 5.11 maps count against this limit. If it stays low, making one will say so.
+    pub fn new(wanted: Maps) -> Result<Self> {
+        // Before 5.11 maps count against this limit. If it stays low, making a map will say so.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-        let mut parsed = aya_obj::Object::parse(OBJECT).context("cannot parse the eBPF object")?;
+        let bytes = preflight::platform()?
+            .arch
+            .bpf_object
+            .context("this build has no eBPF object")?;
+        let mut parsed = aya_obj::Object::parse(bytes).context("cannot parse the eBPF object")?;
         let log_level = [log::max_level() as u8];
         parsed.patch_map_data(HashMap::from([("AYA_LOG_LEVEL", (&log_level[..], false))]))?;
-        let mut definitions = std::mem::take(&mut parsed.maps);
-        let (mut maps, mut cpu_mask) = (BTreeMap::new(), 0);
-        for (name, definition) in &mut definitions {
-            let Some(entries) = wanted(name).filter(|_| name != CHUNKS) else {
-                continue;
-            };
-            let map = if name == HOOK_COUNTERS {
-                cpu_mask = entries.next_power_of_two() - 1;
-                create_flat(name, definition, cpu_mask + 1)?
-            } else if FLAT.contains(&name.as_str()) {
-                create_flat(name, definition, entries)?
-            } else {
-                if entries != 0 {
-                    definition.set_max_entries(entries);
+
+        let definitions = std::mem::take(&mut parsed.maps);
+        let mut maps = BTreeMap::new();
+        let mut cpu_mask = 0;
+        for (name, definition) in &definitions {
+            let map = match (wanted, name.as_str()) {
+                (Maps::ForPeek, PEEK) => create(name, definition)?,
+                (Maps::ForPeek, _) | (Maps::ForProbes { .. }, PEEK | CHUNKS) => continue,
+                (_, HOOK_COUNTERS) => {
+                    let rows = counter_rows()?.next_power_of_two() as u32;
+                    cpu_mask = rows - 1;
+                    create_flat(name, definition, rows)?
                 }
-                create(name, definition)?
+                (_, INDEX) => create_flat(name, definition, INDEX_ENTRIES as u32)?,
+                (_, SLOTS) => create_flat(name, definition, FIRST_SLOTS)?,
+                _ => create(name, definition)?,
             };
             maps.insert(name.clone(), map);
         }
 
-        // A map that was not wanted is used only by programs that are not loaded.
         let descriptors = definitions.iter().map(|(name, definition)| {
-            let given = chunks.filter(|_| name == CHUNKS).map(|fd| fd.as_raw_fd());
-            let fd = maps.get(name).map(descriptor).or(given).unwrap_or(-1);
+            let fd = match wanted {
+                Maps::ForProbes { chunks } if name == CHUNKS => chunks.as_raw_fd(),
+                // A map that was not made is used only by programs that are not loaded.
+                _ => maps.get(name).map_or(-1, descriptor),
+            };
             (name.as_str(), fd, definition)
         });
         let text_sections: HashSet<_> = parsed
@@ -134,12 +156,20 @@ impl Object {
             .with_context(|| format!("cannot map the eBPF array {name}"))
     }
 
+    /// Finds out from the kernel's types whether programs can load memory directly.
     pub fn learn(&mut self, vmlinux: &Btf) {
-        let function = vmlinux.function("bpf_rdonly_cast").map(|(id, _)| id);
-        self.cast = function.zip(vmlinux.struct_id(CAST_STRUCT));
+        let function = vmlinux.function("bpf_rdonly_cast");
+        let to_struct = vmlinux.struct_id(CAST_STRUCT);
+        self.cast = function
+            .zip(to_struct)
+            .map(|((function, _), to_struct)| Cast {
+                function,
+                to_struct,
+            });
     }
 
-    /// With direct loads of kernel memory, where this kernel takes them in such a program.
+    /// Like [`Self::load`], but with direct loads of kernel memory if this kernel takes them in a
+    /// program of this kind.
     pub fn load_direct(&self, name: &str, kind: ProgramKind, config: &Config) -> Result<Program> {
         let load = |cast_type| {
             self.load(
@@ -152,47 +182,50 @@ impl Object {
             )
         };
         match self.cast {
-            Some((_, cast_type)) => load(cast_type).or_else(|_| load(0)),
+            Some(cast) => load(cast.to_struct).or_else(|_| load(0)),
             None => load(0),
         }
     }
 
+    /// Loads a new copy of the program `name`, with these constants.
     pub fn load(&self, name: &str, kind: ProgramKind, config: &Config) -> Result<Program> {
         let program = self.parsed.programs.get(name);
         let program = program.with_context(|| format!("the eBPF object has no program {name}"))?;
         let function = self.parsed.functions.get(&program.function_key());
         let function = function.context("an eBPF program has no code")?;
         let mut code = function.instructions.clone();
-        let config = Config {
-            cpu_mask: self.cpu_mask,
-            ring_is_one_word: config.ring.is_one_word().into(),
-            word_cast_type: config.cast_type * u32::from(config.ring.is_one_word()),
-            halves_cast_type: config.cast_type * u32::from(config.ring.is_two_halves()),
-            ..*config
-        };
-        let flat = |name, offset| Some((descriptor(self.maps.get(name)?), offset));
-        let flat_maps = [
-            flat(
-                HOOK_COUNTERS,
-                config.hook * size_of::<HookCounters>() as u32,
-            ),
-            flat(FLAT[0], 0),
-            flat(FLAT[1], 0),
-        ];
-        placeholders::fill_constants(&mut code, &config);
-        if let Some((id, _)) = self.cast.filter(|_| config.cast_type != 0) {
-            placeholders::fill_casts(&mut code, id);
-        }
-        for (map, offset) in flat_maps.into_iter().flatten() {
-            placeholders::point_into(&mut code, map, offset);
-        }
+        self.fill_placeholders(&mut code, config);
+
         let load = |functions: Option<&Functions>| {
             Program::load(name, kind, &program.license, &code, functions)
         };
-        // The description only saves the verifier time.
+        // The description only saves the verifier time, so a kernel that refuses it gets none.
         let described = Functions::describe(&code).and_then(|known| load(Some(&known)).ok());
         described
             .map_or_else(|| load(None), Ok)
             .with_context(|| format!("the kernel refused the eBPF program {name}"))
+    }
+
+    fn fill_placeholders(&self, code: &mut [bpf_insn], config: &Config) {
+        let cast_type_if = |has_shape: bool| if has_shape { config.cast_type } else { 0 };
+        let config = Config {
+            cpu_mask: self.cpu_mask,
+            ring_is_one_word: config.ring.is_one_word().into(),
+            word_cast_type: cast_type_if(config.ring.is_one_word()),
+            halves_cast_type: cast_type_if(config.ring.is_two_halves()),
+            ..*config
+        };
+        placeholders::fill_constants(code, &config);
+        if let Some(cast) = self.cast
+            && config.cast_type != 0
+        {
+            placeholders::fill_casts(code, cast.function);
+        }
+        let column_of_hook = config.hook * size_of::<HookCounters>() as u32;
+        for (name, offset) in [(HOOK_COUNTERS, column_of_hook), (INDEX, 0), (SLOTS, 0)] {
+            if let Some(map) = self.maps.get(name) {
+                placeholders::point_into(code, descriptor(map), offset);
+            }
+        }
     }
 }

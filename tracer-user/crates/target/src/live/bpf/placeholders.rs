@@ -12,6 +12,7 @@ const CLASS: u32 = 7;
 const MOVE: u32 = 0xb0;
 const LOAD_64_BITS: u32 = 0x18;
 
+/// Replaces each operand that stands for a member of [`Config`] with that member's value.
 pub fn fill_constants(code: &mut [bpf_insn], config: &Config) {
     let constants: &[i32] = bytemuck::cast_slice(std::slice::from_ref(config));
     let constant = |placeholder: i32| {
@@ -32,22 +33,24 @@ pub fn fill_constants(code: &mut [bpf_insn], config: &Config) {
     }
 }
 
-/// `function` is the BTF id of `bpf_rdonly_cast`.
+/// Turns each placeholder call into a call of `bpf_rdonly_cast`, whose BTF id is `function`.
 pub fn fill_casts(code: &mut [bpf_insn], function: u32) {
     for instruction in code {
-        if (instruction.code.into(), instruction.imm) == (BPF_JMP | BPF_CALL, CAST_PLACEHOLDER) {
+        if u32::from(instruction.code) == BPF_JMP | BPF_CALL && instruction.imm == CAST_PLACEHOLDER
+        {
             instruction.set_src_reg(BPF_PSEUDO_KFUNC_CALL as u8);
             instruction.imm = function.cast_signed();
         }
     }
 }
 
-/// Turns each load of a map into one of the address that lies `offset` bytes into its only element.
+/// Turns each load of `map` into a load of the address `offset` bytes into the map's only element.
 pub fn point_into(code: &mut [bpf_insn], map: RawFd, offset: u32) {
     for index in 1..code.len() {
         let load = &mut code[index - 1];
-        if (load.code.into(), load.src_reg().into(), load.imm)
-            == (LOAD_64_BITS, BPF_PSEUDO_MAP_FD, map)
+        if u32::from(load.code) == LOAD_64_BITS
+            && u32::from(load.src_reg()) == BPF_PSEUDO_MAP_FD
+            && load.imm == map
         {
             load.set_src_reg(BPF_PSEUDO_MAP_VALUE as u8);
             code[index].imm = offset.cast_signed();

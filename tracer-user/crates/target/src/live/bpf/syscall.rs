@@ -22,6 +22,8 @@ const PERF_EVENT_IOC_ENABLE: libc::Ioctl = 0x2400;
 const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = 0x4004_2408;
 const MAPPABLE: u32 = 1 << 10;
 const KRETPROBE_CONFIG: u64 = 1;
+const LOAD_ATTEMPTS: u32 = 5;
+const VERIFIER_LINES_SHOWN: usize = 20;
 const VERIFIER_LOG_BYTES: usize = 1 << 24;
 
 /// The kernel's argument structs, for which all zeroes is a valid value.
@@ -45,7 +47,8 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
 }
 
 fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<libc::c_long> {
-    // The kernel copies all of it, and the sampler makes this call for each queue that moves.
+    // The kernel copies as much of `attr` as it is told, and the sampler runs a program for each queue
+    // that moves. So that command passes only what it needs.
     let size = match command {
         bpf_cmd::BPF_PROG_TEST_RUN => std::mem::offset_of!(bpf_attr, test.ctx_out),
         _ => size_of::<bpf_attr>(),
@@ -63,7 +66,7 @@ fn raw(fd: impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
-/// Fills `info`, and returns how much of it this kernel knows.
+/// Fills `info`, and returns how many bytes of it this kernel knows.
 fn object_info<T: Plain>(fd: impl AsFd, info: &mut T) -> io::Result<usize> {
     let mut attr = bpf_attr::zeroed();
     attr.info.bpf_fd = raw(fd);
@@ -76,7 +79,8 @@ fn object_info<T: Plain>(fd: impl AsFd, info: &mut T) -> io::Result<usize> {
 
 /// Sets a one-element array for good, after which the verifier takes its bytes as constants.
 pub fn fill_and_freeze(map: impl AsFd, bytes: &[u8]) -> io::Result<()> {
-    let (mut attr, key) = (bpf_attr::zeroed(), 0u32);
+    let mut attr = bpf_attr::zeroed();
+    let key = 0u32;
     attr.__bindgen_anon_2.map_fd = raw(&map);
     let mut freeze = attr;
     attr.__bindgen_anon_2.key = &raw const key as u64;
@@ -85,7 +89,7 @@ pub fn fill_and_freeze(map: impl AsFd, bytes: &[u8]) -> io::Result<()> {
     bpf(bpf_cmd::BPF_MAP_FREEZE, &mut freeze).map(drop)
 }
 
-/// An array that can be mapped, or with a `model` an array of maps like that one.
+/// Makes an array that can be mapped. With a `model`, it makes an array of maps like the model.
 pub fn create_array(
     value_size: usize,
     entries: u32,
@@ -94,21 +98,23 @@ pub fn create_array(
     let mut attr = bpf_attr::zeroed();
     // SAFETY: all members of the union are plain integers.
     let map = unsafe { &mut attr.__bindgen_anon_1 };
-    (map.key_size, map.value_size, map.max_entries) = (4, value_size as u32, entries);
-    (map.map_type, map.map_flags, map.inner_map_fd) = match model {
-        Some(model) => (
-            bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS as u32,
-            0,
-            raw(model),
-        ),
-        None => (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, MAPPABLE, 0),
-    };
+    map.key_size = 4;
+    map.value_size = value_size as u32;
+    map.max_entries = entries;
+    if let Some(model) = model {
+        map.map_type = bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS as u32;
+        map.inner_map_fd = raw(model);
+    } else {
+        map.map_type = bpf_map_type::BPF_MAP_TYPE_ARRAY as u32;
+        map.map_flags = MAPPABLE;
+    }
     bpf(bpf_cmd::BPF_MAP_CREATE, &mut attr).map(owned)
 }
 
-/// It takes effect at once, and then waits for every CPU.
+/// Puts a map into an array of maps. That takes effect at once, but the call then waits for every CPU.
 pub fn set_inner_map(outer: impl AsFd, key: u32, inner: impl AsFd) -> io::Result<()> {
-    let (mut attr, value) = (bpf_attr::zeroed(), raw(&inner));
+    let mut attr = bpf_attr::zeroed();
+    let value = raw(&inner);
     attr.__bindgen_anon_2.map_fd = raw(&outer);
     attr.__bindgen_anon_2.key = &raw const key as u64;
     attr.__bindgen_anon_2.__bindgen_anon_1.value = &raw const value as u64;
@@ -133,12 +139,14 @@ pub fn module_btf(module: &str) -> io::Result<OwnedFd> {
         id = unsafe { attr.__bindgen_anon_6.next_id };
         let mut attr = bpf_attr::zeroed();
         attr.__bindgen_anon_6.__bindgen_anon_1.btf_id = id;
-        // It may have gone since it was listed.
+        // The module may have gone since it was listed.
         let Ok(fd) = bpf(bpf_cmd::BPF_BTF_GET_FD_BY_ID, &mut attr).map(owned) else {
             continue;
         };
-        let (mut info, mut name) = (bpf_btf_info::zeroed(), [0u8; 64]);
-        (info.name, info.name_len) = (name.as_mut_ptr() as u64, name.len() as u32);
+        let mut name = [0u8; 64];
+        let mut info = bpf_btf_info::zeroed();
+        info.name = name.as_mut_ptr() as u64;
+        info.name_len = name.len() as u32;
         object_info(&fd, &mut info)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         if info.kernel_btf != 0 && name.to_bytes() == module.as_bytes() {
@@ -161,7 +169,7 @@ pub enum ProgramKind<'a> {
 
 /// The function that a kprobe goes on.
 pub enum Place {
-    /// `function`, or `module:function`.
+    /// A name of the form `function` or `module:function`.
     Symbol(CString),
     Address(KernelAddress),
 }
@@ -172,6 +180,32 @@ pub struct Program(OwnedFd);
 pub struct Link {
     link: Option<OwnedFd>,
     perf_event: Option<OwnedFd>,
+}
+
+/// The verifier gives up with EAGAIN whenever a signal arrives, so the call is tried a few times.
+fn load_program(attr: &mut bpf_attr) -> io::Result<OwnedFd> {
+    for _ in 0..LOAD_ATTEMPTS {
+        match bpf(bpf_cmd::BPF_PROG_LOAD, attr) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return result.map(owned),
+        }
+    }
+    Err(io::ErrorKind::WouldBlock.into())
+}
+
+/// Loads a refused program once more, to log the last lines that the verifier has to say of it.
+fn log_verifiers_refusal(name: &str, mut attr: bpf_attr) {
+    let mut text = vec![0u8; VERIFIER_LOG_BYTES];
+    attr.__bindgen_anon_3.log_level = 1;
+    attr.__bindgen_anon_3.log_buf = text.as_mut_ptr() as u64;
+    attr.__bindgen_anon_3.log_size = text.len() as u32;
+    drop(bpf(bpf_cmd::BPF_PROG_LOAD, &mut attr).map(owned));
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
+    let text = text.to_string_lossy();
+    let lines: Vec<_> = text.lines().collect();
+    for line in &lines[lines.len().saturating_sub(VERIFIER_LINES_SHOWN)..] {
+        log::debug!("verifier, on {name}: {line}");
+    }
 }
 
 impl Program {
@@ -185,10 +219,12 @@ impl Program {
         let mut attr = bpf_attr::zeroed();
         // SAFETY: all members of the union are plain integers.
         let load = unsafe { &mut attr.__bindgen_anon_3 };
-        (load.insns, load.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
+        load.insns = code.as_ptr() as u64;
+        load.insn_cnt = code.len() as u32;
         load.license = license.as_ptr() as u64;
         if let Some(Functions { btf, starts }) = functions {
-            (load.prog_btf_fd, load.func_info) = (raw(btf), starts.as_ptr() as u64);
+            load.prog_btf_fd = raw(btf);
+            load.func_info = starts.as_ptr() as u64;
             load.func_info_cnt = starts.len() as u32;
             load.func_info_rec_size = size_of::<[u32; 2]>() as u32;
         }
@@ -203,37 +239,21 @@ impl Program {
                 btf,
                 function_id,
             } => {
-                load.expected_attach_type = match on_return {
-                    true => bpf_attach_type::BPF_TRACE_FEXIT,
-                    false => bpf_attach_type::BPF_TRACE_FENTRY,
-                } as u32;
+                load.expected_attach_type = if on_return {
+                    bpf_attach_type::BPF_TRACE_FEXIT as u32
+                } else {
+                    bpf_attach_type::BPF_TRACE_FENTRY as u32
+                };
                 load.attach_btf_id = function_id;
                 load.__bindgen_anon_1.attach_btf_obj_fd = raw(btf);
                 bpf_prog_type::BPF_PROG_TYPE_TRACING
             }
         } as u32;
         let started = Instant::now();
-        let attempt = |attr: &mut bpf_attr| bpf(bpf_cmd::BPF_PROG_LOAD, attr).map(owned);
-        // The verifier gives up with EAGAIN whenever a signal arrives.
-        let mut results = (0..5).map(|_| attempt(&mut attr));
-        let result = results
-            .find(
-                |result| !matches!(result, Err(error) if error.kind() == io::ErrorKind::WouldBlock),
-            )
-            .unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()));
+        let result = load_program(&mut attr);
         log::debug!("the kernel took {:.0?} over {name}", started.elapsed());
         if result.is_err() && log::log_enabled!(log::Level::Debug) {
-            let mut text = vec![0u8; VERIFIER_LOG_BYTES];
-            attr.__bindgen_anon_3.log_level = 1;
-            attr.__bindgen_anon_3.log_buf = text.as_mut_ptr() as u64;
-            attr.__bindgen_anon_3.log_size = text.len() as u32;
-            drop(attempt(&mut attr));
-            let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
-            let text = text.to_string_lossy();
-            let lines: Vec<_> = text.lines().collect();
-            for line in &lines[lines.len().saturating_sub(20)..] {
-                log::debug!("verifier, on {name}: {line}");
-            }
+            log_verifiers_refusal(name, attr);
         }
         result.map(Self)
     }
@@ -247,7 +267,8 @@ impl Program {
         bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr).map(drop)
     }
 
-    /// With no `tracepoint`, attaches fentry or fexit to the function that it was loaded for.
+    /// Attaches to a tracepoint. With no `tracepoint`, attaches fentry or fexit to the function that
+    /// the program was loaded for.
     pub fn attach(&self, tracepoint: Option<&str>) -> io::Result<Link> {
         let name = tracepoint.map(CString::new).transpose()?;
         let mut attr = bpf_attr::zeroed();
@@ -259,7 +280,7 @@ impl Program {
         })
     }
 
-    /// Through perf and never tracefs, whose events would outlive `kill -9`.
+    /// Attaches through perf, and never through tracefs, whose events would outlive `kill -9`.
     pub fn attach_kprobe(&self, place: &Place, on_return: bool) -> io::Result<Link> {
         let mut event = perf_event_attr::zeroed();
         event.size = size_of::<perf_event_attr>() as u32;
@@ -309,7 +330,8 @@ impl Program {
         object_info(&self.0, &mut info).map(|_| info.id)
     }
 
-    /// Calls that came while this program, or one that excludes it, ran on the same CPU.
+    /// The number of calls that came while this program, or another that excludes it, was running on
+    /// the same CPU. `None` if the kernel does not count them.
     pub fn skipped_runs(&self) -> Option<u64> {
         let mut info = bpf_prog_info::zeroed();
         let known = object_info(&self.0, &mut info).ok()?;
@@ -319,7 +341,8 @@ impl Program {
 }
 
 impl Link {
-    /// Hits that the kernel dropped before any program could run; `None` if it does not count them.
+    /// The number of hits that the kernel dropped before any program could run. `None` if the kernel
+    /// does not count them.
     pub fn missed_hits(&self) -> Option<u64> {
         if self.perf_event.is_none() {
             return Some(0);
