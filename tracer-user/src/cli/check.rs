@@ -29,9 +29,7 @@ pub fn run(args: Args) -> Result<Status> {
     let interval = options.settings.interval();
     let mut run = Run::live(options, None).map_err(super::live::start_error)?;
     let first = run.pass(false);
-    if let Some(helpers) = &run.helpers {
-        helpers.await_answers(helper::GRACE.min(interval));
-    }
+    run.await_answers(helper::GRACE.min(interval));
     let last = run.pass(true);
     for warning in first.warnings.iter().chain(&last.warnings) {
         super::warn(warning);

@@ -20,7 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use qptrace_target::live::preflight;
 
 use crate::render::terminal::printable;
-use crate::session::{helper, qp_helper};
+use crate::session::helper;
 
 /// Tells which RDMA queue stopped completing, since when, and why
 #[derive(Parser)]
@@ -54,9 +54,11 @@ enum Command {
     /// Write a layout file for drivers with no BTF; needs no root
     Layout(layout::Args),
     #[command(hide = true, name = helper::COMMAND)]
-    AskAdapter { device: String, port: Option<u32> },
-    #[command(hide = true, name = qp_helper::COMMAND)]
-    AskQps { device: String, questions: String },
+    AskAdapter {
+        /// Only for whoever reads the list of processes. The questions come on standard input
+        #[arg(id = "device")]
+        _device: String,
+    },
 }
 
 /// The exit status, which scripts rely on.
@@ -156,12 +158,7 @@ fn run(command: Command) -> anyhow::Result<Status> {
         Command::Explain(args) => explain::run(args),
         Command::Check(args) => check::run(args),
         Command::Layout(args) => layout::run(args),
-        Command::AskQps { device, questions } => {
-            Ok(qp_helper::serve(&device, &questions).map(|()| Status::Clean)?)
-        }
-        Command::AskAdapter { device, port } => {
-            Ok(helper::serve(&device, port).map(|()| Status::Clean)?)
-        }
+        Command::AskAdapter { .. } => Ok(helper::serve().map(|()| Status::Clean)?),
     }
 }
 

@@ -3,9 +3,9 @@
 pub mod dump;
 pub mod helper;
 pub mod outputs;
-pub mod qp_helper;
 pub mod replay;
 mod run;
+mod sidecars;
 
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use qptrace_detect::{Detector, Finding};
 use qptrace_target::live::{clock, preflight};
-use qptrace_trace::Destination;
+use qptrace_trace::{BootTime, Destination};
 use tokio::sync::oneshot;
 
 use self::outputs::TraceWriter;
@@ -40,12 +40,13 @@ pub enum StartError {
 
 pub struct Ended {
     pub detector: Detector,
-    /// Still to be finished, which may take a while.
+    /// The caller still has to finish the trace, which may take a while.
     pub trace: Option<TraceWriter>,
 }
 
+/// The handle on the sampler's thread.
 pub struct Session {
-    /// Carries the wrapped command's status.
+    /// Stops the run, and carries the wrapped command's status.
     stop: mpsc::Sender<Option<i32>>,
     wish_to_end: Option<oneshot::Receiver<()>>,
     ended: oneshot::Receiver<Ended>,
@@ -67,26 +68,38 @@ impl Session {
         let sample = move || {
             let mut run = match Run::live(options, destination) {
                 Ok(run) => run,
-                Err(error) => return drop(tell_ready.send(Err(error))),
-            };
-            let (mut tell_ready, mut tell_wish) = (Some(tell_ready), Some(tell_wish));
-            repeat(&mut run, &stopped, |update| {
-                if observe(update).is_break() {
-                    tell_wish.take().map(|tell| tell.send(()));
+                Err(error) => {
+                    let _ = tell_ready.send(Err(error));
+                    return;
                 }
-                tell_ready.take().map(|tell| tell.send(Ok(())));
+            };
+            let mut tell_ready = Some(tell_ready);
+            let mut tell_wish = Some(tell_wish);
+            let repeater = Repeater::new(&mut run, |update: Update| {
+                let wishes_to_end = observe(update).is_break();
+                if wishes_to_end && let Some(tell_wish) = tell_wish.take() {
+                    let _ = tell_wish.send(());
+                }
+                if let Some(tell_ready) = tell_ready.take() {
+                    let _ = tell_ready.send(Ok(()));
+                }
             });
-            // The rest goes afterwards: taking probes off is slow, and nobody need wait for it.
-            let (detector, trace) = (run.detector, run.trace);
+            repeater.repeat(&stopped);
+            // The rest of the run is dropped afterwards. Taking probes off is slow, and nobody needs
+            // to wait for it.
+            let Run {
+                detector, trace, ..
+            } = run;
             let _ = tell_ended.send(Ended { detector, trace });
         };
         let spawned = thread::Builder::new().name("sampler".into()).spawn(sample);
         spawned
             .context("cannot start the sampler")
             .map_err(StartError::Blind)?;
-        ready
-            .await
-            .map_err(|_| StartError::Blind(anyhow!("the sampler failed")))??;
+        match ready.await {
+            Ok(started) => started?,
+            Err(_) => return Err(StartError::Blind(anyhow!("the sampler failed"))),
+        }
         Ok(Self {
             stop,
             wish_to_end: Some(wish_to_end),
@@ -102,52 +115,90 @@ impl Session {
         self.wish_to_end = None;
     }
 
-    /// Takes one last sample.
+    /// Has the sampler take one last sample, and ends the run.
     pub async fn finish(self, command_status: Option<i32>) -> Result<Ended> {
         let _ = self.stop.send(command_status);
         self.ended.await.context("the sampler failed")
     }
 }
 
-/// Passes are never less than an interval apart, so that a whole number of them spans
-/// `--stall-after`.
-fn repeat(run: &mut Run, stopped: &Receiver<Option<i32>>, mut observe: impl FnMut(Update)) {
-    let interval = run.detector.header().settings.interval();
-    let mut pass = |run: &mut Run, is_last| {
-        let passed = run.pass(is_last);
-        observe(Update {
-            detector: &run.detector,
+/// Runs one pass after another, and shows each to the observer.
+struct Repeater<'a, F> {
+    run: &'a mut Run,
+    observe: F,
+    interval: Duration,
+    last_pass: BootTime,
+}
+
+impl<'a, F: FnMut(Update)> Repeater<'a, F> {
+    fn new(run: &'a mut Run, observe: F) -> Self {
+        Self {
+            interval: run.detector.header().settings.interval(),
+            run,
+            observe,
+            last_pass: BootTime::default(),
+        }
+    }
+
+    /// Goes on until `stopped` says so, and then ends the run.
+    fn repeat(mut self, stopped: &Receiver<Option<i32>>) {
+        let command_status = loop {
+            self.pass(false);
+            // Even when passes are slow, the sampler leaves the CPU alone for a while.
+            match stopped.recv_timeout(self.until_next_pass().max(self.interval / 4)) {
+                Ok(command_status) => break command_status,
+                Err(RecvTimeoutError::Disconnected) => break None,
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        };
+        if !self.run.detector.is_scan() {
+            self.ask_about_resting_queues();
+        }
+        self.await_last_answers();
+        self.pass(true);
+        self.run.end(command_status);
+    }
+
+    fn pass(&mut self, is_last: bool) {
+        let passed = self.run.pass(is_last);
+        self.last_pass = passed.t;
+        (self.observe)(Update {
+            detector: &self.run.detector,
             news: &passed.news,
             warnings: passed.warnings,
         });
-        passed.t
-    };
-    let until_next = |began| interval.saturating_sub(clock::now().since(began));
-    let (mut began, command_status) = loop {
-        let began = pass(run, false);
-        // Even when passes are slow, the sampler leaves the CPU alone for a while.
-        match stopped.recv_timeout(until_next(began).max(interval / 4)) {
-            Err(RecvTimeoutError::Timeout) => {}
-            stop => break (began, stop.ok().flatten()),
-        }
-    };
-    // A watch leaves resting queues alone while it can. It cannot call them healthy unasked.
-    if !run.detector.is_scan() {
-        run.detector.expect_end();
+    }
+
+    /// Passes are never less than an interval apart, so that a whole number of them spans
+    /// `--stall-after`.
+    fn until_next_pass(&self) -> Duration {
+        self.interval
+            .saturating_sub(clock::now().since(self.last_pass))
+    }
+
+    fn until_next_pass_or(&self, deadline: BootTime) -> Duration {
+        self.until_next_pass().min(deadline.since(clock::now()))
+    }
+
+    /// A watch leaves resting queues alone while it can. But it cannot call them healthy unasked.
+    fn ask_about_resting_queues(&mut self) {
+        self.run.detector.expect_end();
         let deadline = clock::now() + LAST_QUESTIONS;
-        while run.detector.has_unasked_queue() && clock::now() < deadline {
-            thread::sleep(until_next(began).min(deadline.since(clock::now())));
-            began = pass(run, false);
+        while self.run.detector.has_unasked_queue() && clock::now() < deadline {
+            thread::sleep(self.until_next_pass_or(deadline));
+            self.pass(false);
         }
     }
-    // Sampling goes on while the last answers come in, or the wait would be a gap.
-    let deadline = clock::now() + helper::GRACE;
-    while let Some(helpers) = &run.helpers
-        && !helpers.await_answers(until_next(began).min(deadline.since(clock::now())))
-        && clock::now() < deadline
-    {
-        began = pass(run, false);
+
+    /// Sampling goes on while the last answers come in, or the wait would be a gap.
+    fn await_last_answers(&mut self) {
+        let deadline = clock::now() + helper::GRACE;
+        loop {
+            let is_answered = self.run.await_answers(self.until_next_pass_or(deadline));
+            if is_answered || clock::now() >= deadline {
+                return;
+            }
+            self.pass(false);
+        }
     }
-    pass(run, true);
-    run.end(command_status);
 }

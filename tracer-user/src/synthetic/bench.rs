@@ -90,7 +90,7 @@ fn write_trace(adapter: &mut Adapter, busy: u32, path: &Path, bytes: u64) -> Res
     json::line(&mut out, &Record::Header(header))?;
     while out.stream_position()? < bytes {
         adapter.work(busy, POSTS_PER_PASS, 1);
-        for record in watch.pass(false).records {
+        for record in super::next_records(&mut watch) {
             json::line(&mut out, &record)?;
         }
     }

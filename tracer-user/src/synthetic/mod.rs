@@ -12,11 +12,11 @@ use qptrace_sample::drivers::Sources;
 use qptrace_sample::probes::Attach;
 use qptrace_sample::sampler::Selection;
 use qptrace_target::fake::FakeTarget;
-use qptrace_trace::Settings;
+use qptrace_trace::{Record, Settings};
 
 use crate::session::{Options, Run};
 
-/// Of every queue, with no probes.
+/// Starts a watch of every queue, with no probes.
 pub fn run(target: FakeTarget) -> Run {
     let options = Options {
         queries: Default::default(),
@@ -34,10 +34,15 @@ pub fn run(target: FakeTarget) -> Run {
     Run::start(Box::new(target), options).unwrap()
 }
 
+/// Runs one pass, and returns its records.
+pub fn next_records(run: &mut Run) -> Vec<Record> {
+    let (_, records) = run.examine(false);
+    records
+}
+
 #[cfg(test)]
 mod tests {
     use qptrace_detect::Verdict;
-    use qptrace_trace::Record;
 
     use super::adapter::Adapter;
     use super::*;
@@ -58,7 +63,7 @@ mod tests {
         let mut watch = run(target);
         let mut at = |now| {
             offset.set(now);
-            (clocks(watch.pass(false).records), clocks(watch.frame(0)))
+            (clocks(next_records(&mut watch)), clocks(watch.frame(0)))
         };
         assert_eq!(at(3 * MS), (vec![], vec![0]));
         assert_eq!(
@@ -77,13 +82,13 @@ mod tests {
         watch.pass(false);
         adapter.work(10, 4, 0);
         assert_eq!(
-            watch.pass(false).records.len(),
+            next_records(&mut watch).len(),
             100 + 1,
             "the busy, and a tick"
         );
         for _ in 0..20 {
             assert!(matches!(
-                watch.pass(false).records[..],
+                next_records(&mut watch)[..],
                 [Record::Tick { .. }]
             ));
         }

@@ -7,7 +7,7 @@ use qptrace_target::{KernelAddress, KernelMemory};
 use qptrace_trace::{Link, Record};
 
 use super::adapter::Adapter;
-use super::run;
+use super::{next_records, run};
 
 const DOWN: u64 = 1;
 const ACTIVE: u64 = 4;
@@ -112,7 +112,7 @@ impl Node {
     }
 
     fn first_records(self) -> Vec<Record> {
-        run(self.target).pass(false).records
+        next_records(&mut run(self.target))
     }
 
     fn link(self) -> Link {

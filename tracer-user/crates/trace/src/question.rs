@@ -5,9 +5,11 @@
 //!
 //! [`Record`]: super::Record
 
-use super::{Qpn, QueueId};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq)]
+use super::{BootTime, Qpn, QueueId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Question {
     /// Which request is the oldest in this queue, and since when has it waited? Host memory has the
     /// answer. The detector asks once each time that the queue stops.
@@ -20,15 +22,18 @@ pub enum Question {
     /// How often has this port refused a sender for lack of a buffer? That is one counter, so it
     /// costs the firmware much less than [`Question::PortCounters`].
     PortRefusals(PortName),
+    /// What are this adapter's versions, and its ports' rates and addresses? The sampler asks this
+    /// itself, in every pass from a change of the adapter until the answer.
+    Description(DescriptionQuestion),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PortName {
     pub device: String,
     pub port: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QpQuestion {
     pub id: QueueId,
     pub device: String,
@@ -38,4 +43,13 @@ pub struct QpQuestion {
     pub blocks: u32,
     /// True if the QP's peer is not known yet, and the answer should name it.
     pub lacks_far_end: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DescriptionQuestion {
+    pub device: String,
+    /// The ports whose physical state is worth a query.
+    pub down_ports: Vec<u32>,
+    /// When the adapter appeared, or one of its ports last changed.
+    pub changed_at: BootTime,
 }

@@ -1,188 +1,248 @@
-//! What sysfs knows of an adapter only by asking it. With dead firmware such a read blocks for a
-//! minute, in a state that no signal ends, so a helper process makes it and nobody waits for that.
+//! Puts questions to adapters, through helper processes.
+//!
+//! A question to an adapter is a firmware command. With dead firmware it blocks for a minute, in a
+//! state that no signal ends. So a helper process puts the question, and nobody waits for that
+//! process. A helper serves one [`Topic`], so a helper that hangs holds up no other.
+//!
+//! [`Helpers::ask`] takes the questions, and [`Helpers::take_answers`] returns what has come since.
+//! `limits` decides how often an adapter may be asked, `process` starts a helper and relays what it
+//! prints, and `program` is what runs in the helper.
 
-mod ethtool;
-mod readings;
+mod limits;
+mod process;
+mod program;
+#[cfg(test)]
+mod tests;
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufRead, BufReader};
-use std::process::{Command, Stdio};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use qptrace_trace::{Adapter, Link, PortReading};
+use qptrace_sample::sampler::Answer;
+use qptrace_trace::{BootTime, Question};
 use serde::{Deserialize, Serialize};
 
-pub use self::readings::serve;
+use self::limits::{DEADLINE, Limits};
+use self::process::Process;
+pub use self::program::serve;
 
 /// The hidden command that runs [`serve`].
 pub const COMMAND: &str = "ask-adapter";
-/// A sick adapter is asked about a port no more often than this, however many queues stop.
-const BETWEEN_QUESTIONS: Duration = Duration::from_secs(5);
 /// How long the end of a run waits for answers.
 pub const GRACE: Duration = Duration::from_millis(250);
+/// How often that wait looks whether the helpers have ended.
+const POLL: Duration = Duration::from_millis(10);
 
-#[derive(Serialize, Deserialize)]
-pub enum Answer {
-    /// These two have only what memory does not tell.
-    Adapter(Adapter),
-    Link(Link),
-    Port(PortReading),
-}
-
-/// A counter's file, by its inode: a device that is registered anew has new files.
+/// A counter's file, by its inode. A device that is registered anew has new files.
 type FileId = u64;
 
-/// What the helper reads on its standard input. Its arguments name the device and the port.
+/// What a helper reads on its standard input.
 #[derive(Serialize, Deserialize)]
-struct Instructions {
-    only_refusals: bool,
-    /// The ports whose physical state is worth a query.
-    down_ports: Vec<u32>,
-    /// The adapter has rejected the reading of these counters. Its driver would log every retry.
+struct Request {
+    asked_at: BootTime,
+    /// The helper puts these one at a time, in this order.
+    questions: Vec<Question>,
+    /// Adapters have rejected the reading of these counters. Their drivers would log every retry.
     unreadable: BTreeSet<FileId>,
 }
 
-/// One line of the helper's output.
+/// One line of a helper's output.
 #[derive(Serialize, Deserialize)]
 enum Line {
     Answer(Box<Answer>),
+    /// The helper has said all about one question, and goes on to the next.
+    Done,
     Unreadable(FileId),
+    /// What went wrong, for `--verbose`.
+    Failure(String),
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Question {
+/// What a question is about. Only one question of each topic is ever with the firmware.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Topic {
     device: String,
-    port: Option<u32>,
-    only_refusals: bool,
+    subject: Subject,
 }
 
-/// The questions that are out, and their answers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Description,
+    Counters { port: u32 },
+    Refusals { port: u32 },
+    Qps,
+}
+
+impl Topic {
+    /// Returns `None` for a question that needs no adapter.
+    fn of(question: &Question) -> Option<Self> {
+        let (device, subject) = match question {
+            Question::OldestRequest(_) => return None,
+            Question::Description(question) => (&question.device, Subject::Description),
+            Question::PortCounters(name) => (&name.device, Subject::Counters { port: name.port }),
+            Question::PortRefusals(name) => (&name.device, Subject::Refusals { port: name.port }),
+            Question::QpContext(question) => (&question.device, Subject::Qps),
+        };
+        let device = device.clone();
+        Some(Self { device, subject })
+    }
+}
+
+/// A helper process that has not ended yet.
+struct Helper {
+    process: Process,
+    topic: Topic,
+    asked_at: BootTime,
+    /// The first of these is the one that the helper is working on.
+    unanswered: VecDeque<Question>,
+    last_heard: BootTime,
+    /// True once the helper has missed the deadline, or has ended before its last answer.
+    is_given_up: bool,
+}
+
 pub struct Helpers {
-    questions: BTreeMap<Question, (Instant, JoinHandle<()>)>,
-    lines: (Sender<Line>, Receiver<Line>),
-    unreadable: RefCell<BTreeSet<FileId>>,
+    running: Vec<Helper>,
+    limits: Limits,
+    unreadable: BTreeSet<FileId>,
+    /// The answers that the next pass will take.
+    answers: Vec<Answer>,
+    start_process: Box<dyn FnMut(&str, Request) -> Process>,
 }
 
 impl Helpers {
     pub fn new() -> Self {
         Self {
-            questions: BTreeMap::new(),
-            lines: mpsc::channel(),
-            unreadable: RefCell::default(),
+            running: Vec::new(),
+            limits: Limits::default(),
+            unreadable: BTreeSet::new(),
+            answers: Vec::new(),
+            start_process: Box::new(Process::start),
         }
     }
 
-    /// Has the adapter described, and does not wait for it. Tells whether it has asked.
-    pub fn describe(&mut self, device: &str, down_ports: Vec<u32>) -> bool {
-        let question = Question {
-            device: device.to_owned(),
-            port: None,
-            only_refusals: false,
-        };
-        self.put(question, down_ports)
-    }
-
-    /// Has a port's counters read, in the same way.
-    pub fn ask_counters(&mut self, device: &str, port: u32) -> bool {
-        let question = Question {
-            device: device.to_owned(),
-            port: Some(port),
-            only_refusals: false,
-        };
-        self.put(question, Vec::new())
-    }
-
-    /// The same for only the port's count of messages that found no buffer. The readings have no
-    /// state and no other counter.
-    pub fn ask_refusals(&mut self, device: &str, port: u32) -> bool {
-        let question = Question {
-            device: device.to_owned(),
-            port: Some(port),
-            only_refusals: true,
-        };
-        self.put(question, Vec::new())
-    }
-
-    fn put(&mut self, question: Question, down_ports: Vec<u32>) -> bool {
-        let is_recent = |(at, helper): &(Instant, JoinHandle<()>)| {
-            !helper.is_finished() || at.elapsed() < BETWEEN_QUESTIONS
-        };
-        if self.questions.get(&question).is_some_and(is_recent) {
-            return false;
-        }
-        let instructions = Instructions {
-            only_refusals: question.only_refusals,
-            down_ports,
-            unreadable: self.unreadable.borrow().clone(),
-        };
-        let Ok(helper) = start(&question, instructions, self.lines.0.clone()) else {
-            return false;
-        };
-        self.questions.insert(question, (Instant::now(), helper));
-        true
-    }
-
-    pub fn answers(&self) -> impl Iterator<Item = Answer> {
-        self.lines.1.try_iter().filter_map(|line| match line {
-            Line::Answer(answer) => Some(*answer),
-            Line::Unreadable(file) => {
-                self.unreadable.borrow_mut().insert(file);
-                None
+    /// Puts as many of the questions as the limits allow now, and does not wait. The others are
+    /// dropped, since whoever asks repeats a question for as long as it matters. A device for which
+    /// `may_ask` is false is left alone.
+    pub fn ask(&mut self, now: BootTime, questions: Vec<Question>, may_ask: impl Fn(&str) -> bool) {
+        let mut by_topic = BTreeMap::<Topic, Vec<Question>>::new();
+        for question in questions {
+            if let Some(topic) = Topic::of(&question) {
+                by_topic.entry(topic).or_default().push(question);
             }
-        })
+        }
+        for (topic, mut questions) in by_topic {
+            if !may_ask(&topic.device) || self.limits.is_resting(now, &topic) {
+                self.answers.extend(
+                    questions
+                        .iter()
+                        .filter_map(|question| no_answer(now, question)),
+                );
+                continue;
+            }
+            if self.running.iter().any(|helper| helper.topic == topic) {
+                continue;
+            }
+            let allowed = self.limits.grant(now, &topic, questions.len());
+            questions.truncate(allowed);
+            if !questions.is_empty() {
+                self.start(now, topic, questions);
+            }
+        }
     }
 
-    /// Waits for the questions that are out, for at most this long. Tells whether all are answered.
-    pub fn await_answers(&self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
-        let is_done = || {
-            self.questions
-                .values()
-                .all(|(_, helper)| helper.is_finished())
+    fn start(&mut self, now: BootTime, topic: Topic, questions: Vec<Question>) {
+        let request = Request {
+            asked_at: now,
+            questions: questions.clone(),
+            unreadable: self.unreadable.clone(),
         };
-        while !is_done() && Instant::now() < deadline {
-            thread::sleep(patience.min(GRACE / 25));
+        self.running.push(Helper {
+            process: (self.start_process)(&topic.device, request),
+            topic,
+            asked_at: now,
+            unanswered: questions.into(),
+            last_heard: now,
+            is_given_up: false,
+        });
+    }
+
+    /// Returns the answers that have come since the last call, and an empty one for each QP about
+    /// which none will come.
+    pub fn take_answers(&mut self, now: BootTime) -> Vec<Answer> {
+        for mut helper in std::mem::take(&mut self.running) {
+            self.take_lines(now, &mut helper);
+            let has_ended = helper.process.has_ended();
+            let has_failed = if has_ended {
+                !helper.unanswered.is_empty()
+            } else {
+                now.since(helper.last_heard) > DEADLINE
+            };
+            if has_failed {
+                self.give_up(now, &mut helper);
+            }
+            if !has_ended {
+                self.running.push(helper);
+            }
         }
-        is_done()
+        std::mem::take(&mut self.answers)
+    }
+
+    fn take_lines(&mut self, now: BootTime, helper: &mut Helper) {
+        for line in helper.process.take_lines() {
+            if !helper.is_given_up {
+                helper.last_heard = now;
+            }
+            match line {
+                // The detector has been told that no answer will come about this QP. A port's
+                // readings and an adapter's description are good however late they come.
+                Line::Answer(_) if helper.is_given_up && helper.topic.subject == Subject::Qps => {}
+                Line::Answer(answer) => self.answers.push(*answer),
+                Line::Done => {
+                    helper.unanswered.pop_front();
+                }
+                Line::Unreadable(file) => {
+                    self.unreadable.insert(file);
+                }
+                Line::Failure(_) => {}
+            }
+        }
+    }
+
+    /// Runs in each pass for as long as a helper hangs, so the adapter's rest counts from the last.
+    fn give_up(&mut self, now: BootTime, helper: &mut Helper) {
+        self.limits.note_missed_deadline(now, &helper.topic);
+        helper.is_given_up = true;
+        for question in helper.unanswered.drain(..) {
+            self.answers.extend(no_answer(helper.asked_at, &question));
+        }
+    }
+
+    /// Waits at most this long for the answers about adapters and ports, and tells whether all have
+    /// come. The detector itself decides how long answers about QPs are waited for.
+    pub fn await_answers(&mut self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        loop {
+            let mut is_done = true;
+            for helper in &mut self.running {
+                helper.process.receive();
+                is_done &= helper.topic.subject == Subject::Qps || helper.process.has_ended();
+            }
+            if is_done || Instant::now() >= deadline {
+                return is_done;
+            }
+            thread::sleep(patience.min(POLL));
+        }
     }
 }
 
-/// The thread that passes on a helper's answers ends when it does.
-fn start(
-    question: &Question,
-    instructions: Instructions,
-    answers: Sender<Line>,
-) -> io::Result<JoinHandle<()>> {
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .args([COMMAND, "--", &question.device])
-        .args(question.port.map(|port| port.to_string()));
-    // A helper that hangs must not hold our caller's pipes open.
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null());
-    thread::Builder::new()
-        .name("ask-adapter".into())
-        .spawn(move || {
-            let Ok(mut helper) = command.spawn() else {
-                return;
-            };
-            if let Some(input) = helper.stdin.take() {
-                // A helper that cannot read them ends with no answer.
-                let _ = serde_json::to_writer(input, &instructions);
-            }
-            let lines = helper
-                .stdout
-                .take()
-                .into_iter()
-                .flat_map(|out| BufReader::new(out).lines());
-            for answer in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
-                let _ = answers.send(answer);
-            }
-            let _ = helper.wait();
-        })
+/// The detector waits for each answer about a QP, so it is told when none will come.
+fn no_answer(asked_at: BootTime, question: &Question) -> Option<Answer> {
+    let Question::QpContext(question) = question else {
+        return None;
+    };
+    Some(Answer::Qp {
+        asked_at,
+        id: question.id,
+        context: None,
+        far_end: None,
+    })
 }

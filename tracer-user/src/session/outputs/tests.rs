@@ -53,7 +53,7 @@ fn filled(directory: &Path) -> (TraceWriter, PathBuf) {
     let path = directory.join("t.jsonl");
     let mut writer = TraceWriter::start(destination(&path, 1 << 20), header()).unwrap();
     writer.save(Vec::new(), vec![tick(1); 5000], Some(1));
-    assert_eq!(await_some(|| writer.wants_frame()), 0);
+    assert_eq!(await_some(|| writer.take_frame_request()), 0);
     (writer, path)
 }
 
@@ -94,10 +94,10 @@ fn a_blocked_output_holds_up_nobody_and_a_frame_counts_what_was_dropped() {
         writer.save(Vec::new(), vec![tick(pass); 10_000], None);
     }
     assert!(writer.take_warnings().concat().contains("cannot keep up"));
-    assert_eq!(writer.wants_frame(), None);
+    assert_eq!(writer.take_frame_request(), None);
 
     let reader = thread::spawn(|| Reader::new(pipe).unwrap().collect::<Vec<_>>());
-    let dropped = await_some(|| writer.wants_frame());
+    let dropped = await_some(|| writer.take_frame_request());
     writer.save(vec![frame(dropped)], vec![end()], None);
     writer.finish();
     let records = reader.join().unwrap();
@@ -142,7 +142,7 @@ fn a_deleted_trace_goes_on_in_a_new_piece_and_is_not_called_saved() {
     let mut writer = TraceWriter::start(destination(&logs, 0), header()).unwrap();
     fs::remove_dir_all(&logs).unwrap();
     await_warning(&writer, "was deleted");
-    await_some(|| writer.wants_frame());
+    await_some(|| writer.take_frame_request());
     writer.save(vec![frame(0)], vec![end()], None);
     let paths = writer.finish().paths;
     assert_eq!(paths.len(), 1);

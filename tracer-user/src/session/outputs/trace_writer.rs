@@ -102,7 +102,7 @@ impl TraceWriter {
     }
 
     /// If the next batch should come with a frame: how many records were dropped since the last.
-    pub fn wants_frame(&mut self) -> Option<u64> {
+    pub fn take_frame_request(&mut self) -> Option<u64> {
         let has_caught_up = self.is_behind && self.shared.queued.load(Relaxed) == 0;
         if !(has_caught_up || (!self.is_behind && self.shared.wants_frame.swap(false, Relaxed))) {
             return None;

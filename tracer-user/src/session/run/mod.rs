@@ -1,5 +1,5 @@
-//! One pass after another over a target: sample, detect, record. Every command that reads a target
-//! goes through [`Run::pass`], and so does the benchmark.
+//! One pass after another over a target: sample, detect, ask, record. Every command that reads a
+//! target goes through [`Run::pass`].
 
 mod start;
 
@@ -10,16 +10,15 @@ use qptrace_sample::consumers::Consumers;
 use qptrace_sample::drivers::{self, Readers};
 use qptrace_sample::probes::Probes;
 use qptrace_sample::rdma::ib_core;
-use qptrace_sample::sampler::closer::Closer;
 use qptrace_sample::sampler::{Pass, Sampler};
 use qptrace_target::Target;
 use qptrace_target::live::clock;
-use qptrace_trace::{BootTime, Coverage, Event, Question, Record, millis};
+use qptrace_trace::{BootTime, Coverage, Event, Record, millis};
 
 pub use self::start::{Options, wanted};
-use super::helper::{Answer, Helpers};
-use super::outputs::{Companions, TraceWriter};
-use super::qp_helper::QpHelpers;
+use super::helper::Helpers;
+use super::outputs::TraceWriter;
+use super::sidecars::Sidecars;
 use crate::render::prose;
 
 /// Hit counts change all the time, and are not worth a record on every pass.
@@ -27,6 +26,7 @@ const COVERAGE_PERIOD: Duration = Duration::from_secs(5);
 const MESSAGES_PER_PASS: usize = 2_000;
 /// A smaller change of the wall clock's offset is an error of reading it.
 const LEAST_CLOCK_STEP: Duration = Duration::from_millis(5);
+/// A smaller lag of the log's clock is not worth a record.
 const LEAST_LOG_LAG_NS: i64 = 1_000_000;
 
 /// What a pass found.
@@ -35,210 +35,236 @@ pub struct Passed {
     pub news: Vec<Finding>,
     /// What the user should hear of once, and that no record states.
     pub warnings: Vec<String>,
-    /// Empty if a trace took them.
-    #[cfg_attr(not(any(test, feature = "synthetic")), expect(dead_code))]
-    pub records: Vec<Record>,
 }
 
 pub struct Run {
     pub detector: Detector,
     pub trace: Option<TraceWriter>,
     pub readers: Readers,
-    /// Only a live adapter can be asked.
-    pub helpers: Option<Helpers>,
-    companions: Companions,
-    qp_helpers: QpHelpers,
+    pub consumers: Consumers,
     options: Options,
     target: Box<dyn Target>,
     probes: Option<Probes>,
     sampler: Sampler,
-    closer: Closer,
-    pub consumers: Consumers,
-    /// As they were last recorded.
-    coverage: (BootTime, Coverage),
+    /// `None` with `--no-queries`, and for a target that is not live.
+    helpers: Option<Helpers>,
+    sidecars: Sidecars,
+    /// The coverage as it was last recorded, and when it was last brought up to date.
+    coverage: Coverage,
+    coverage_as_of: BootTime,
+    /// The wall clock's offset as it was last recorded.
     wall_offset_ns: i64,
-    /// These go out with the next pass.
+    /// The records of the pass that is under way, or of the next one.
     records: Vec<Record>,
-    /// How many of them the detector has taken.
+    /// How many of `records` the detector has taken.
     detected: usize,
     warnings: Vec<String>,
 }
 
 impl Run {
-    /// Looks at everything once.
+    /// Looks at everything once, and saves the records if there is a trace.
     pub fn pass(&mut self, is_last: bool) -> Passed {
-        let dropped = self.trace.as_mut().and_then(TraceWriter::wants_frame);
-        let frame = dropped.map_or_else(Vec::new, |dropped| self.frame(dropped));
-        let t = self.sample(is_last);
-        // Growing it step by step would leave holes in the heap as large as itself.
-        let next = Vec::with_capacity(self.records.len());
-        let mut records = std::mem::replace(&mut self.records, next);
-        let unseen = &records[std::mem::take(&mut self.detected)..];
-        unseen.iter().for_each(|record| self.detector.push(record));
-        let (news, mut warnings) = (
-            self.detector.take_news(),
-            std::mem::take(&mut self.warnings),
-        );
-        warnings.extend(self.readers.layouts.resolver.take_warnings());
-        let standstills = self.detector.take_standstill_news();
-        // A scan's summary follows at once, and says the same.
-        if !self.detector.is_scan() {
-            warnings.extend(prose::job::standstills(&standstills));
-        }
-        self.companions.update(&self.detector, &news);
+        let frame = match self
+            .trace
+            .as_mut()
+            .and_then(TraceWriter::take_frame_request)
+        {
+            Some(dropped) => self.frame(dropped),
+            None => Vec::new(),
+        };
+        let (mut passed, records) = self.examine(is_last);
         if let Some(trace) = &mut self.trace {
-            let gravest = news.iter().map(Finding::gravity).max();
-            trace.save(frame, std::mem::take(&mut records), gravest);
-            warnings.extend(trace.take_warnings());
+            let gravest = passed.news.iter().map(Finding::gravity).max();
+            trace.save(frame, records, gravest);
+            passed.warnings.extend(trace.take_warnings());
         }
+        passed
+    }
+
+    /// Does all of a pass but the saving, and returns its records too.
+    pub fn examine(&mut self, is_last: bool) -> (Passed, Vec<Record>) {
+        let t = self.sample(is_last);
+        detect(&mut self.detector, &self.records, &mut self.detected);
+        // Growing the next pass's list step by step would leave holes in the heap as large as itself.
+        let next = Vec::with_capacity(self.records.len());
+        let records = std::mem::replace(&mut self.records, next);
+        self.detected = 0;
+
+        let news = self.detector.take_news();
+        let warnings = self.take_warnings();
+        self.sidecars.update(&self.detector, &news);
         if !is_last {
-            let questions = self.detector.take_questions();
-            self.closer.take(&questions);
-            self.ask_adapters(questions);
+            self.ask_questions();
         }
-        Passed {
-            t,
-            news,
-            warnings,
-            records,
+        (Passed { t, news, warnings }, records)
+    }
+
+    /// This is the only way back from the detector. The sampler answers what host memory can tell,
+    /// and the helpers put the rest to the adapters. All answers are records of later passes.
+    fn ask_questions(&mut self) {
+        let mut questions = self.detector.take_questions();
+        self.sampler.ask(&questions);
+        if let Some(helpers) = &mut self.helpers {
+            questions.extend(self.sampler.questions());
+            let may_ask = |device: &str| self.sampler.may_ask(device);
+            helpers.ask(self.detector.now(), questions, may_ask);
         }
     }
 
-    pub fn log_lag_ns(&self) -> Option<i64> {
-        log_lag_ns(&*self.target)
+    /// Waits at most this long for the adapters to tell of themselves and their ports. Returns true
+    /// if they all have.
+    pub fn await_answers(&mut self, patience: Duration) -> bool {
+        match &mut self.helpers {
+            Some(helpers) => helpers.await_answers(patience),
+            None => true,
+        }
     }
 
-    /// Follows the last pass.
+    /// Ends the run, after its last pass.
     pub fn end(&mut self, command_status: Option<i32>) {
-        let (t, cpu_ms) = (self.target.now(), Some(millis(clock::cpu_time())));
         let end = Record::End {
-            t,
+            t: self.target.now(),
             command_status,
-            cpu_ms,
+            cpu_ms: Some(millis(clock::cpu_time())),
         };
         self.detector.push(&end);
         if let Some(trace) = &mut self.trace {
             trace.save(Vec::new(), vec![end], None);
         }
-        std::mem::take(&mut self.companions).finish(&self.detector);
+        std::mem::take(&mut self.sidecars).finish(&self.detector);
     }
 
-    /// Makes the pass's records, which end with its tick.
+    /// Returns all that still holds, so that a trace can be read from here on.
+    pub fn frame(&self, dropped: u64) -> Vec<Record> {
+        let t = self.target.now();
+        let mut records = self.sampler.frame(t, dropped);
+        records.push(Record::Clock {
+            t,
+            wall_offset_ns: self.wall_offset_ns,
+        });
+        records.push(self.modules_record());
+        records.push(Record::Coverage(Box::new(self.coverage.clone())));
+        records
+    }
+
+    /// Returns how far the log's clock is behind ours, if that is worth a record.
+    pub fn log_lag_ns(&self) -> Option<i64> {
+        let lag_ns = self.target.log_lag_ns();
+        (lag_ns.abs() >= LEAST_LOG_LAG_NS).then_some(lag_ns)
+    }
+
+    /// Makes the pass's records, which end with its tick. Returns the time of the pass.
     fn sample(&mut self, is_last: bool) -> BootTime {
         self.target.begin_pass();
-        self.follow_modules_and_layouts();
-        let (mut pass, records) = (Pass::begin(&*self.target, &self.readers), &mut self.records);
-        let t = pass.t;
-        pass.consumers = Some(&self.consumers);
-        let wall_offset_ns = self.target.wall_offset_ns();
-        if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {
-            self.wall_offset_ns = wall_offset_ns;
-            records.push(Record::Clock { t, wall_offset_ns });
-        }
-        let mut detect = |records: &[Record]| {
-            let unseen = &records[std::mem::replace(&mut self.detected, records.len())..];
-            unseen.iter().for_each(|record| self.detector.push(record));
-        };
-        let mut coverage = (self.sampler).pass(&pass, self.probes.as_mut(), records, &mut detect);
-        coverage
-            .blind_spots
-            .splice(..0, self.readers.blind_spots.clone());
-        self.closer
-            .pass(&mut self.sampler, &pass, &mut coverage, records);
-        if let Some(probes) = self.probes.as_mut().filter(|_| !is_last) {
+        self.follow_modules();
+        self.follow_layouts();
+        let (t, mut coverage) = self.read_memory();
+        if !is_last && let Some(probes) = &mut self.probes {
             probes.keep_pace(t);
         }
-        let adapters = &mut self.sampler.adapters;
-        for answer in self.helpers.iter().flat_map(Helpers::answers) {
-            records.extend(match answer {
-                Answer::Port(reading) => Some(Record::Port(Box::new(reading))),
-                Answer::Adapter(adapter) => adapters.take_adapter(adapter),
-                Answer::Link(link) => adapters.take_link(t, link),
-            });
+        if let Some(helpers) = &mut self.helpers {
+            self.sampler
+                .record_answers(t, helpers.take_answers(t), &mut self.records);
         }
-        let far_ends = self.qp_helpers.answers(t, records);
-        self.sampler.note_far_ends(t, far_ends, records);
-        let mut messages = Vec::new();
-        if let Err(error) = self.target.read_log(&mut messages, MESSAGES_PER_PASS) {
-            let reason = format!("cannot read the kernel's log, where some faults show: {error}");
+        self.read_new_messages(&mut coverage);
+        for reason in self.target.blind_spots() {
             coverage.blind_spots.push(drivers::blind_spot(None, reason));
         }
-        if !messages.is_empty() {
-            take_log(
-                &*self.target,
-                &mut self.sampler,
-                messages,
-                self.options.recording,
-                records,
-            );
-        }
-        let lacks = self.target.blind_spots().into_iter();
-        (coverage.blind_spots).extend(lacks.map(|reason| drivers::blind_spot(None, reason)));
         self.record_coverage(t, is_last, coverage);
-        self.companions.date_stalls(t, &mut self.records);
+        self.sidecars.date_stalls(t, &mut self.records);
         if is_last {
             let started = self.detector.header().started;
-            let recalled = self.companions.recall(started, &self.options.selection);
-            self.records.extend(recalled);
+            self.records
+                .extend(self.sidecars.recall(started, &self.options.selection));
         }
         let took_us = self.target.now().since(t).as_micros() as u64;
         self.records.push(Record::Tick { t, took_us });
         t
     }
 
-    /// An adapter that its driver has given up on is left alone.
-    fn ask_adapters(&mut self, questions: Vec<Question>) {
-        let (Some(helpers), adapters) = (&mut self.helpers, &mut self.sampler.adapters) else {
-            return;
-        };
-        adapters.ask(|device, down_ports| helpers.describe(device, down_ports));
-        let mut about_qps = Vec::new();
-        for question in questions {
-            match question {
-                Question::QpContext(question) => about_qps.push(question),
-                Question::PortCounters(name) if adapters.is_sound(&name.device) => {
-                    helpers.ask_counters(&name.device, name.port);
-                }
-                Question::PortRefusals(name) if adapters.is_sound(&name.device) => {
-                    helpers.ask_refusals(&name.device, name.port);
-                }
-                _ => {}
-            }
+    /// Runs the sampler. Returns the time of the pass, and what it could not see.
+    fn read_memory(&mut self) -> (BootTime, Coverage) {
+        let mut pass = Pass::begin(&*self.target, &self.readers);
+        pass.consumers = Some(&self.consumers);
+        let t = pass.t;
+        let wall_offset_ns = self.target.wall_offset_ns();
+        if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {
+            self.wall_offset_ns = wall_offset_ns;
+            self.records.push(Record::Clock { t, wall_offset_ns });
         }
-        let now = self.detector.now();
-        self.qp_helpers
-            .ask(now, &about_qps, |device| adapters.is_sound(device));
+        // The detector takes the records while they are made, only to save memory: see
+        // `Sampler::pass`. It gets the same records in the same order, and the sampler learns nothing.
+        let mut show = |records: &[Record]| detect(&mut self.detector, records, &mut self.detected);
+        let mut coverage =
+            self.sampler
+                .pass(&pass, self.probes.as_mut(), &mut self.records, &mut show);
+        coverage
+            .blind_spots
+            .splice(..0, self.readers.blind_spots.clone());
+        (t, coverage)
     }
 
-    /// All that still holds, so that a trace can be read from here on.
-    pub fn frame(&self, dropped: u64) -> Vec<Record> {
-        let (t, wall_offset_ns) = (self.target.now(), self.wall_offset_ns);
-        let mut records = self.sampler.frame(t, dropped);
-        self.closer.frame(t, &mut records);
-        let modules = self.readers.layouts.modules.clone();
-        records.push(Record::Clock { t, wall_offset_ns });
-        records.push(Record::Modules { modules });
-        records.push(Record::Coverage(Box::new(self.coverage.1.clone())));
-        records
+    fn read_new_messages(&mut self, coverage: &mut Coverage) {
+        let mut messages = Vec::new();
+        if let Err(error) = self.target.read_log(&mut messages, MESSAGES_PER_PASS) {
+            let reason = format!("cannot read the kernel's log, where some faults show: {error}");
+            coverage.blind_spots.push(drivers::blind_spot(None, reason));
+        }
+        if !messages.is_empty() {
+            self.take_messages(messages);
+        }
     }
 
-    fn follow_modules_and_layouts(&mut self) {
-        let (t, sources) = (self.target.now(), &self.options.layouts);
+    /// The sampler learns from every message of the kernel. A trace gets them all too, after the lag
+    /// of their clock. The detector is always told when messages were lost.
+    fn take_messages(&mut self, mut messages: Vec<Record>) {
+        self.sampler.read_log(&messages, self.target.log_lag_ns());
+        if !self.options.recording {
+            messages.retain(|record| matches!(record, Record::KernelMessagesLost { .. }));
+        } else if let Some(lag_ns) = self.log_lag_ns() {
+            let t = self.target.now();
+            self.records.push(Record::LogClock { t, lag_ns });
+        }
+        self.records.append(&mut messages);
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        let mut warnings = std::mem::take(&mut self.warnings);
+        warnings.extend(self.readers.layouts.resolver.take_warnings());
+        let standstills = self.detector.take_standstill_news();
+        // A scan's summary follows at once, and says the same.
+        if !self.detector.is_scan() {
+            warnings.extend(prose::job::standstills(&standstills));
+        }
+        warnings
+    }
+
+    /// Makes the readers and probes anew if a module has come or gone.
+    fn follow_modules(&mut self) {
+        let t = self.target.now();
         let loaded = self.target.loaded_modules();
         self.consumers.follow_modules(&*self.target, &loaded);
-        if let Some(changed) = self.readers.follow_modules(&*self.target, loaded, sources) {
+        if let Some(changed) =
+            self.readers
+                .follow_modules(&*self.target, loaded, &self.options.layouts)
+        {
             self.reattach(t, &changed);
         }
-        // Objects that have appeared may have shown more of a layout, or shown it to be wrong.
+    }
+
+    /// Objects that have appeared may have shown more of a layout, or shown it to be wrong.
+    fn follow_layouts(&mut self) {
         let t = self.target.now();
-        if let Some(revision) = self.readers.revise(&*self.target) {
-            let pass = Pass::begin(&*self.target, &self.readers);
-            self.sampler.follow_layouts(&pass, &revision);
-            // Every driver's probes read the core's structs.
-            match revision.corrected.contains(&ib_core::MODULE) {
-                true => self.reattach(t, &drivers::modules()),
-                false => self.reattach(t, &revision.corrected),
-            }
+        let Some(revision) = self.readers.revise(&*self.target) else {
+            return;
+        };
+        let pass = Pass::begin(&*self.target, &self.readers);
+        self.sampler.follow_layouts(&pass, &revision);
+        // Every driver's probes read the core's structs.
+        if revision.corrected.contains(&ib_core::MODULE) {
+            self.reattach(t, &drivers::modules());
+        } else {
+            self.reattach(t, &revision.corrected);
         }
     }
 
@@ -254,51 +280,43 @@ impl Run {
             });
             self.records.push(Record::Event { t, event });
         }
-        let modules = self.readers.layouts.modules.clone();
-        self.records.push(Record::Modules { modules });
+        self.records.push(self.modules_record());
     }
 
+    fn modules_record(&self) -> Record {
+        let modules = self.readers.layouts.modules.clone();
+        Record::Modules { modules }
+    }
+
+    /// Records the coverage at once if what can be seen has changed, and now and then otherwise.
     fn record_coverage(&mut self, t: BootTime, is_last: bool, mut coverage: Coverage) {
-        let ((recorded_at, recorded), records) = (&self.coverage, &mut self.records);
-        let is_news = (records.iter()).any(|record| matches!(record, Record::Modules { .. }))
-            || recorded.blind_spots != coverage.blind_spots
-            || recorded.absent_devices != coverage.absent_devices
-            || recorded.unread_consumers != coverage.unread_consumers
-            || recorded.queues_left_out != coverage.queues_left_out;
-        if !(is_last || is_news || t.since(*recorded_at) >= COVERAGE_PERIOD) {
+        let is_about_modules = |record: &Record| matches!(record, Record::Modules { .. });
+        let is_news = self.records.iter().any(is_about_modules)
+            || self.coverage.blind_spots != coverage.blind_spots
+            || self.coverage.absent_devices != coverage.absent_devices
+            || self.coverage.unread_consumers != coverage.unread_consumers
+            || self.coverage.queues_left_out != coverage.queues_left_out;
+        if !(is_last || is_news || t.since(self.coverage_as_of) >= COVERAGE_PERIOD) {
             return;
         }
-        let hooks = self.probes.as_ref().map(Probes::hooks).unwrap_or_default();
-        let missed: u64 = hooks.iter().filter_map(|hook| hook.missed).sum();
-        coverage.lost_events = missed + self.probes.as_ref().map_or(0, Probes::lost);
-        coverage.hooks = hooks;
-        if coverage != *recorded {
-            records.push(Record::Coverage(Box::new(coverage.clone())));
+        if let Some(probes) = &self.probes {
+            coverage.hooks = probes.hooks();
+            let missed: u64 = coverage.hooks.iter().filter_map(|hook| hook.missed).sum();
+            coverage.lost_events = missed + probes.lost();
         }
-        self.coverage = (t, coverage);
+        if coverage != self.coverage {
+            self.records
+                .push(Record::Coverage(Box::new(coverage.clone())));
+        }
+        self.coverage = coverage;
+        self.coverage_as_of = t;
     }
 }
 
-/// If it is worth a record.
-fn log_lag_ns(target: &dyn Target) -> Option<i64> {
-    Some(target.log_lag_ns()).filter(|lag_ns| lag_ns.abs() >= LEAST_LOG_LAG_NS)
-}
-
-/// The sampler learns from every message. A trace gets them too, after the lag of their clock.
-/// The detector is always told of those that were lost.
-fn take_log(
-    target: &dyn Target,
-    sampler: &mut Sampler,
-    mut messages: Vec<Record>,
-    is_recording: bool,
-    records: &mut Vec<Record>,
-) {
-    sampler.past.read(&messages, target.log_lag_ns());
-    if is_recording {
-        let t = target.now();
-        records.extend(log_lag_ns(target).map(|lag_ns| Record::LogClock { t, lag_ns }));
-    } else {
-        messages.retain(|record| matches!(record, Record::KernelMessagesLost { .. }));
+/// Gives the detector the records after the first `detected`, and counts them.
+fn detect(detector: &mut Detector, records: &[Record], detected: &mut usize) {
+    for record in &records[*detected..] {
+        detector.push(record);
     }
-    records.append(&mut messages);
+    *detected = records.len();
 }

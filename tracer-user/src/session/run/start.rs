@@ -5,26 +5,24 @@ use qptrace_sample::consumers::{self, Consumers};
 use qptrace_sample::drivers::{self, Readers, Sources};
 use qptrace_sample::probes::{Attach, Probes};
 use qptrace_sample::rdma::block;
-use qptrace_sample::sampler::closer::Closer;
-use qptrace_sample::sampler::{Pass, Sampler, Selection, adapters};
+use qptrace_sample::sampler::{Pass, Sampler, Selection, describe_adapter};
 use qptrace_target::live::LiveTarget;
 use qptrace_target::{Target, Wanted};
-use qptrace_trace::{Destination, FORMAT, Header, Settings};
+use qptrace_trace::{BootTime, Coverage, Destination, FORMAT, Header, Settings};
 
-use super::{Run, take_log};
+use super::Run;
 use crate::session::StartError;
 use crate::session::helper::Helpers;
-use crate::session::outputs::{Companions, TraceWriter};
-use crate::session::qp_helper::QpHelpers;
+use crate::session::outputs::TraceWriter;
+use crate::session::sidecars::Sidecars;
 
 const BACKLOG_MESSAGES: usize = 100_000;
 
-/// What a target must be opened for.
+/// Returns the symbols and modules that a target must be opened for.
 pub fn wanted() -> Wanted {
     let mut wanted = drivers::wanted();
-    wanted
-        .symbols
-        .extend(consumers::SYMBOLS.into_iter().chain([block::HOTPLUG_STEPS]));
+    wanted.symbols.extend(consumers::SYMBOLS);
+    wanted.symbols.extend([block::HOTPLUG_STEPS]);
     wanted.modules.extend(consumers::modules());
     wanted
 }
@@ -38,22 +36,23 @@ pub struct Options {
     pub exact_errors: bool,
     pub latency: bool,
     pub queries: Queries,
-    /// A trace is being saved, so the kernel's log is wanted.
+    /// True if a trace is being saved, so that the kernel's log is wanted.
     pub recording: bool,
 }
 
 impl Run {
+    /// Starts a run on the running kernel.
     pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
         let target = LiveTarget::open(wanted()).map_err(StartError::Blind)?;
         let mut run = Self::saved(Box::new(target), options, destination.clone())?;
-        run.companions = Companions::start(run.detector.header(), destination);
+        run.sidecars = Sidecars::start(run.detector.header(), destination);
         if run.options.queries != Queries::Nothing {
             run.helpers = Some(Helpers::new());
         }
         Ok(run)
     }
 
-    /// With a trace, if there is a destination for one.
+    /// Starts a run that saves a trace, if there is a destination for one.
     pub fn saved(
         target: Box<dyn Target>,
         options: Options,
@@ -66,91 +65,109 @@ impl Run {
         Ok(run)
     }
 
+    /// Starts a run that writes no file and asks no adapter.
     pub fn start(target: Box<dyn Target>, mut options: Options) -> anyhow::Result<Self> {
-        let (started, mut warnings) = (target.now(), Vec::new());
+        let started = target.now();
+        let mut warnings = Vec::new();
         let readers = Readers::open(&*target, &options.layouts, None)?;
-        let attach = || {
-            let probes = Probes::new(
-                options.attach,
-                options.exact_errors,
-                options.latency,
-                &readers,
-                target.memory(),
-            );
-            let warn = |error| warnings.push(format!("{error:#}; the rings are still sampled"));
-            probes.map_err(warn).ok()
-        };
-        let probes = (options.attach != Attach::None).then(attach).flatten();
-        if options.latency && options.attach == Attach::None {
-            warnings.push("--latency needs probes; with --attach none no request is timed".into());
-        }
+        let probes = attach(&*target, &readers, &options, &mut warnings);
         let pass = Pass::begin(&*target, &readers);
         options.selection.resolve_names(&pass);
-        let devices = pass
-            .devices()
-            .iter()
-            .filter(|device| options.selection.has_device(&device.name));
-        let (host, words) = (target.host(), std::env::args_os());
         let header = Header {
-            format: FORMAT,
-            tool_version: env!("CARGO_PKG_VERSION").to_owned(),
-            command_line: words.map(|word| word.display().to_string()).collect(),
-            host: host.name,
-            kernel: host.kernel,
-            taint: host.taint,
             started,
-            wall_offset_ns: target.wall_offset_ns(),
-            settings: options.settings,
             modules: readers.layouts.modules.clone(),
-            adapters: devices
-                .map(|device| adapters::describe(&pass, device))
-                .collect(),
             hooks: probes.as_ref().map(Probes::hooks).unwrap_or_default(),
-            ..Header::default()
+            ..describe_node(&*target, &pass, &options)
         };
-        // What was so before we came.
-        let (mut sampler, mut records) = (
-            Sampler::new(options.selection.clone(), options.settings),
-            Vec::new(),
-        );
-        let mut backlog = Vec::new();
-        if let Err(error) = target.read_log(&mut backlog, BACKLOG_MESSAGES) {
-            warnings.push(format!("cannot read the kernel's log: {error}"));
-        }
-        take_log(
-            &*target,
-            &mut sampler,
-            backlog,
-            options.recording,
-            &mut records,
-        );
-        records.extend(
-            sampler
-                .past
-                .unbound_cards(&target.pci_functions(), &options.selection),
-        );
-        let (vmlinux, Sources { file, no_btf }) =
-            (readers.layouts.vmlinux.clone(), options.layouts.clone());
+        let wall_offset_ns = header.wall_offset_ns;
         let mut detector = Detector::new(header);
         detector.limit_queries(options.queries);
-        Ok(Self {
+        let Sources { file, no_btf } = options.layouts.clone();
+        let vmlinux = readers.layouts.vmlinux.clone();
+        let mut run = Self {
             consumers: Consumers::new(vmlinux, &readers.symbols, file, no_btf),
-            closer: Closer::default(),
-            wall_offset_ns: detector.header().wall_offset_ns,
+            sampler: Sampler::new(options.selection.clone(), options.settings),
             detector,
-            sampler,
             trace: None,
-            helpers: None,
-            companions: Companions::default(),
-            qp_helpers: QpHelpers::default(),
-            coverage: Default::default(),
             readers,
             options,
             target,
             probes,
-            records,
+            helpers: None,
+            sidecars: Sidecars::default(),
+            coverage: Coverage::default(),
+            coverage_as_of: BootTime::default(),
+            wall_offset_ns,
+            records: Vec::new(),
             detected: 0,
             warnings,
-        })
+        };
+        run.record_what_came_before();
+        Ok(run)
+    }
+
+    /// Reads the kernel's log so far, and notes the cards that have no driver.
+    fn record_what_came_before(&mut self) {
+        let mut backlog = Vec::new();
+        if let Err(error) = self.target.read_log(&mut backlog, BACKLOG_MESSAGES) {
+            self.warnings
+                .push(format!("cannot read the kernel's log: {error}"));
+        }
+        self.take_messages(backlog);
+        let functions = self.target.pci_functions();
+        self.records.extend(self.sampler.unbound_cards(&functions));
+    }
+}
+
+/// Returns `None` if no probes are wanted, or if they cannot be had. The run goes on without them.
+fn attach(
+    target: &dyn Target,
+    readers: &Readers,
+    options: &Options,
+    warnings: &mut Vec<String>,
+) -> Option<Probes> {
+    if options.attach == Attach::None {
+        if options.latency {
+            warnings.push("--latency needs probes; with --attach none no request is timed".into());
+        }
+        return None;
+    }
+    match Probes::new(
+        options.attach,
+        options.exact_errors,
+        options.latency,
+        readers,
+        target.memory(),
+    ) {
+        Ok(probes) => Some(probes),
+        Err(error) => {
+            warnings.push(format!("{error:#}; the rings are still sampled"));
+            None
+        }
+    }
+}
+
+/// Returns the part of a header that tells of the command, the node and its selected adapters.
+fn describe_node(target: &dyn Target, pass: &Pass, options: &Options) -> Header {
+    let host = target.host();
+    let selected = pass
+        .devices()
+        .iter()
+        .filter(|device| options.selection.has_device(&device.name));
+    Header {
+        format: FORMAT,
+        tool_version: env!("CARGO_PKG_VERSION").to_owned(),
+        command_line: std::env::args_os()
+            .map(|word| word.display().to_string())
+            .collect(),
+        host: host.name,
+        kernel: host.kernel,
+        taint: host.taint,
+        wall_offset_ns: target.wall_offset_ns(),
+        settings: options.settings,
+        adapters: selected
+            .map(|device| describe_adapter(pass, device))
+            .collect(),
+        ..Header::default()
     }
 }

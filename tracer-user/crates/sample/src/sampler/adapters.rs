@@ -1,9 +1,12 @@
-//! Each adapter's description, its name and its ports.
+//! Follows each adapter from pass to pass: its name, its description and its ports.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use qptrace_target::KernelAddress;
-use qptrace_trace::{AbsentDevice, Adapter, BlindSpot, BootTime, Link, Peer, PortState, Record};
+use qptrace_trace::{
+    AbsentDevice, Adapter, BlindSpot, BootTime, DescriptionQuestion, Link, Peer, PortState,
+    Question, Record,
+};
 
 use super::health::Healths;
 use super::interfaces::Interfaces;
@@ -15,17 +18,15 @@ use crate::rdma::port::{self, Port};
 
 #[derive(Default)]
 struct KnownPort {
-    /// What memory tells.
-    seen: Link,
-    /// What the adapter has told.
-    told: Link,
-    /// As of the last change of its state or its configured interfaces.
+    from_memory: Link,
+    from_adapter: Link,
+    /// These are read only when the port's state or its configured interfaces change.
     ip_addresses: Vec<Peer>,
 }
 
 impl KnownPort {
     fn record(&self, t: BootTime) -> Record {
-        let told = &self.told;
+        let told = &self.from_adapter;
         let mut addresses = [&told.addresses[..], &self.ip_addresses].concat();
         addresses.sort();
         addresses.dedup();
@@ -37,22 +38,44 @@ impl KnownPort {
             lid: told.lid,
             guid: told.guid.clone(),
             addresses,
-            ..self.seen.clone()
+            ..self.from_memory.clone()
         });
         Record::Link { t, link }
     }
 }
 
-struct Known {
+struct KnownAdapter {
     adapter: Adapter,
     ports: BTreeMap<u32, KnownPort>,
-    /// What only the adapter can tell has not been asked since it, or a port's state, was news.
-    wants_asking: bool,
+    /// When the adapter appeared or a port last changed, until the adapter has described itself
+    /// after that.
+    undescribed_change: Option<BootTime>,
 }
 
-impl Known {
-    fn description(&self) -> Record {
+impl KnownAdapter {
+    fn new(pass: &Pass, device: &Device) -> Self {
+        Self {
+            adapter: describe(pass, device),
+            ports: BTreeMap::new(),
+            undescribed_change: Some(pass.t),
+        }
+    }
+
+    fn record(&self) -> Record {
         Record::Adapter(Box::new(self.adapter.clone()))
+    }
+
+    fn question(&self) -> Option<Question> {
+        let changed_at = self.undescribed_change?;
+        let down = self
+            .ports
+            .iter()
+            .filter(|(_, port)| port.from_memory.state == PortState::Down);
+        Some(Question::Description(DescriptionQuestion {
+            device: self.adapter.device.clone(),
+            down_ports: down.map(|(number, _)| *number).collect(),
+            changed_at,
+        }))
     }
 
     /// Records each port that has changed.
@@ -63,23 +86,24 @@ impl Known {
         ports: &[Port],
         records: &mut Vec<Record>,
     ) -> Result<(), String> {
-        let is_there = |number: &u32| ports.iter().any(|port| port.number == *number);
-        self.ports.retain(|number, _| is_there(number));
+        self.ports
+            .retain(|number, _| ports.iter().any(|port| port.number == *number));
         for port in ports {
             let known = self.ports.get(&port.number);
-            let was_active = known.is_some_and(|known| known.seen.was_active == Some(true));
-            let seen = reader.read(port, was_active);
-            let seen = seen.map_err(|error| error.to_string())?;
+            let was_active = known.is_some_and(|known| known.from_memory.was_active == Some(true));
+            let seen = reader
+                .read(port, was_active)
+                .map_err(|error| error.to_string())?;
             let known = self.ports.entry(port.number).or_default();
-            if seen.link == known.seen {
+            let before = &known.from_memory;
+            if seen.link == *before {
                 continue;
             }
-            let before = &known.seen;
             if seen.link.state != before.state || seen.link.configured != before.configured {
                 known.ip_addresses = seen.ip_addresses(pass);
-                self.wants_asking = true;
+                self.undescribed_change = Some(pass.t);
             }
-            known.seen = seen.link;
+            known.from_memory = seen.link;
             records.push(known.record(pass.t));
         }
         Ok(())
@@ -88,12 +112,13 @@ impl Known {
 
 #[derive(Default)]
 pub struct Adapters {
-    known: BTreeMap<KernelAddress, Known>,
-    pub(super) healths: Healths,
-    /// Every name that was a selected device's or interface's at some time of the run.
-    matched: BTreeSet<String>,
+    known: BTreeMap<KernelAddress, KnownAdapter>,
+    healths: Healths,
+    /// The device names that the user asked for, and that were present at some time of the run.
+    found_names: BTreeSet<String>,
 }
 
+/// Returns what is known of an adapter without asking it.
 pub fn describe(pass: &Pass, device: &Device) -> Adapter {
     Adapter {
         device: device.name.clone(),
@@ -104,8 +129,8 @@ pub fn describe(pass: &Pass, device: &Device) -> Adapter {
 }
 
 impl Adapters {
-    /// Each device that has another name than in the last pass, by its old name and its new one.
-    pub(super) fn follow_renames(&mut self, pass: &Pass) -> Vec<(String, String)> {
+    /// Returns the old name and the new name of each device that was renamed since the last pass.
+    pub fn follow_renames(&mut self, pass: &Pass) -> Vec<(String, String)> {
         let mut renames = Vec::new();
         for device in pass.devices() {
             if let Some(known) = self.known.get_mut(&device.address)
@@ -120,30 +145,32 @@ impl Adapters {
         renames
     }
 
-    /// Returns what could not be read of them.
-    pub(super) fn pass(
+    /// Records what has changed, and returns what could not be read.
+    pub fn pass(
         &mut self,
         pass: &Pass,
         selection: &Selection,
         interfaces: &Interfaces,
         records: &mut Vec<Record>,
     ) -> Vec<BlindSpot> {
-        let (Ok(devices), mut blind_spots) = (&pass.devices, Vec::new()) else {
+        let Ok(devices) = &pass.devices else {
             return Vec::new();
         };
-        let (mut before, mut cards) = (std::mem::take(&mut self.known), Vec::new());
-        for device in devices.iter().filter(|own| selection.has_device(&own.name)) {
+        let mut before = std::mem::take(&mut self.known);
+        let mut blind_spots = Vec::new();
+        let mut cards = Vec::new();
+        for device in devices
+            .iter()
+            .filter(|device| selection.has_device(&device.name))
+        {
             let name = &device.name;
             let known = before
                 .remove(&device.address)
                 .filter(|known| known.adapter.device == *name);
             let is_new = known.is_none();
-            let mut known = known.unwrap_or_else(|| Known {
-                adapter: describe(pass, device),
-                ports: BTreeMap::new(),
-                wants_asking: true,
-            });
+            let mut known = known.unwrap_or_else(|| KnownAdapter::new(pass, device));
             let ports = pass.ports(device);
+            // A device of planes is only another face of a card that has a device of its own.
             if !ports.as_deref().is_ok_and(port::are_planes) {
                 cards.push(device);
                 if let Some(address) = &known.adapter.pci_address {
@@ -162,71 +189,86 @@ impl Adapters {
             let modes = interfaces.modes(name);
             if is_new || modes != known.adapter.ipoib {
                 known.adapter.ipoib = modes;
-                records.push(known.description());
+                records.push(known.record());
             }
             self.known.insert(device.address, known);
         }
-        let healths = &mut self.healths;
-        blind_spots.extend(healths.pass(pass, &cards, selection, interfaces, records));
-        let present = devices.iter().map(|device| &device.name);
-        let present = present.chain(interfaces.all.iter().map(|interface| &interface.device));
-        self.matched.extend(
-            present
-                .filter(|name| selection.devices.contains(name))
-                .cloned(),
+        blind_spots.extend(
+            self.healths
+                .pass(pass, &cards, selection, interfaces, records),
         );
+        self.note_found_names(devices, selection, interfaces);
         blind_spots
     }
 
-    pub(super) fn absent(&self, pass: &Pass, selection: &Selection) -> Vec<AbsentDevice> {
-        let absent = selection
+    fn note_found_names(
+        &mut self,
+        devices: &[Device],
+        selection: &Selection,
+        interfaces: &Interfaces,
+    ) {
+        let of_devices = devices.iter().map(|device| &device.name);
+        let of_interfaces = interfaces.all.iter().map(|interface| &interface.device);
+        for name in of_devices.chain(of_interfaces) {
+            if selection.devices.contains(name) {
+                self.found_names.insert(name.clone());
+            }
+        }
+    }
+
+    /// Returns the devices that the user asked for, and that have never been there.
+    pub fn absent(&self, pass: &Pass, selection: &Selection) -> Vec<AbsentDevice> {
+        let names = selection
             .devices
             .iter()
-            .filter(|name| !self.matched.contains(*name));
-        let absent = absent.map(|device| AbsentDevice {
-            device: device.clone(),
-            others: pass
-                .devices()
-                .iter()
-                .map(|other| other.name.clone())
-                .collect(),
+            .filter(|name| !self.found_names.contains(*name));
+        let absent = names.map(|name| AbsentDevice {
+            device: name.clone(),
+            others: pass.device_names(),
         });
         absent.collect()
     }
 
-    pub(super) fn frame(&self, t: BootTime, records: &mut Vec<Record>) {
+    pub fn frame(&self, t: BootTime, records: &mut Vec<Record>) {
         for known in self.known.values() {
-            records.push(known.description());
+            records.push(known.record());
             records.extend(known.ports.values().map(|port| port.record(t)));
         }
         self.healths.frame(t, records);
     }
 
-    /// Offers `ask` each that should be asked about itself, until that says that it has been.
-    pub fn ask(&mut self, mut ask: impl FnMut(&str, Vec<u32>) -> bool) {
-        for known in self.known.values_mut().filter(|known| known.wants_asking) {
-            let device = &known.adapter.device;
-            let down = (known.ports.iter()).filter(|(_, port)| port.seen.state == PortState::Down);
-            let down_ports = down.map(|(number, _)| *number).collect();
-            known.wants_asking = !(self.healths.is_sound(device) && ask(device, down_ports));
-        }
+    /// Returns a question for each adapter that has changed since it last described itself.
+    pub fn questions(&self) -> impl Iterator<Item = Question> {
+        self.known.values().filter_map(KnownAdapter::question)
     }
 
-    /// Whether it is there, and its driver has not given up on it.
+    /// True if the device is there, and its driver has not given up on it.
     pub fn is_sound(&self, device: &str) -> bool {
-        let mut known = self.known.values();
-        known.any(|known| known.adapter.device == device) && self.healths.is_sound(device)
+        let is_present = self
+            .known
+            .values()
+            .any(|known| known.adapter.device == device);
+        is_present && self.healths.is_sound(device)
     }
 
-    fn named(&mut self, device: &str) -> Option<&mut Known> {
+    /// Returns the devices whose drivers refuse every post.
+    pub fn in_error_state(&self) -> impl Iterator<Item = &String> {
+        self.healths.in_error_state()
+    }
+
+    fn named(&mut self, device: &str) -> Option<&mut KnownAdapter> {
         self.known
             .values_mut()
             .find(|known| known.adapter.device == device)
     }
 
-    /// Takes up what an adapter has told of itself, and gives its record if that is news.
-    pub fn take_adapter(&mut self, told: Adapter) -> Option<Record> {
+    /// Takes what an adapter has told of itself, and returns the adapter's record if that is news.
+    /// `changed_at` is the change that the adapter was asked about.
+    pub fn take_description(&mut self, told: Adapter, changed_at: BootTime) -> Option<Record> {
         let known = self.named(&told.device)?;
+        if known.undescribed_change == Some(changed_at) {
+            known.undescribed_change = None;
+        }
         let before = known.adapter.clone();
         known.adapter = Adapter {
             driver: before.driver.clone(),
@@ -234,16 +276,16 @@ impl Adapters {
             ipoib: before.ipoib.clone(),
             ..told
         };
-        (known.adapter != before).then(|| known.description())
+        (known.adapter != before).then(|| known.record())
     }
 
-    /// The same of a port.
+    /// Takes what an adapter has told of a port, and returns the port's record if that is news.
     pub fn take_link(&mut self, t: BootTime, told: Link) -> Option<Record> {
         let port = self.named(&told.device)?.ports.get_mut(&told.port)?;
-        if port.told == told {
+        if port.from_adapter == told {
             return None;
         }
-        port.told = told;
+        port.from_adapter = told;
         Some(port.record(t))
     }
 }

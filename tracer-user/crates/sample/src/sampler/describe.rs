@@ -11,14 +11,21 @@ use crate::rdma::ib_core::{Device, IbCore, Qp, QpType};
 use crate::rdma::netdev::TxQueue;
 use crate::rdma::rdma_cm::Connection;
 
-/// Lives for one pass, and reads a device's peers only if one of its QPs asks.
+pub struct Description {
+    pub info: QueueInfo,
+    /// The netdev queue whose watchdog watches this QP.
+    pub watched_by: Option<TxQueue>,
+}
+
+/// Describes QPs during one pass.
 pub struct Describer<'a> {
     pub pass: &'a Pass<'a>,
     pub interfaces: &'a Interfaces,
-    peers: FxHashMap<KernelAddress, FxHashMap<Qpn, Connection>>,
+    /// The connections of each device. They are read only if one of its QPs needs them.
+    connections: FxHashMap<KernelAddress, FxHashMap<Qpn, Connection>>,
 }
 
-/// What needs no read of memory.
+/// Describes a QP as far as that needs no read of memory.
 pub fn qp(device: &Device, number: Qpn, qp_type: QpType) -> QueueInfo {
     QueueInfo {
         device: device.name.clone(),
@@ -45,78 +52,112 @@ impl<'a> Describer<'a> {
         Self {
             pass,
             interfaces,
-            peers: FxHashMap::default(),
+            connections: FxHashMap::default(),
         }
     }
 
-    /// Also gives the netdev queue whose watchdog watches this QP.
-    pub fn describe(&mut self, device: &Device, qp: &Qp) -> (QueueInfo, Option<TxQueue>) {
+    pub fn describe(&mut self, device: &Device, qp: &Qp) -> Description {
+        let memory = self.pass.memory;
         let mut info = self::qp(device, qp.identity.number, qp.qp_type);
-        let (memory, Some(core)) = (self.pass.memory, self.pass.core()) else {
-            return (info, None);
+        let Some(core) = self.pass.core() else {
+            return Description {
+                info,
+                watched_by: None,
+            };
         };
-        (info.user, info.port) = (qp.user, core.port(memory, qp));
+        info.user = qp.user;
+        info.port = core.port(memory, qp);
         if qp.user {
             (info.pid, info.owner) = core.owning_process(memory, qp).unzip();
         } else {
             info.owner = core.owning_module(memory, qp);
         }
         if !info.is_datagram()
-            && let Some(Connection { peer, loopback }) = self.connection(core, device, qp)
+            && let Some(connection) = self.connection(core, device, qp)
         {
-            (info.peer, info.loopback) = (Some(Peer::Address(peer)), loopback);
+            info.peer = Some(Peer::Address(connection.peer));
+            info.loopback = connection.loopback;
         }
-        let context = core.cq_context(memory, qp.recv_cq);
-        if let Some((consumers, owner)) = self.pass.consumers.zip(info.owner.as_ref())
-            && !qp.user
+        let cq_context = core.cq_context(memory, qp.recv_cq);
+        if !qp.user
+            && let Some(consumers) = self.pass.consumers
+            && let Some(owner) = &info.owner
         {
             let connection = || consumers::Connection {
                 qp: qp.identity.address,
                 context: core.qp_context(memory, qp),
-                cq_context: context,
+                cq_context,
                 peer: info.peer.clone(),
             };
             info.serves = consumers.serves(memory, owner, connection).map(Into::into);
         }
-        let Some(interface) = context.and_then(|own| self.interfaces.of_cq_context(own)) else {
-            return (info, None);
-        };
-        info.netdev = Some(interface.netdev.name.clone());
-        info.serves = Some(Serves::netdev(&interface.netdev.name).into());
-        if qp.qp_type == QpType::UD {
-            info.txq = Some(0);
-            return (info, Some(interface.netdev.tx_queue(0)));
+        match cq_context.and_then(|context| self.interfaces.of_cq_context(context)) {
+            Some(interface) => self.add_interface(info, core, qp, interface),
+            None => Description {
+                info,
+                watched_by: None,
+            },
         }
-        // Connected mode sends on QPs that use the send CQ, and receives on others that do not.
-        if qp.send_cq != qp.recv_cq {
-            let peer = || {
-                let ulp = self
-                    .pass
-                    .readers
-                    .ulps
-                    .get(interface.module)?
-                    .as_ref()
-                    .ok()?;
-                ulp.peer(memory, core.qp_context(memory, qp)?, qp.identity.address)
-            };
-            (info.txq, info.peer) = (Some(0), peer().map(|gid| Peer::Address(gid.into())));
-        }
-        (info, None)
     }
 
+    /// Completes the description of a QP that belongs to an IPoIB interface.
+    fn add_interface(
+        &self,
+        mut info: QueueInfo,
+        core: &IbCore,
+        qp: &Qp,
+        interface: &Interface,
+    ) -> Description {
+        info.netdev = Some(interface.netdev.name.clone());
+        info.serves = Some(Serves::netdev(&interface.netdev.name).into());
+        let mut watched_by = None;
+        if qp.qp_type == QpType::UD {
+            info.txq = Some(0);
+            watched_by = Some(interface.netdev.tx_queue(0));
+        } else if qp.send_cq != qp.recv_cq {
+            // Connected mode sends on QPs that use the send CQ, and receives on others that do not.
+            info.txq = Some(0);
+            info.peer = self.peer_in_connected_mode(core, qp, interface);
+        }
+        Description { info, watched_by }
+    }
+
+    fn peer_in_connected_mode(
+        &self,
+        core: &IbCore,
+        qp: &Qp,
+        interface: &Interface,
+    ) -> Option<Peer> {
+        let memory = self.pass.memory;
+        let ulp = self
+            .pass
+            .readers
+            .ulps
+            .get(interface.module)?
+            .as_ref()
+            .ok()?;
+        let gid = ulp.peer(memory, core.qp_context(memory, qp)?, qp.identity.address)?;
+        Some(Peer::Address(gid.into()))
+    }
+
+    /// Returns the QP's connection as the connection manager knows it, or else as the driver does.
     fn connection(&mut self, core: &IbCore, device: &Device, qp: &Qp) -> Option<Connection> {
-        let (memory, readers) = (self.pass.memory, self.pass.readers);
-        let connected = readers.rdma_cm.and_then(|rdma_cm| {
-            let peers = self.peers.entry(device.address);
-            let peers = peers.or_insert_with(|| rdma_cm.peers(memory, core, device));
-            peers.get(&qp.identity.number).copied()
-        });
-        connected.or_else(|| {
-            let peer = readers.driver(device.module).ok()?.peer(memory, qp)?;
-            Some(Connection {
-                peer,
-                loopback: None,
-            })
+        let Pass {
+            memory, readers, ..
+        } = *self.pass;
+        if let Some(rdma_cm) = readers.rdma_cm {
+            let of_device = self
+                .connections
+                .entry(device.address)
+                .or_insert_with(|| rdma_cm.peers(memory, core, device));
+            if let Some(connection) = of_device.get(&qp.identity.number) {
+                return Some(*connection);
+            }
+        }
+        let peer = readers.driver(device.module).ok()?.peer(memory, qp)?;
+        Some(Connection {
+            peer,
+            loopback: None,
         })
     }
 }

@@ -138,7 +138,7 @@ impl Queue {
     }
 
     /// For changing its ring, which the next pass will then read whatever memory shows.
-    pub fn wake(&mut self) -> &mut Result<SampledRing, String> {
+    pub fn ring_to_change(&mut self) -> &mut Result<SampledRing, String> {
         self.is_resting = false;
         &mut self.ring
     }
@@ -175,7 +175,10 @@ impl Queue {
             && let Some(device) = describer.pass.device_at(qp.identity.device)
         {
             self.descriptions_left = self.descriptions_left.saturating_sub(1);
-            let (found, watched_by) = describer.describe(device, qp);
+            let super::describe::Description {
+                info: found,
+                watched_by,
+            } = describer.describe(device, qp);
             // A connection's id goes before its QP does, and what it told us still holds.
             let known = &self.info;
             let info = QueueInfo {

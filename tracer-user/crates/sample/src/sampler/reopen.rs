@@ -28,7 +28,7 @@ pub fn qps(table: &mut QueueTable, pass: &Pass, revision: &Revision) {
             && let Some((core, driver)) = pass.core().zip(driver_of(qp))
             && let Ok(ring) = SampledRing::of_qp(pass.memory, core, driver, qp, &mut table.cqs)
         {
-            *queue.wake() = Ok(ring);
+            *queue.ring_to_change() = Ok(ring);
         }
     }
 }
@@ -40,7 +40,11 @@ pub fn netdev_queues(table: &mut QueueTable, pass: &Pass, interfaces: &Interface
         };
         let open = driver.send_queues(pass.memory, &interface.netdev, interface.ulp.is_some());
         for open in open.into_iter().flatten() {
-            if let Some(Ok(ring)) = table.queues.get_mut(&open.address).map(Queue::wake) {
+            if let Some(Ok(ring)) = table
+                .queues
+                .get_mut(&open.address)
+                .map(Queue::ring_to_change)
+            {
                 ring.read_with(driver, open);
             }
         }

@@ -4,13 +4,12 @@ use qptrace_trace::{Qpn, QueueInfo};
 
 use super::Pass;
 use super::interfaces::Interfaces;
-use crate::rdma::ib_core::Device;
 
-/// An empty list asks for all.
+/// In each list, no entry at all asks for everything.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     pub devices: Vec<String>,
-    /// Of those devices that were asked for only by their ports.
+    /// The wanted ports of those devices that were asked for only by their ports.
     pub ports: Vec<(String, u32)>,
     pub lqpns: Vec<Qpn>,
     pub pids: Vec<u32>,
@@ -22,19 +21,46 @@ fn allows<T: PartialEq>(wanted: &[T], value: Option<T>) -> bool {
     wanted.is_empty() || value.is_some_and(|value| wanted.contains(&value))
 }
 
+/// Returns the device and the port that `name` stands for, unless it names a whole device or nothing.
+fn port_called(pass: &Pass, interfaces: &Interfaces, name: &str) -> Option<(String, u32)> {
+    if pass.device_named(name).is_some() {
+        return None;
+    }
+    if let Some(interface) = interfaces
+        .all
+        .iter()
+        .find(|interface| interface.netdev.name == name)
+    {
+        return Some((interface.device.clone(), interface.port()));
+    }
+    let (device, number) = name.rsplit_once(['/', ':'])?;
+    let number = number.parse().ok()?;
+    // If the device's ports cannot be read, the user is believed.
+    if let Ok(ports) = pass.ports(pass.device_named(device)?)
+        && ports.iter().all(|port| port.number != number)
+    {
+        return None;
+    }
+    Some((device.to_owned(), number))
+}
+
 impl Selection {
     pub fn has_device(&self, name: &str) -> bool {
         self.devices.is_empty() || self.devices.iter().any(|device| device == name)
     }
 
-    /// A QP has no port until it is set up, and may get the one that is wanted.
+    /// A `port` of `None` always passes: a QP has no port until it is set up, and may then get the
+    /// one that is wanted.
     pub fn has_port(&self, device: &str, port: Option<u32>) -> bool {
+        let Some(port) = port else {
+            return true;
+        };
         let mut wanted = self
             .ports
             .iter()
-            .filter(|(own, _)| own == device)
+            .filter(|(name, _)| name == device)
             .peekable();
-        wanted.peek().is_none() || wanted.any(|(_, own)| port.is_none_or(|port| port == *own))
+        wanted.peek().is_none() || wanted.any(|(_, number)| *number == port)
     }
 
     /// Turns each `ib0`, `mlx5_0/1` and `mlx5_0:1` among the devices into a device and its port.
@@ -44,42 +70,26 @@ impl Selection {
         }
         let mut interfaces = Interfaces::default();
         interfaces.refresh(pass);
-        let has_port = |device: &Device, number| {
-            let ports = pass.ports(device);
-            !matches!(ports, Ok(ports) if ports.iter().all(|port| port.number != number))
-        };
-        let resolve = |name: &String| {
-            let device = |name: &str| pass.devices().iter().find(|own| own.name == name);
-            let numbered = || {
-                let (name, number) = name.rsplit_once(['/', ':'])?;
-                let number = number.parse().ok()?;
-                device(name)
-                    .is_some_and(|own| has_port(own, number))
-                    .then(|| (name.to_owned(), number))
-            };
-            let interface = interfaces.all.iter().find(|own| own.netdev.name == *name);
-            let port = interface
-                .map(|own| (own.device.clone(), own.port()))
-                .or_else(numbered);
-            port.filter(|_| device(name).is_none())
-        };
-        let (mut whole, mut ports) = (Vec::new(), Vec::new());
+        let mut devices = Vec::new();
+        let mut ports = Vec::new();
         for name in &self.devices {
-            match resolve(name) {
+            match port_called(pass, &interfaces, name) {
                 Some(port) => ports.push(port),
-                None => whole.push(name.clone()),
+                None => devices.push(name.clone()),
             }
         }
-        ports.retain(|(device, _)| !whole.contains(device));
-        whole.extend(ports.iter().map(|(device, _)| device.clone()));
-        (self.devices, self.ports) = (whole, ports);
+        // A device that was also asked for whole keeps all of its ports.
+        ports.retain(|(device, _)| !devices.contains(device));
+        devices.extend(ports.iter().map(|(device, _)| device.clone()));
+        self.devices = devices;
+        self.ports = ports;
     }
 
     pub fn has(&self, queue: &QueueInfo) -> bool {
         self.has_with_ancestors(queue, &[])
     }
 
-    /// `ancestors` are the pids above its process.
+    /// `ancestors` are the pids above the queue's process. Asking for one of them selects the queue.
     pub(super) fn has_with_ancestors(&self, queue: &QueueInfo, ancestors: &[u32]) -> bool {
         let is_of_job = |name: &String| queue.job.as_ref().is_some_and(|job| job.is_called(name));
         self.has_device(&queue.device)

@@ -1,4 +1,4 @@
-//! The one table of queues, kept in step with the kernel's.
+//! The one table of queues, kept in step with the kernel's tables.
 
 use std::sync::Arc;
 
@@ -8,20 +8,25 @@ use rustc_hash::FxHashMap;
 
 use super::cqs::Cqs;
 use super::processes::Processes;
-use super::queue::{NewQueue, Queue, Source};
+use super::queue::{NewQueue, OpenQueue, Queue, Source};
 use super::{ByAddress, Selection};
 
 /// Past this many numbers that are no longer in use, their generations start over.
 const REMEMBERED_NUMBERS: usize = 1 << 16;
 
-/// A device or netdev, and a queue's number there.
-pub type Place = (KernelAddress, u64);
+/// The name under which the kernel lists a queue.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ListedAs {
+    /// The queue's RDMA device or netdev.
+    pub parent: KernelAddress,
+    pub number: u64,
+}
 
 /// An entry of the kernel's tables.
 struct Listing {
-    place: Place,
+    listed_as: ListedAs,
     last_pass: u64,
-    /// The queue that is sampled for it, if it was selected.
+    /// The queue that is sampled for this entry, if it was selected.
     queue: Option<KernelAddress>,
 }
 
@@ -29,20 +34,21 @@ struct Listing {
 pub struct QueueTable {
     pub selection: Selection,
     pub queues: ByAddress<Queue>,
-    /// Gone since the last pass. They still get their last counts and events.
+    /// The queues that have gone since the last pass. They still get their last counts and events.
     pub departed: ByAddress<Vec<Queue>>,
     pub cqs: Cqs,
     pub processes: Processes,
+    /// How many queues this pass had no room for, or could not open.
     pub left_out: u64,
-    /// QPs that a probe saw being connected, and that were gone by the next pass.
+    /// How many QPs a probe saw being connected that were gone by the next pass.
     pub unsampled: u64,
     /// Everything in the kernel's tables, selected or not, by its address there.
     listings: ByAddress<Listing>,
-    /// How often each device's, or netdev's, queue numbers have been used.
+    /// How often each queue number has been used, by the name of the device or netdev.
     generations: FxHashMap<String, FxHashMap<u64, u32>>,
     passes: u64,
-    /// The pass whose new queues were there before it.
-    lists_old_queues_at: u64,
+    /// The queues that this pass opens are not new: they were there before we counted for them.
+    pass_of_old_queues: u64,
     last_id: u64,
 }
 
@@ -50,63 +56,72 @@ impl QueueTable {
     pub fn new(selection: Selection) -> Self {
         Self {
             selection,
-            lists_old_queues_at: 1,
+            pass_of_old_queues: 1,
             ..Self::default()
         }
     }
 
     pub fn begin_pass(&mut self) {
-        (self.passes, self.left_out) = (self.passes + 1, 0);
+        self.passes += 1;
+        self.left_out = 0;
     }
 
-    /// The next pass opens it anew, and counts from there.
+    /// Returns the queues whose rings this pass has read.
+    pub fn open_queues(&mut self) -> impl Iterator<Item = OpenQueue<'_>> {
+        self.queues.values_mut().filter_map(Queue::opened)
+    }
+
+    /// Lets go of a queue, so that the next pass opens it anew and counts from there.
     pub fn reopen(&mut self, address: KernelAddress) {
         self.depart(address);
-        self.lists_old_queues_at = self.passes + 1;
+        self.pass_of_old_queues = self.passes + 1;
     }
 
     /// Gives a queue its id, and the next generation of its `number`.
     pub fn create(&mut self, t: BootTime, number: u64, mut new: NewQueue) -> Queue {
-        let home = match (&new.source, &new.info.netdev) {
+        let parent = match (&new.source, &new.info.netdev) {
             (Source::Netdev(_), Some(netdev)) => netdev,
             _ => &new.info.device,
         };
-        let numbers = self.generations.entry(home.clone()).or_default();
+        let numbers = self.generations.entry(parent.clone()).or_default();
         if numbers.len() > self.queues.len() + REMEMBERED_NUMBERS {
             numbers.clear();
         }
         let uses = numbers.entry(number).or_default();
-        new.info.generation = std::mem::replace(uses, *uses + 1);
+        new.info.generation = *uses;
+        *uses += 1;
         self.last_id += 1;
-        Queue::new(
-            QueueId(self.last_id),
-            t,
-            self.passes == self.lists_old_queues_at,
-            new,
-        )
+        let predates_us = self.passes == self.pass_of_old_queues;
+        Queue::new(QueueId(self.last_id), t, predates_us, new)
     }
 
-    /// The kernel lists something at `address`. If that is new, `open` gives its queue, or `None`
-    /// if it is not selected. If `open` fails, it is tried again on the next pass.
+    /// Notes that the kernel lists something at `address`. If that is new, `open` returns its queue,
+    /// or `None` if it is not selected. If `open` fails, the next pass tries again.
     pub fn list(
         &mut self,
         address: KernelAddress,
-        place: Place,
+        listed_as: ListedAs,
         open: impl FnOnce(&mut Self) -> ReadResult<Option<Queue>>,
     ) {
         if let Some(listing) = self.listings.find(&address) {
-            if listing.place == place {
-                return listing.last_pass = self.passes;
-            } else if let Some(replaced) = listing.queue {
+            if listing.listed_as == listed_as {
+                listing.last_pass = self.passes;
+                return;
+            }
+            if let Some(replaced) = listing.queue {
                 self.depart(replaced);
             }
         }
-        let has_room = self.queues.len() < self.selection.max_queues;
-        let Some(Ok(queue)) = has_room.then(|| open(self)) else {
-            return self.left_out += 1;
+        if self.queues.len() >= self.selection.max_queues {
+            self.left_out += 1;
+            return;
+        }
+        let Ok(queue) = open(self) else {
+            self.left_out += 1;
+            return;
         };
         let listing = Listing {
-            place,
+            listed_as,
             last_pass: self.passes,
             queue: queue.as_ref().map(|queue| queue.address),
         };
@@ -118,63 +133,75 @@ impl QueueTable {
         self.listings.insert(address, listing);
     }
 
-    /// The table of one device, or with `None` of any, could not be read. Its queues are kept,
-    /// and are unobserved for this pass.
+    /// Notes that the table of one device, or with `None` of every device, could not be read. Its
+    /// queues are kept, and are unobserved for this pass.
     pub fn keep_unlisted(&mut self, device: Option<KernelAddress>, error: ReadError) {
-        let listings = self.listings.values_mut();
-        for listing in listings.filter(|own| device.is_none_or(|device| own.place.0 == device)) {
+        for listing in self.listings.values_mut() {
+            if device.is_some_and(|device| listing.listed_as.parent != device) {
+                continue;
+            }
             listing.last_pass = self.passes;
             let queue = listing.queue.and_then(|queue| self.queues.get_mut(&queue));
-            if let Some(Ok(ring)) = queue.map(Queue::wake) {
+            if let Some(Ok(ring)) = queue.map(Queue::ring_to_change) {
                 ring.unlist(error);
             }
         }
     }
 
-    /// What this pass has not listed has gone.
+    /// Lets go of the queues that this pass has not listed.
     pub fn end_listing(&mut self) {
-        let passes = self.passes;
+        let this_pass = self.passes;
         let gone = self
             .listings
-            .extract_if(.., |_, own| own.last_pass != passes);
+            .extract_if(.., |_, listing| listing.last_pass != this_pass);
         let gone: Vec<_> = gone.filter_map(|(_, listing)| listing.queue).collect();
-        gone.into_iter().for_each(|queue| self.depart(queue));
+        for address in gone {
+            self.depart(address);
+        }
     }
 
-    /// The selection follows the device, and not the name.
+    /// Gives the device's queues its new name. The selection follows the device, and not the name.
     pub fn rename_device(&mut self, t: BootTime, from: &str, to: &str, records: &mut Vec<Record>) {
-        let (device, name) = (from.to_owned(), to.to_owned());
-        let event = Box::new(Event::Renamed { device, to: name });
+        let event = Box::new(Event::Renamed {
+            device: from.to_owned(),
+            to: to.to_owned(),
+        });
         records.push(Record::Event { t, event });
-        let infos = self.queues.values_mut().map(|queue| &mut queue.info);
-        let of_queues = infos
-            .filter(|info| info.device == from)
-            .map(|info| &mut Arc::make_mut(info).device);
-        let names = of_queues.chain(&mut self.selection.devices);
-        names
-            .filter(|name| *name == from)
-            .for_each(|name| to.clone_into(name));
-        let numbers = self.generations.remove(from);
-        self.generations
-            .extend(numbers.map(|numbers| (to.to_owned(), numbers)));
+        for queue in self.queues.values_mut() {
+            if queue.info.device == from {
+                to.clone_into(&mut Arc::make_mut(&mut queue.info).device);
+            }
+        }
+        for name in &mut self.selection.devices {
+            if name == from {
+                to.clone_into(name);
+            }
+        }
+        if let Some(numbers) = self.generations.remove(from) {
+            self.generations.insert(to.to_owned(), numbers);
+        }
     }
 
-    /// No probe counts for a user QP. Of one that was not selected, that is not known.
+    /// Returns how many queues the probes may need a slot for. A user QP needs none. A queue that
+    /// was not selected counts, since we do not know whether it is a user's.
     pub fn may_have_slots(&self) -> usize {
-        let users = self.queues.values().filter(|queue| queue.info.user);
-        self.listings.len().saturating_sub(users.count()) + self.left_out as usize
+        let user_queues = self.queues.values().filter(|queue| queue.info.user).count();
+        self.listings.len().saturating_sub(user_queues) + self.left_out as usize
     }
 
     pub fn is_listed(&self, address: KernelAddress) -> bool {
         self.listings.contains_key(&address)
     }
 
-    /// Whether this pass has found something else at `address`.
-    pub fn is_listed_as_other_than(&self, address: KernelAddress, place: Place) -> bool {
+    /// True if this pass has found something else at `address`.
+    pub fn is_listed_as_other_than(&self, address: KernelAddress, listed_as: ListedAs) -> bool {
         let listing = self.listings.get(&address);
-        listing.is_some_and(|own| own.last_pass == self.passes && own.place != place)
+        listing.is_some_and(|listing| {
+            listing.last_pass == self.passes && listing.listed_as != listed_as
+        })
     }
 
+    /// Moves the queue at `address`, if there is one, among the departed.
     pub fn depart(&mut self, address: KernelAddress) {
         if let Some(queue) = self.queues.swap_remove(&address) {
             self.listings.swap_remove(&queue.listed_at);
@@ -186,8 +213,9 @@ impl QueueTable {
     }
 
     pub fn add_departed(&mut self, queue: Queue) {
-        let others = self.departed.entry(queue.address).or_default();
-        others.reserve_exact(1);
-        others.push(queue);
+        let at_address = self.departed.entry(queue.address).or_default();
+        // An address seldom has a second queue, and a `Vec` would make room for four.
+        at_address.reserve_exact(1);
+        at_address.push(queue);
     }
 }

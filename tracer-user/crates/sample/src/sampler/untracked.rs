@@ -6,10 +6,11 @@ use qptrace_trace::{BootTime, QueueInfo};
 
 use super::Pass;
 use super::counts::Countable;
-use super::queue::{NewQueue, Source};
+use super::queue::{NewQueue, Queue, Source};
 use super::ring::SampledRing;
-use super::table::QueueTable;
-use crate::rdma::ib_core::{Device, Table};
+use super::table::{ListedAs, QueueTable};
+use crate::rdma::UntrackedQp;
+use crate::rdma::ib_core::{Device, IbCore, Table};
 
 /// A driver looks only at a process's newest objects in each pass, and at all of them this often.
 const THOROUGH_PERIOD: Duration = Duration::from_secs(10);
@@ -33,45 +34,59 @@ impl UntrackedQps {
     }
 }
 
-fn list_of_device(
+fn list_of_device(table: &mut QueueTable, pass: &Pass, device: &Device, is_thorough: bool) {
+    let (Some(core), Ok(driver)) = (pass.core(), pass.readers.driver(device.module)) else {
+        return;
+    };
+    let Ok(domains) = core.resources(pass.memory, device, Table::ProtectionDomains) else {
+        return;
+    };
+    let domains: Vec<_> = domains.into_iter().map(|(_, entry)| entry).collect();
+    for qp in driver.untracked_qps(pass.memory, device.address, &domains, is_thorough) {
+        let listed_as = ListedAs {
+            parent: device.address,
+            number: qp.number.0.into(),
+        };
+        // A QP that has gone may have left its memory to a queue that the core lists.
+        if !table.is_listed_as_other_than(qp.address, listed_as) {
+            table.list(qp.address, listed_as, |table| {
+                Ok(open(table, pass, core, device, qp))
+            });
+        }
+    }
+}
+
+/// Returns `None` for a QP that is not selected.
+fn open(
     table: &mut QueueTable,
     pass: &Pass,
+    core: &IbCore,
     device: &Device,
-    is_thorough: bool,
-) -> Option<()> {
-    let (core, memory) = (pass.core()?, pass.memory);
-    let driver = pass.readers.driver(device.module).ok()?;
-    let domains = core.resources(memory, device, Table::ProtectionDomains);
-    let domains: Vec<_> = domains.ok()?.into_iter().map(|(_, entry)| entry).collect();
-    for qp in driver.untracked_qps(memory, device.address, &domains, is_thorough) {
-        let (address, place) = (qp.address, (device.address, qp.number.0.into()));
-        // One that has gone may have left its memory to a queue of the core's.
-        if table.is_listed_as_other_than(address, place) {
-            continue;
-        }
-        table.list(address, place, |table| {
-            let task = core.task_of_entry(memory, qp.owner);
-            let (pid, owner) = task.and_then(|task| core.process(memory, task)).unzip();
-            let mut info = QueueInfo {
-                device: device.name.clone(),
-                lqpn: Some(qp.number),
-                user: true,
-                pid,
-                owner,
-                ..QueueInfo::default()
-            };
-            if !table.admits(pass, (address, task), &mut info) {
-                return Ok(None);
-            }
-            let new = NewQueue {
-                address,
-                info,
-                source: Source::Untracked(task),
-                ring: Ok(SampledRing::of_untracked(qp, &mut table.cqs)),
-                countable: Countable::default(),
-            };
-            Ok(Some(table.create(pass.t, place.1, new)))
-        });
+    qp: UntrackedQp,
+) -> Option<Queue> {
+    let task = core.task_of_entry(pass.memory, qp.owner);
+    let (pid, owner) = task
+        .and_then(|task| core.process(pass.memory, task))
+        .unzip();
+    let mut info = QueueInfo {
+        device: device.name.clone(),
+        lqpn: Some(qp.number),
+        user: true,
+        pid,
+        owner,
+        ..QueueInfo::default()
+    };
+    let is_selected = table.admit(pass, qp.address, task, &mut info);
+    if !is_selected {
+        return None;
     }
-    Some(())
+    let number = qp.number.0.into();
+    let new = NewQueue {
+        address: qp.address,
+        info,
+        source: Source::Untracked(task),
+        ring: Ok(SampledRing::of_untracked(qp, &mut table.cqs)),
+        countable: Countable::default(),
+    };
+    Some(table.create(pass.t, number, new))
 }

@@ -11,7 +11,6 @@ use qptrace_trace::{Header, Record, Settings};
 use super::mlx5::SEND;
 use super::*;
 use crate::fake;
-use crate::sampler::closer::Closer;
 use crate::sampler::{Pass, Sampler, Selection};
 
 pub const FIELDS: FieldSet = FieldSet {
@@ -23,7 +22,6 @@ struct Watch {
     target: FakeTarget,
     readers: Readers,
     sampler: Sampler,
-    closer: Closer,
     detector: Detector,
 }
 
@@ -68,7 +66,6 @@ impl Watch {
         Self {
             readers: Readers::open(&target, &Sources::default(), None).unwrap(),
             sampler: Sampler::new(every_queue, Settings::default()),
-            closer: Closer::default(),
             detector: Detector::new(Header::default()),
             target,
         }
@@ -77,9 +74,7 @@ impl Watch {
     fn pass(&mut self) {
         self.target.begin_pass();
         let (pass, mut records) = (Pass::begin(&self.target, &self.readers), Vec::new());
-        let mut coverage = self.sampler.pass(&pass, None, &mut records, &mut |_| {});
-        self.closer
-            .pass(&mut self.sampler, &pass, &mut coverage, &mut records);
+        let coverage = self.sampler.pass(&pass, None, &mut records, &mut |_| {});
         records.push(Record::Coverage(Box::new(coverage)));
         records.push(Record::Tick {
             t: pass.t,
@@ -88,7 +83,7 @@ impl Watch {
         for record in &records {
             self.detector.push(record);
         }
-        self.closer.take(&self.detector.take_questions());
+        self.sampler.ask(&self.detector.take_questions());
     }
 
     /// The findings so far, after this much more time.

@@ -20,9 +20,9 @@ pub const PATIENCE: Duration = Duration::from_millis(500);
 const LARGEST_FILE: u64 = 32 << 20;
 const MOST_FILES: usize = 64;
 
-/// One kind of file. Each run has its own, named by its pid.
+/// One kind of file. Each run has one file of the kind, named by its pid.
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct FileKind {
     pub prefix: &'static str,
     /// A file that has not been written for this long is removed by the next run that tidies up.
     pub left_over_after: Duration,
@@ -32,40 +32,38 @@ fn is_ours_alone(entry: &Metadata) -> bool {
     entry.uid() == geteuid().as_raw() && entry.mode() & 0o022 == 0
 }
 
-impl Kind {
-    pub fn own_path(self, directory: &Path) -> PathBuf {
+impl FileKind {
+    pub fn path_of_this_run(self, directory: &Path) -> PathBuf {
         directory.join(format!("{}{}.json", self.prefix, std::process::id()))
     }
 
     pub fn publish(self, directory: &Path, content: &impl Serialize) -> io::Result<()> {
         let _ = DirBuilder::new().mode(0o700).create(directory);
-        let place = OutputPath::resolve(&self.own_path(directory))?;
+        let place = OutputPath::resolve(&self.path_of_this_run(directory))?;
         place.replace(|file| file.write_all(&serde_json::to_vec(content)?))
     }
 
-    /// Takes along what killed runs have left, and the directory if it is then empty.
+    /// Removes this run's file, what killed runs have left, and the directory if it is then empty.
     pub fn withdraw(self, directory: &Path) {
-        let _ = OutputPath::resolve(&self.own_path(directory)).and_then(|place| place.remove());
+        let _ =
+            OutputPath::resolve(&self.path_of_this_run(directory)).and_then(|place| place.remove());
         self.remove_left_over(directory);
         let _ = fs::remove_dir(directory);
     }
 
     pub fn remove_left_over(self, directory: &Path) {
         for (written, path) in self.files(directory) {
-            if written
-                .elapsed()
-                .is_ok_and(|age| age > self.left_over_after)
-            {
+            let age = written.elapsed().unwrap_or_default();
+            if age > self.left_over_after {
                 let _ = fs::remove_file(path);
             }
         }
     }
 
-    /// Each with the time at which it was written, the newest first.
+    /// Returns each file of this kind with the time at which it was written, the newest first.
     fn files(self, directory: &Path) -> Vec<(SystemTime, PathBuf)> {
-        let is_trusted =
-            (directory.symlink_metadata()).is_ok_and(|it| it.is_dir() && is_ours_alone(&it));
-        if !is_trusted {
+        let entry = directory.symlink_metadata();
+        if !entry.is_ok_and(|entry| entry.is_dir() && is_ours_alone(&entry)) {
             return Vec::new();
         }
         let mut files = Vec::new();
@@ -77,7 +75,7 @@ impl Kind {
                 files.push((written, entry.path()));
             }
         }
-        files.sort_unstable_by(|one, other| other.cmp(one));
+        files.sort_unstable_by(|first, second| second.cmp(first));
         files
     }
 }
@@ -89,16 +87,19 @@ fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
         .custom_flags(flags)
         .open(path)
         .ok()?;
-    (file.metadata().ok()).filter(|file| file.is_file() && is_ours_alone(file))?;
+    let entry = file.metadata().ok()?;
+    if !entry.is_file() || !is_ours_alone(&entry) {
+        return None;
+    }
     let mut text = Vec::new();
     file.take(LARGEST_FILE).read_to_end(&mut text).ok()?;
     serde_json::from_slice(&text).ok()
 }
 
-/// The files of one kind, as a thread of their own reads them.
+/// The contents of the files of one kind. A thread reads them, so that a scan need not wait.
 pub struct Reading<T>(mpsc::Receiver<Vec<T>>);
 
-pub fn start_reading<T>(kind: Kind, directory: PathBuf) -> io::Result<Reading<T>>
+pub fn start_reading<T>(kind: FileKind, directory: PathBuf) -> io::Result<Reading<T>>
 where
     T: DeserializeOwned + Send + 'static,
 {

@@ -37,7 +37,7 @@ fn is_dated(written: BootTime, tail: u32, spoil: impl FnOnce(&Path, &Path)) -> b
         since: BootTime(7),
         is_lower_bound: false,
     };
-    let (path, stalls) = (FILES.own_path(&directory), vec![stall]);
+    let (path, stalls) = (FILES.path_of_this_run(&directory), vec![stall]);
     FILES
         .publish(&directory, &Seen { t: written, stalls })
         .unwrap();
@@ -47,7 +47,7 @@ fn is_dated(written: BootTime, tail: u32, spoil: impl FnOnce(&Path, &Path)) -> b
         Record::Queue { t, id, info },
         Record::Sample { t, id, sample },
     ];
-    Asker::start(directory)
+    StallReader::start(directory)
         .unwrap()
         .date(t, Duration::MAX, &mut records);
     matches!(

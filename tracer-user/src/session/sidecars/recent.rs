@@ -10,38 +10,37 @@ use qptrace_detect::{Detector, Finding, Outcome};
 use qptrace_sample::sampler::Selection;
 use qptrace_trace::{BootTime, Recalled, Record};
 
-use super::Background;
-use super::run_directory::{self, Kind, PATIENCE, Reading};
+use super::run_directory::{self, FileKind, PATIENCE, Reading};
+use crate::session::outputs::Background;
 
-const FILES: Kind = Kind {
+const FILES: FileKind = FileKind {
     prefix: "recent-",
     left_over_after: Duration::from_secs(7 * 24 * 3600),
 };
-/// Of each scope, so that a job's many findings cannot push out one of the node.
+/// Each scope has a limit of its own, so that a job's many findings cannot push out one of the node.
 const KEPT_OF_EACH_SCOPE: usize = 16;
 /// While a finding lasts, its age is written this often. News is written at once.
 const PERIOD: Duration = Duration::from_secs(5);
-/// A finding that was last written as ongoing longer ago is that of a service that has stopped.
+/// If an ongoing finding was last written longer ago than this, its service has stopped.
 const FRESH: Duration = Duration::from_secs(15);
 
-/// The service's side.
+/// Writes the service's file.
 pub struct Publisher {
     findings: Background<Vec<Recalled>>,
-    /// `None` while no finding lasts.
+    /// When to write the file again. `None` while no finding lasts.
     due: Option<BootTime>,
 }
 
 fn latest_findings(detector: &Detector) -> Vec<Recalled> {
     let mut findings: Vec<_> = detector.findings().collect();
-    findings.sort_by_key(|one| (one.scope, Reverse(one.ended.unwrap_or(detector.now()))));
-    let scopes = findings.chunk_by(|one, other| one.scope == other.scope);
-    let latest = scopes.flat_map(|findings| {
-        let recalled = findings
-            .iter()
-            .filter_map(|one| one.to_recall(detector.now()));
-        recalled.take(KEPT_OF_EACH_SCOPE)
-    });
-    latest.collect()
+    let now = detector.now();
+    findings.sort_by_key(|finding| (finding.scope, Reverse(finding.ended.unwrap_or(now))));
+    let mut latest = Vec::new();
+    for of_scope in findings.chunk_by(|first, second| first.scope == second.scope) {
+        let recalled = of_scope.iter().filter_map(|finding| finding.to_recall(now));
+        latest.extend(recalled.take(KEPT_OF_EACH_SCOPE));
+    }
+    latest
 }
 
 impl Publisher {
@@ -73,32 +72,33 @@ impl Publisher {
     }
 }
 
-/// The scan's side.
-pub struct Recaller(Reading<Vec<Recalled>>);
+/// Reads the services' files for a scan.
+pub struct RecentReader {
+    files: Reading<Vec<Recalled>>,
+    /// How far the scan looks back.
+    recent: Duration,
+}
 
-impl Recaller {
-    pub fn start(directory: PathBuf) -> io::Result<Self> {
-        run_directory::start_reading(FILES, directory).map(Self)
+impl RecentReader {
+    pub fn start(directory: PathBuf, recent: Duration) -> io::Result<Self> {
+        let files = run_directory::start_reading(FILES, directory)?;
+        Ok(Self { files, recent })
     }
 
-    /// The selected findings that lasted into the `recent` before `t`, the oldest first.
-    pub fn recall(
-        self,
-        t: BootTime,
-        recent: Duration,
-        patience: Duration,
-        selection: &Selection,
-    ) -> Vec<Record> {
-        let mut findings: Vec<_> = self.0.finish(patience).into_iter().flatten().collect();
+    /// Returns the selected findings that lasted into the recent time before `t`, the oldest first.
+    pub fn recall(self, t: BootTime, patience: Duration, selection: &Selection) -> Vec<Record> {
+        let mut findings: Vec<_> = self.files.finish(patience).into_iter().flatten().collect();
         for finding in &mut findings {
-            // Nobody saw how it went on, and only progress that was seen is recovery.
+            // Nobody saw how the fault went on, and only progress that was seen is recovery.
             if finding.ended.is_none() && t.since(finding.t) > FRESH {
                 finding.ended = Some(finding.t);
                 finding.outcome = Outcome::Destroyed.name().to_owned();
             }
         }
         findings.retain(|finding| {
-            let is_recent = finding.ended.is_none_or(|ended| t.since(ended) <= recent);
+            let is_recent = finding
+                .ended
+                .is_none_or(|ended| t.since(ended) <= self.recent);
             is_recent && is_selected(finding, selection)
         });
         findings.sort_by_key(|finding| finding.since);
@@ -141,12 +141,9 @@ mod tests {
             devices: devices.iter().map(|name| name.to_string()).collect(),
             ..Selection::default()
         };
-        let (recaller, recent) = (
-            Recaller::start(directory).unwrap(),
-            Duration::from_secs(600),
-        );
-        match recaller
-            .recall(second(1000), recent, Duration::MAX, &selection)
+        let reader = RecentReader::start(directory, Duration::from_secs(600)).unwrap();
+        match reader
+            .recall(second(1000), Duration::MAX, &selection)
             .pop()?
         {
             Record::Recalled(finding) => Some(finding.outcome),

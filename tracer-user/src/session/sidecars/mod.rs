@@ -1,5 +1,9 @@
-//! What a live run leaves for other runs of qptrace, and takes from them. It goes on without any
-//! of this that cannot be started.
+//! The files beside a live run: what a watch leaves for other runs of qptrace, and what a scan takes
+//! from them. A run goes on without any of these that cannot be started.
+
+mod recent;
+mod run_directory;
+mod stalls;
 
 use std::time::Duration;
 
@@ -7,22 +11,23 @@ use qptrace_detect::{Detector, Finding};
 use qptrace_sample::sampler::Selection;
 use qptrace_trace::{BootTime, Destination, Header, Record};
 
-use super::index::Index;
-use super::recent::{self, Recaller};
-use super::run_directory::{DIRECTORY, PATIENCE};
-use super::stalls::{self, Asker};
+use self::recent::RecentReader;
+use self::run_directory::{DIRECTORY, PATIENCE};
+use self::stalls::StallReader;
+use super::outputs::Index;
 
 #[derive(Default)]
-pub struct Companions {
-    asker: Option<Asker>,
-    /// With how far the scan looks back.
-    recaller: Option<(Recaller, Duration)>,
+pub struct Sidecars {
+    // A scan reads these.
+    stall_reader: Option<StallReader>,
+    recent_reader: Option<RecentReader>,
+    // A watch writes these.
     stalls: Option<stalls::Publisher>,
     recent: Option<recent::Publisher>,
     index: Option<Index>,
 }
 
-impl Companions {
+impl Sidecars {
     pub fn start(header: &Header, destination: Option<Destination>) -> Self {
         match header.settings.mode().looks_back() {
             Some(recent) => Self::of_scan(recent),
@@ -31,43 +36,46 @@ impl Companions {
     }
 
     fn of_scan(recent: Duration) -> Self {
-        let mut companions = Self {
-            asker: Asker::start(DIRECTORY.into()).ok(),
+        let mut sidecars = Self {
+            stall_reader: StallReader::start(DIRECTORY.into()).ok(),
             ..Self::default()
         };
         if !recent.is_zero() {
-            companions.recaller = Recaller::start(DIRECTORY.into()).ok().zip(Some(recent));
+            sidecars.recent_reader = RecentReader::start(DIRECTORY.into(), recent).ok();
         }
-        companions
+        sidecars
     }
 
     fn of_watch(header: &Header, destination: Option<Destination>) -> Self {
-        let mut companions = Self {
+        let mut sidecars = Self {
             stalls: stalls::Publisher::start(DIRECTORY.into()).ok(),
             ..Self::default()
         };
         let Some(destination) = destination else {
-            return companions;
+            return sidecars;
         };
-        // A watch that keeps a history is the node's service. One of a reproduction drains no node.
+        // A watch that keeps a history is the node's service. The findings of any other watch, such as
+        // one that reproduces a fault, must not drain the node.
         if destination.name_in_directory(header).is_some() {
-            companions.recent = recent::Publisher::start(DIRECTORY.into()).ok();
+            sidecars.recent = recent::Publisher::start(DIRECTORY.into()).ok();
         }
-        companions.index = Index::start(destination, header).ok();
-        companions
+        sidecars.index = Index::start(destination, header).ok();
+        sidecars
     }
 
-    /// Before the tick of the pass at `t`.
+    /// Adds the age of each stall that a watch has seen. Runs before the tick of the pass at `t`, and
+    /// does something only in the first pass.
     pub fn date_stalls(&mut self, t: BootTime, records: &mut Vec<Record>) {
-        if let Some(asker) = self.asker.take() {
-            asker.date(t, PATIENCE, records);
+        if let Some(reader) = self.stall_reader.take() {
+            reader.date(t, PATIENCE, records);
         }
     }
 
-    /// Before the last tick, when the scan has made its own findings.
+    /// Returns the service's recent findings. Runs before the last tick, when the scan has made its
+    /// findings.
     pub fn recall(&mut self, started: BootTime, selection: &Selection) -> Vec<Record> {
-        match self.recaller.take() {
-            Some((recaller, recent)) => recaller.recall(started, recent, PATIENCE, selection),
+        match self.recent_reader.take() {
+            Some(reader) => reader.recall(started, PATIENCE, selection),
             None => Vec::new(),
         }
     }

@@ -13,18 +13,19 @@ use qptrace_trace::{BootTime, Dating, Qpn, QueueInfo, Record, Sample, Side};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Background;
-use super::run_directory::{self, Kind, PATIENCE, Reading};
+use super::run_directory::{self, FileKind, PATIENCE, Reading};
+use crate::session::outputs::Background;
 
-const FILES: Kind = Kind {
+const FILES: FileKind = FileKind {
     prefix: "stalls-",
     left_over_after: Duration::from_secs(600),
 };
-/// News is written at once.
+/// While a stall lasts, the file is written this often. News is written at once.
 const PERIOD: Duration = Duration::from_secs(2);
-/// An older file is that of a watch that was killed or stopped.
+/// An older file was left by a watch that was killed or stopped.
 const FRESH: Duration = Duration::from_secs(10);
 
+/// The content of a watch's file.
 #[derive(Serialize, Deserialize)]
 struct Seen {
     t: BootTime,
@@ -35,13 +36,16 @@ struct Seen {
 struct Stall {
     queue: Name,
     position: Position,
-    /// Its ring stands. Otherwise only a completion waits.
+    /// True if the queue's ring stands. Otherwise only a completion waits.
     is_of_ring: bool,
     since: BootTime,
     is_lower_bound: bool,
 }
 
-/// Device, QP number, interface and transmit queue.
+// The next two are tuples because the file holds them as arrays, and the watch that wrote it may be
+// of another version than the scan.
+
+/// A queue's device, QP number, interface and transmit queue.
 type Name = (String, Option<Qpn>, Option<String>, Option<u32>);
 /// The ring's tail and progress, and the index of each CQ in which a completion waits.
 type Position = (Option<u32>, Option<u32>, [Option<u32>; 2]);
@@ -82,25 +86,26 @@ fn stall(finding: &Finding, detector: &Detector) -> Option<Stall> {
     })
 }
 
-/// The watch's side.
+/// Writes a watch's file.
 pub struct Publisher {
     seen: Background<Seen>,
-    /// `None` while there is no stall.
+    /// When to write the file again. `None` while no finding lasts.
     due: Option<BootTime>,
 }
 
 impl Publisher {
     pub fn start(directory: PathBuf) -> io::Result<Self> {
-        let seen = Background::spawn("stalls", move |seen: &Background<Seen>| {
-            let mut is_there = false;
-            for seen in seen.messages() {
+        let seen = Background::spawn("stalls", move |queue: &Background<Seen>| {
+            let mut has_file = false;
+            for seen in queue.messages() {
                 if !seen.stalls.is_empty() {
-                    is_there |= FILES.publish(&directory, &seen).is_ok();
-                } else if std::mem::take(&mut is_there) {
+                    has_file |= FILES.publish(&directory, &seen).is_ok();
+                } else if has_file {
                     FILES.withdraw(&directory);
+                    has_file = false;
                 }
             }
-            if is_there {
+            if has_file {
                 FILES.withdraw(&directory);
             }
         })?;
@@ -125,48 +130,59 @@ impl Publisher {
     }
 }
 
-/// The scan's side. It reads from the start on, and is waited for only briefly.
-pub struct Asker(Reading<Seen>);
+/// Reads the watches' files for a scan. It reads from the start on, and is waited for only briefly.
+pub struct StallReader(Reading<Seen>);
 
-impl Asker {
+impl StallReader {
     pub fn start(directory: PathBuf) -> io::Result<Self> {
         run_directory::start_reading(FILES, directory).map(Self)
     }
 
     /// Dates those queues of the first pass that stand where a watch saw them stand.
     pub fn date(self, t: BootTime, patience: Duration, records: &mut Vec<Record>) {
-        let seen = self.0.finish(patience);
-        let mut stalls = FxHashMap::<_, Vec<_>>::default();
-        let fresh = seen
+        let files = self.0.finish(patience);
+        let fresh = files
             .iter()
             .filter(|seen| seen.t <= t + FRESH && t.since(seen.t) <= FRESH);
+        let mut by_name = FxHashMap::<&Name, Vec<&Stall>>::default();
         for stall in fresh.flat_map(|seen| &seen.stalls) {
-            stalls.entry(&stall.queue).or_default().push(stall);
+            by_name.entry(&stall.queue).or_default().push(stall);
         }
-        let (mut stalled, mut dates) = (FxHashMap::default(), Vec::new());
-        for record in records.iter().filter(|_| !stalls.is_empty()) {
-            match record {
-                Record::Queue { id, info, .. } => {
-                    stalled.extend(stalls.get(&name(info)).map(|stalls| (*id, stalls)))
-                }
-                Record::Sample { id, sample, .. } => {
-                    let still_holds = |stall: &&&Stall| {
-                        stall.position == position(sample)
-                            && (stall.is_of_ring || !sample.awaits_progress())
-                    };
-                    let known = stalled.get(id).into_iter().copied().flatten();
-                    let oldest = known.filter(still_holds).min_by_key(|stall| stall.since);
-                    dates.extend(oldest.map(|stall| Record::Outstanding {
-                        t,
-                        id: *id,
-                        since: stall.since.min(t),
-                        by: Dating::Watch,
-                        is_lower_bound: stall.is_lower_bound,
-                    }));
-                }
-                _ => {}
+        if by_name.is_empty() {
+            return;
+        }
+        let mut by_id = FxHashMap::default();
+        let mut dates = Vec::new();
+        for record in records.iter() {
+            if let Record::Queue { id, info, .. } = record
+                && let Some(stalls) = by_name.get(&name(info))
+            {
+                by_id.insert(*id, stalls);
+            }
+            if let Record::Sample { id, sample, .. } = record
+                && let Some(stalls) = by_id.get(id)
+                && let Some(stall) = oldest_that_holds(stalls, sample)
+            {
+                dates.push(Record::Outstanding {
+                    t,
+                    id: *id,
+                    since: stall.since.min(t),
+                    by: Dating::Watch,
+                    is_lower_bound: stall.is_lower_bound,
+                });
             }
         }
         records.append(&mut dates);
     }
+}
+
+fn oldest_that_holds<'a>(stalls: &[&'a Stall], sample: &Sample) -> Option<&'a Stall> {
+    let still_holds = |stall: &&Stall| {
+        stall.position == position(sample) && (stall.is_of_ring || !sample.awaits_progress())
+    };
+    stalls
+        .iter()
+        .copied()
+        .filter(still_holds)
+        .min_by_key(|stall| stall.since)
 }
