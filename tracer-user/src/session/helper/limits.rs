@@ -64,6 +64,11 @@ impl Limits {
         granted
     }
 
+    /// Notes that the question that was granted for this topic was never put.
+    pub fn take_back(&mut self, topic: &Topic) {
+        self.last_asked.remove(topic);
+    }
+
     pub fn note_missed_deadline(&mut self, now: BootTime, topic: &Topic) {
         if topic.subject == Subject::Qps
             && let Some(allowance) = self.qp_allowances.get_mut(&topic.device)

@@ -15,10 +15,12 @@ mod program;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use qptrace_sample::sampler::Answer;
+use qptrace_target::live::sysfs;
 use qptrace_trace::{BootTime, Question};
 use serde::{Deserialize, Serialize};
 
@@ -67,8 +69,14 @@ struct Topic {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Description,
-    Counters { port: u32 },
-    Refusals { port: u32 },
+    /// The descriptions of a card's virtual functions. The topic's device is the card's PCI address.
+    VirtualFunctions,
+    Counters {
+        port: u32,
+    },
+    Refusals {
+        port: u32,
+    },
     Qps,
 }
 
@@ -106,6 +114,7 @@ pub struct Helpers {
     /// The answers that the next pass will take.
     answers: Vec<Answer>,
     start_process: Box<dyn FnMut(&str, Request) -> Process>,
+    physical_function_of: fn(&str) -> Option<String>,
 }
 
 impl Helpers {
@@ -116,6 +125,7 @@ impl Helpers {
             unreadable: BTreeSet::new(),
             answers: Vec::new(),
             start_process: Box::new(Process::start),
+            physical_function_of,
         }
     }
 
@@ -129,6 +139,7 @@ impl Helpers {
                 by_topic.entry(topic).or_default().push(question);
             }
         }
+        let mut batches = BTreeMap::<Topic, Vec<Question>>::new();
         for (topic, mut questions) in by_topic {
             if !may_ask(&topic.device) || self.limits.is_resting(now, &topic) {
                 self.answers.extend(
@@ -138,15 +149,34 @@ impl Helpers {
                 );
                 continue;
             }
-            if self.running.iter().any(|helper| helper.topic == topic) {
+            let batch = self.batch_of(&topic);
+            let is_in_the_way = |helper: &Helper| helper.topic == topic || helper.topic == batch;
+            if self.running.iter().any(is_in_the_way) {
                 continue;
             }
             let allowed = self.limits.grant(now, &topic, questions.len());
             questions.truncate(allowed);
             if !questions.is_empty() {
-                self.start(now, topic, questions);
+                batches.entry(batch).or_default().append(&mut questions);
             }
         }
+        for (topic, questions) in batches {
+            self.start(now, topic, questions);
+        }
+    }
+
+    /// Returns the topic of the helper that is to serve `topic`. A card may have a hundred virtual
+    /// functions, which share its firmware and all appear at once. One helper describes them in turn.
+    fn batch_of(&self, topic: &Topic) -> Topic {
+        if topic.subject == Subject::Description
+            && let Some(card) = (self.physical_function_of)(&topic.device)
+        {
+            return Topic {
+                device: card,
+                subject: Subject::VirtualFunctions,
+            };
+        }
+        topic.clone()
     }
 
     fn start(&mut self, now: BootTime, topic: Topic, questions: Vec<Question>) {
@@ -211,6 +241,16 @@ impl Helpers {
     fn give_up(&mut self, now: BootTime, helper: &mut Helper) {
         self.limits.note_missed_deadline(now, &helper.topic);
         helper.is_given_up = true;
+        if helper.topic.subject == Subject::VirtualFunctions {
+            // The helper stays with the function on which it hangs. The next helper gets the others.
+            let mut topics = helper.unanswered.iter().filter_map(Topic::of);
+            if let Some(hung) = topics.next() {
+                helper.topic = hung;
+            }
+            for unasked in topics {
+                self.limits.take_back(&unasked);
+            }
+        }
         for question in helper.unanswered.drain(..) {
             self.answers.extend(no_answer(helper.asked_at, &question));
         }
@@ -232,6 +272,11 @@ impl Helpers {
             thread::sleep(patience.min(POLL));
         }
     }
+}
+
+/// Returns the PCI address of a virtual function's card. The kernel answers this from memory.
+fn physical_function_of(device: &str) -> Option<String> {
+    sysfs::link_name(&Path::new(sysfs::DEVICES).join(device).join("device/physfn"))
 }
 
 /// The detector waits for each answer about a QP, so it is told when none will come.

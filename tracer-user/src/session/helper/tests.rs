@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::mpsc::{self, Sender};
 
-use qptrace_trace::{PortName, PortReading, QpQuestion, Qpn, QueueId};
+use qptrace_trace::{DescriptionQuestion, PortName, PortReading, QpQuestion, Qpn, QueueId};
 
 use super::*;
 
@@ -39,6 +39,7 @@ impl Node {
         let started = Rc::<RefCell<Vec<Started>>>::default();
         let list = started.clone();
         let mut helpers = Helpers::new();
+        helpers.physical_function_of = |device| Some(device.split_once("-vf")?.0.to_owned());
         helpers.start_process = Box::new(move |_, Request { questions, .. }| {
             let (output, lines) = mpsc::channel();
             list.borrow_mut().push(Started { questions, output });
@@ -152,4 +153,35 @@ fn an_adapter_that_its_driver_has_given_up_on_is_not_asked() {
     );
     node.pass(250, &[]);
     assert_eq!(node.answered_qps(), [1]);
+}
+
+fn descriptions(devices: &[&str]) -> Vec<Question> {
+    let question = |device: &&str| {
+        Question::Description(DescriptionQuestion {
+            device: device.to_string(),
+            down_ports: Vec::new(),
+            changed_at: BootTime(0),
+        })
+    };
+    devices.iter().map(question).collect()
+}
+
+#[test]
+fn one_helper_describes_all_virtual_functions_of_a_card() {
+    let started = Node::new().pass(0, &descriptions(&["a", "a-vf1", "a-vf2", "b-vf1"]));
+    let batches: Vec<_> = started.into_iter().map(|helper| helper.questions).collect();
+    let expected = [&["a"][..], &["a-vf1", "a-vf2"], &["b-vf1"]];
+    assert_eq!(batches, expected.map(descriptions));
+}
+
+#[test]
+fn the_functions_behind_a_hung_one_get_another_helper_at_the_deadline() {
+    let mut node = Node::new();
+    let questions = descriptions(&["a-vf1", "a-vf2", "a-vf3"]);
+    let _hung = node.pass(0, &questions).remove(0);
+    assert!(node.pass(1_000, &questions).is_empty());
+    let second = node.pass(1_250, &questions).remove(0);
+    assert_eq!(second.questions, questions[1..]);
+    second.finish();
+    assert!(node.pass(60_000, &questions[..1]).is_empty());
 }
