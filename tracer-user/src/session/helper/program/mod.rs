@@ -2,6 +2,7 @@
 //! each answer as soon as it has it.
 
 mod ethtool;
+mod netdevs;
 mod netlink;
 mod sysfs;
 

@@ -12,7 +12,7 @@ use qptrace_target::live::sysfs::{DEVICES, INTERFACES, names, read_text};
 use qptrace_trace::counters::Sign;
 use qptrace_trace::{Adapter, Link, Peer, PortReading};
 
-use super::{ethtool, print};
+use super::{ethtool, netdevs, print};
 use crate::session::helper::{FileId, Line};
 
 /// A port's table of GIDs has room for hundreds, and is filled from the start.
@@ -219,24 +219,12 @@ impl<'a> Port<'a> {
         counters
     }
 
-    fn ethtool_counters(&self) -> Vec<(String, u64)> {
-        let netdev = self.netdevs().into_iter().next();
-        let mut counters = netdev
-            .and_then(|netdev| ethtool::statistics(&netdev).ok())
-            .unwrap_or_default();
-        counters.retain(|(name, _)| drivers::sign_of(name).is_some());
+    fn ethtool_counters(&self) -> BTreeMap<String, u64> {
+        let device = Path::new(DEVICES).join(self.device);
+        let netdevs = netdevs::of_port(&device, self.number, Path::new(INTERFACES));
+        let mut counters = netdevs::sum_counters(&netdevs, ethtool::statistics).unwrap_or_default();
+        counters.retain(|name, _| drivers::sign_of(name).is_some());
         counters
-    }
-
-    /// Returns the interfaces that share the port's cable.
-    fn netdevs(&self) -> Vec<String> {
-        let mut netdevs = names(self.directory.join("../../device/net"));
-        netdevs.retain(|netdev| {
-            let index = read_text(Path::new(INTERFACES).join(netdev).join("dev_port"));
-            index == Some((self.number - 1).to_string())
-        });
-        netdevs.extend(self.read("gid_attrs/ndevs/0"));
-        netdevs
     }
 
     fn reading_of(&self, counters: BTreeMap<String, u64>) -> PortReading {
