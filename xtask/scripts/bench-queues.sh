@@ -2,7 +2,7 @@
 # Watches many QPs, each with a CQ of its own, and leaves the figures in files. Runs in the guest.
 set -e
 
-# Long enough for every QP to move, and for the trace to be written, between two passes.
+# The interval is long enough for every QP to move, and for the trace to be written, between two passes.
 interval=(--interval 2s --stall-after 10s)
 passes=5
 
@@ -47,7 +47,7 @@ expect_exact() {
   fi
 }
 
-# Of the watch that is running, which it then ends.
+# Measures the passes and the memory of the watch that is running, and then ends that watch.
 measure_passes() {
   sampler=$(dirname "$(grep -slx sampler "/proc/$watch_pid"/task/*/comm)")
   for _ in 1 2 3 4; do await_pass; done
@@ -66,7 +66,7 @@ sample_only() {
   cpu_ns >start
   measure_passes
   expect_exact "$1" ".posted == $passes"
-  # One at the first look, and one for each move.
+  # Each QP should have one sample from the first look, and one for each move.
   awk -F '[:,]' -v expected=$(($1 * (1 + passes))) '/"owner":"qpload"/ { ours[$6] }
     /^\{"type":"sample"/ && $6 in ours { samples++ } END { print samples - expected }' watch.jsonl >records
 
@@ -76,7 +76,7 @@ sample_only() {
   stop_load
 }
 
-# with_probes QUEUES: they are all made after the watch has begun.
+# with_probes QUEUES: the QPs are all made after the watch has begun.
 with_probes() {
   start_watch --attach kprobe "${interval[@]}"
   cpu_ns >start

@@ -6,6 +6,7 @@ use qptrace_target::fake::{FakeMemory, FakeTarget};
 use qptrace_target::xarray::Xarrays;
 use qptrace_target::{Field, KernelAddress, Layout};
 
+/// Every ring and every CQ has this many entries.
 const ENTRIES: u32 = 16;
 const ENTRY_BYTES: usize = 64;
 const FIRST_QPN: u32 = 64;
@@ -14,59 +15,112 @@ const READY_TO_SEND: u64 = 3;
 const SEND: u32 = 0x0a;
 const SIGNALED: u8 = 8;
 const NEVER_WRITTEN: u8 = 0xf0;
+#[cfg(test)]
+const REQUEST_ERROR: u32 = 0xd0;
+#[cfg(test)]
+const RETRIES_EXCEEDED: u32 = 0x15;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub qps: usize,
+    pub qps_per_cq: usize,
+    /// Where the index of every ring and CQ starts.
+    pub first_index: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Success,
+    #[cfg(test)]
+    Error,
+}
 
 struct Qp {
     number: u32,
-    qp: KernelAddress,
-    cq: KernelAddress,
+    address: KernelAddress,
     requests: KernelAddress,
-    completions: KernelAddress,
+    /// The index of the next request to be posted.
     head: u32,
-    tail: u32,
+    /// The index of the next request that the adapter will complete.
+    completed: u32,
+    #[cfg(test)]
+    is_listed: bool,
+}
+
+struct Cq {
+    address: KernelAddress,
+    entries: KernelAddress,
+    /// The indexes of the next entry to be written, and of the next to be polled.
+    written: u32,
+    polled: u32,
+}
+
+/// The members that traffic changes. Looking them up for each request would be slow.
+struct Indexes {
+    heads: [Field; 2],
+    tails: [Field; 2],
+    consumer_index: Field,
 }
 
 pub struct Adapter {
     pub(super) memory: FakeMemory,
     layout: Layout,
+    indexes: Indexes,
+    shape: Shape,
+    /// The RDMA core's table of devices, and the device's table of QPs.
     devices: KernelAddress,
+    qp_table: KernelAddress,
     qps: Vec<Qp>,
+    cqs: Vec<Cq>,
+}
+
+fn entry_at(ring: KernelAddress, index: u32) -> KernelAddress {
+    ring + u64::from(index % ENTRIES) * ENTRY_BYTES as u64
 }
 
 impl Adapter {
-    /// Each QP has a CQ of its own, which is the most that there can be to read for it.
+    /// Each QP gets a CQ to itself, which is the most that there can be to read for it.
     pub fn new(qps: u32) -> Self {
-        let memory = FakeMemory::default();
-        let mut adapter = Self {
-            layout: serde_json::from_str(fake::LAYOUT).unwrap(),
-            devices: memory.allocate(64),
-            memory,
-            qps: Vec::new(),
-        };
-        let [device, core] = ["mlx5_ib_dev", "mlx5_core_dev"].map(|name| adapter.allocate(name));
-        adapter.qps = (0..qps)
-            .map(|index| adapter.make_qp(device, FIRST_QPN + index))
-            .collect();
+        Self::of_shape(Shape {
+            qps: qps as usize,
+            qps_per_cq: 1,
+            first_index: 0,
+        })
+    }
 
-        let table_size = u64::from(adapter.field("rdma_restrack_root").size);
-        let (memory, entry) = (&adapter.memory, adapter.field("ib_qp.res"));
+    pub fn of_shape(shape: Shape) -> Self {
+        let memory = FakeMemory::default();
+        let layout: Layout = serde_json::from_str(fake::LAYOUT).unwrap();
+        let field = |path| layout.get(path).unwrap();
+        let table_size = u64::from(field("rdma_restrack_root").size);
         let tables = memory.allocate(16 * table_size as usize);
-        memory.write(device + adapter.field("ib_device.name"), b"mlx5_0");
-        adapter.set(device, "ib_device.res", tables.0);
-        adapter.set(device, "ib_device.ops.driver_id", MLX5_DRIVER_ID);
-        adapter.set(device, "mlx5_ib_dev.mdev", core.0);
-        let listed = |qp: &Qp| (qp.number.into(), qp.qp + entry);
-        let entries: Vec<_> = adapter.qps.iter().map(listed).collect();
-        let xarrays = Xarrays::resolve(&adapter.layout).unwrap();
-        xarrays.build(memory, tables + Table::Qps as u64 * table_size, &entries);
-        xarrays.build(memory, adapter.devices, &[(0, device)]);
+        let mut adapter = Self {
+            indexes: Indexes {
+                heads: ["mlx5_ib_qp.sq.head", "mlx5_ib_qp.sq.cur_post"].map(field),
+                tails: ["mlx5_ib_qp.sq.tail", "mlx5_ib_qp.sq.last_poll"].map(field),
+                consumer_index: field("mlx5_ib_cq.mcq.cons_index"),
+            },
+            layout,
+            shape,
+            devices: memory.allocate(64),
+            qp_table: tables + Table::Qps as u64 * table_size,
+            memory,
+            // Lists that grew step by step would leave free memory for the measured run to use.
+            qps: Vec::with_capacity(shape.qps),
+            cqs: Vec::with_capacity(shape.qps),
+        };
+        let device = adapter.add_device(tables);
+        for index in 0..shape.qps {
+            adapter.add_qp(device, index);
+        }
+        adapter.list_qps(adapter.qps.iter());
         adapter
     }
 
-    /// Its `mlx5_ib_dev`.
+    /// Returns the address of the `mlx5_ib_dev`.
     #[cfg(test)]
     pub(super) fn device(&self) -> KernelAddress {
-        let xarrays = Xarrays::resolve(&self.layout).unwrap();
-        xarrays.entries(&self.memory, self.devices).unwrap()[0].1
+        self.xarrays().entries(&self.memory, self.devices).unwrap()[0].1
     }
 
     pub fn target(&self) -> FakeTarget {
@@ -88,6 +142,30 @@ impl Adapter {
         self.memory.set(base, self.field(path), value);
     }
 
+    fn xarrays(&self) -> Xarrays {
+        Xarrays::resolve(&self.layout).unwrap()
+    }
+
+    fn add_device(&self, tables: KernelAddress) -> KernelAddress {
+        let [device, core] = ["mlx5_ib_dev", "mlx5_core_dev"].map(|name| self.allocate(name));
+        self.memory
+            .write(device + self.field("ib_device.name"), b"mlx5_0");
+        self.set(device, "ib_device.res", tables.0);
+        self.set(device, "ib_device.ops.driver_id", MLX5_DRIVER_ID);
+        self.set(device, "mlx5_ib_dev.mdev", core.0);
+        self.xarrays()
+            .build(&self.memory, self.devices, &[(0, device)]);
+        device
+    }
+
+    fn list_qps<'a>(&self, qps: impl Iterator<Item = &'a Qp>) {
+        let entry = self.field("ib_qp.res");
+        let entries: Vec<_> = qps
+            .map(|qp| (qp.number.into(), qp.address + entry))
+            .collect();
+        self.xarrays().build(&self.memory, self.qp_table, &entries);
+    }
+
     fn make_ring(&self, control: KernelAddress, fill: u8) -> KernelAddress {
         let bytes = [fill; ENTRIES as usize * ENTRY_BYTES];
         let [pages, ring] = [16, bytes.len()].map(|size| self.memory.allocate(size));
@@ -100,14 +178,32 @@ impl Adapter {
         ring
     }
 
-    fn make_qp(&self, device: KernelAddress, number: u32) -> Qp {
-        let [qp, cq] = ["mlx5_ib_qp", "mlx5_ib_cq"].map(|name| self.allocate(name));
-        self.set(cq, "ib_cq.device", device.0);
-        self.set(cq, "ib_cq.comp_handler", fake::POLLING_HANDLER);
-        self.set(cq, "mlx5_ib_cq.ibcq.cqe", (ENTRIES - 1).into());
+    fn make_cq(&self, device: KernelAddress) -> Cq {
+        let address = self.allocate("mlx5_ib_cq");
+        let first_index = self.shape.first_index;
+        self.set(address, "ib_cq.device", device.0);
+        self.set(address, "ib_cq.comp_handler", fake::POLLING_HANDLER);
+        self.set(address, "mlx5_ib_cq.ibcq.cqe", (ENTRIES - 1).into());
+        self.memory
+            .set(address, self.indexes.consumer_index, first_index.into());
+        Cq {
+            address,
+            entries: self.make_ring(address + self.field("mlx5_ib_cq.buf.fbc"), NEVER_WRITTEN),
+            written: first_index,
+            polled: first_index,
+        }
+    }
+
+    fn add_qp(&mut self, device: KernelAddress, index: usize) {
+        let address = self.allocate("mlx5_ib_qp");
+        if index.is_multiple_of(self.shape.qps_per_cq) {
+            self.cqs.push(self.make_cq(device));
+        }
+        let cq = self.cqs[index / self.shape.qps_per_cq].address;
+        let number = FIRST_QPN + index as u32;
         for (path, value) in [
             ("ib_qp.device", device.0),
-            ("ib_qp.real_qp", qp.0),
+            ("ib_qp.real_qp", address.0),
             ("ib_qp.send_cq", cq.0),
             ("ib_qp.recv_cq", cq.0),
             ("ib_qp.qp_num", number.into()),
@@ -116,55 +212,102 @@ impl Adapter {
             ("mlx5_ib_qp.state", READY_TO_SEND),
             ("mlx5_ib_qp.sq.max_post", ENTRIES.into()),
         ] {
-            self.set(qp, path, value);
+            self.set(address, path, value);
         }
-        Qp {
+        let first_index = self.shape.first_index;
+        for field in self.indexes.heads.into_iter().chain(self.indexes.tails) {
+            self.memory.set(address, field, first_index.into());
+        }
+        self.qps.push(Qp {
             number,
-            qp,
-            cq,
-            requests: self.make_ring(qp + self.field("mlx5_ib_qp.sq.fbc"), 0),
-            completions: self.make_ring(cq + self.field("mlx5_ib_cq.buf.fbc"), NEVER_WRITTEN),
-            head: 0,
-            tail: 0,
-        }
+            address,
+            requests: self.make_ring(address + self.field("mlx5_ib_qp.sq.fbc"), 0),
+            head: first_index,
+            completed: first_index,
+            #[cfg(test)]
+            is_listed: true,
+        });
     }
 
     /// Posts signaled requests on this share of the QPs, and completes and polls all but the last
-    /// `left`.
+    /// `left` on each.
     pub fn work(&mut self, percent: u32, posts: u32, left: u32) {
-        let [head, cur_post, tail, last_poll] = ["head", "cur_post", "tail", "last_poll"]
-            .map(|name| self.field(&format!("mlx5_ib_qp.sq.{name}")));
-        let consumer_index = self.field("mlx5_ib_cq.mcq.cons_index");
-        let place = |index| u64::from(index % ENTRIES) * ENTRY_BYTES as u64;
-        for qp in self.qps.iter_mut().filter(|qp| qp.number % 100 < percent) {
-            for index in qp.head..qp.head + posts {
-                let words = [
-                    (index & 0xffff) << 8 | SEND,
-                    qp.number << 8 | 1,
-                    SIGNALED.into(),
-                ];
-                let control = words.map(u32::to_be_bytes);
-                (self.memory).write(qp.requests + place(index), control.as_flattened());
-            }
-            qp.head += posts;
-            for index in qp.tail..qp.head - left {
-                let lap = index / ENTRIES % 2;
-                let last_words = [SEND << 24 | qp.number, index << 16 | lap].map(u32::to_be_bytes);
-                (self.memory).write(
-                    qp.completions + place(index) + 56,
-                    last_words.as_flattened(),
-                );
-            }
-            qp.tail = qp.head - left;
-            for (base, field, value) in [
-                (qp.qp, head, qp.head),
-                (qp.qp, cur_post, qp.head),
-                (qp.qp, tail, qp.tail),
-                (qp.qp, last_poll, qp.tail),
-                (qp.cq, consumer_index, qp.tail),
-            ] {
-                self.memory.set(base, field, value.into());
+        for index in 0..self.qps.len() {
+            if self.qps[index].number % 100 < percent {
+                self.post(index, posts);
+                self.complete(index, left, Outcome::Success);
+                self.poll(index);
             }
         }
+    }
+
+    /// Posts signaled requests, as far as the QP's share of its CQ has room for their completions.
+    pub fn post(&mut self, index: usize, count: u32) {
+        let cq = &self.cqs[index / self.shape.qps_per_cq];
+        let qp = &mut self.qps[index];
+        let used = qp.head.wrapping_sub(qp.completed) + cq.written.wrapping_sub(cq.polled);
+        let room = ((ENTRIES - 1) / self.shape.qps_per_cq as u32).saturating_sub(used);
+        for _ in 0..count.min(room) {
+            let control = [
+                (qp.head & 0xffff) << 8 | SEND,
+                qp.number << 8 | 1,
+                SIGNALED.into(),
+            ];
+            self.memory.write(
+                entry_at(qp.requests, qp.head),
+                control.map(u32::to_be_bytes).as_flattened(),
+            );
+            qp.head = qp.head.wrapping_add(1);
+        }
+        for field in self.indexes.heads {
+            self.memory.set(qp.address, field, qp.head.into());
+        }
+    }
+
+    /// Writes a completion for each of the QP's requests but the last `left`.
+    pub fn complete(&mut self, index: usize, left: u32, outcome: Outcome) {
+        let cq = &mut self.cqs[index / self.shape.qps_per_cq];
+        let qp = &mut self.qps[index];
+        let (syndrome, kind) = match outcome {
+            Outcome::Success => (0, 0),
+            #[cfg(test)]
+            Outcome::Error => (RETRIES_EXCEEDED, REQUEST_ERROR),
+        };
+        while qp.head.wrapping_sub(qp.completed) > left {
+            let lap = cq.written / ENTRIES % 2;
+            let last_words = [
+                syndrome,
+                SEND << 24 | qp.number,
+                qp.completed << 16 | kind | lap,
+            ];
+            let last_words = last_words.map(u32::to_be_bytes);
+            self.memory.write(
+                entry_at(cq.entries, cq.written) + 52,
+                last_words.as_flattened(),
+            );
+            cq.written = cq.written.wrapping_add(1);
+            qp.completed = qp.completed.wrapping_add(1);
+        }
+    }
+
+    /// Empties the QP's CQ, which moves the tail of every QP that uses that CQ.
+    pub fn poll(&mut self, index: usize) {
+        let per_cq = self.shape.qps_per_cq;
+        let cq = &mut self.cqs[index / per_cq];
+        cq.polled = cq.written;
+        self.memory
+            .set(cq.address, self.indexes.consumer_index, cq.polled.into());
+        for qp in self.qps.iter().skip(index / per_cq * per_cq).take(per_cq) {
+            for field in self.indexes.tails {
+                self.memory.set(qp.address, field, qp.completed.into());
+            }
+        }
+    }
+
+    /// Takes the QP out of the kernel's table, or puts it back.
+    #[cfg(test)]
+    pub fn close_or_open(&mut self, index: usize) {
+        self.qps[index].is_listed = !self.qps[index].is_listed;
+        self.list_qps(self.qps.iter().filter(|qp| qp.is_listed));
     }
 }

@@ -3,6 +3,8 @@
 mod adapter;
 #[cfg(feature = "synthetic")]
 pub mod bench;
+#[cfg(test)]
+mod cache_tests;
 #[cfg(feature = "synthetic")]
 mod history;
 #[cfg(test)]
@@ -32,6 +34,20 @@ pub fn run(target: FakeTarget) -> Run {
         recording: false,
     };
     Run::start(Box::new(target), options).unwrap()
+}
+
+/// Returns the caches that `cargo xtask bench caches` has left on. It names the others in the
+/// environment.
+#[cfg(feature = "synthetic")]
+pub fn caches_to_measure() -> qptrace_sample::sampler::Caches {
+    let names = std::env::var("QPTRACE_CACHES_OFF").unwrap_or_default();
+    let is_on = |cache| !names.split(',').any(|name| name == cache);
+    qptrace_sample::sampler::Caches {
+        fetch_ahead: is_on("fetch_ahead"),
+        resting_queues: is_on("resting_queues"),
+        resting_cqs: is_on("resting_cqs"),
+        quick_checks: is_on("quick_checks"),
+    }
 }
 
 /// Runs one pass, and returns its records.

@@ -11,6 +11,7 @@ use super::native;
 
 const TIMEOUT: Duration = Duration::from_mins(30);
 
+/// Counts the instructions of scripts, one script after another in one boot.
 pub struct Counter {
     guest: Guest,
     dir: PathBuf,
@@ -20,7 +21,8 @@ impl Counter {
     pub fn boot(kernel: Kernel, name: &str) -> Result<Self> {
         let mut machine = Machine::new(kernel);
         // A second CPU's instructions would advance the same clock.
-        (machine.clock, machine.cpus) = (Clock::Instructions, 1);
+        machine.cpus = 1;
+        machine.clock = Clock::Instructions;
         machine.programs.push(native::build_qptrace()?);
         let dir = host::target_dir().join("bench").join(name);
         Ok(Self {
@@ -39,9 +41,10 @@ impl Counter {
         Ok(())
     }
 
-    /// The number that the last script left in this file.
+    /// Returns the number that the last script left in this file.
     pub fn figure(&self, name: &str) -> Result<f64> {
         let text = fs::read_to_string(self.guest.out_dir().join(name))?;
-        (text.trim().parse()).with_context(|| format!("the guest gave {text:?} for {name}"))
+        let figure = text.trim().parse();
+        figure.with_context(|| format!("the guest gave {text:?} for {name}"))
     }
 }

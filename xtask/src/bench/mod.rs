@@ -32,6 +32,8 @@ enum Part {
     Probes,
     /// Watch 1,000 to 10,000 real QPs in a VM
     Queues,
+    /// Show what each of the sampler's caches saves, on 1,000 real QPs in a VM
+    Caches,
     /// Sample 100,000 QPs in synthetic memory, and replay a 1 GB trace
     Synthetic,
     /// Compare `qptrace explain` with `rg -c` on large logs
@@ -50,6 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
         Some(Part::Explain(args)) => return explain::run(args),
         Some(Part::Probes) => probes::run(args.kernel, &mut targets)?,
         Some(Part::Queues) => queues::run(args.kernel, &mut targets)?,
+        Some(Part::Caches) => queues::compare_caches(args.kernel)?,
         Some(Part::Synthetic) => synthetic::run(&mut targets)?,
         Some(Part::Vmcore) => vmcore::run(args.kernel, &mut targets)?,
         Some(Part::History) => history::run(&mut targets)?,

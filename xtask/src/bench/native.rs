@@ -13,11 +13,12 @@ pub struct Cost {
     pub peak_mb: f64,
 }
 
-/// A release build that is static, as the packages' is, unless `QPTRACE_BIN` names a binary.
+/// Makes a release build that is static, as the packages' is, unless `QPTRACE_BIN` names a binary.
 pub fn build_qptrace() -> Result<PathBuf> {
     match env::var_os("QPTRACE_BIN") {
         Some(_) => host::build_qptrace(),
-        // The feature adds nothing to this program, and lets it share one build with the other.
+        // The feature lets this program share one build with `synthetic`. All that it adds here is
+        // the switch that `bench caches` needs.
         None => build(
             "qptrace",
             &[
@@ -39,14 +40,14 @@ pub fn build(binary: &str, cargo_args: &[&str]) -> Result<PathBuf> {
     Ok(host::target_dir().join("release").join(binary))
 }
 
-/// Needs Debian's package `time`.
+/// Runs a command, and returns its cost. This needs Debian's package `time`.
 pub fn measure(dir: &Path, command: &Command, expected_status: i32) -> Result<Cost> {
     let report = dir.join("cost");
     let mut timed = Command::new("/usr/bin/time");
     timed
         .args(["--quiet", "--format", "%U %S %M", "--output"])
         .arg(&report);
-    // Not /dev/null, at which a search may stop early.
+    // The output goes to a pipe, since a search may stop early if it writes to /dev/null.
     let output = timed
         .arg(command.get_program())
         .args(command.get_args())

@@ -1,4 +1,4 @@
-//! `cargo xtask bench queues`: the real process, watching many real QPs.
+//! `cargo xtask bench queues` and `bench caches`: the real process, watching many real QPs.
 
 use anyhow::Result;
 use vm_tests::Kernel;
@@ -10,10 +10,17 @@ const SCRIPT: &str = include_str!("../../scripts/bench-queues.sh");
 const FEW: f64 = 1_000.0;
 const USUAL: f64 = 4_000.0;
 const MANY: f64 = 10_000.0;
+/// The members of the sampler's `Caches`.
+const CACHES: [&str; 4] = [
+    "fetch_ahead",
+    "resting_queues",
+    "resting_cqs",
+    "quick_checks",
+];
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
 
-/// Instructions in a pass, and bytes.
+/// The instructions of a pass in which no queue or every queue has moved, and the peak memory in bytes.
 #[derive(Clone, Copy, Default)]
 struct Cost {
     idle: f64,
@@ -21,7 +28,7 @@ struct Cost {
     memory: f64,
 }
 
-/// Gives the instructions for each queue, beyond those of the `fixed` cost.
+/// Prints and returns the instructions for each queue, beyond those of the `fixed` cost.
 fn measure(guest: &mut Counter, command: &str, queues: f64, fixed: Cost) -> Result<Cost> {
     guest.run(&format!("{SCRIPT}\n{command} {queues}"))?;
     let cost = Cost {
@@ -29,7 +36,8 @@ fn measure(guest: &mut Counter, command: &str, queues: f64, fixed: Cost) -> Resu
         moved: (guest.figure("moved")? - fixed.moved) / queues,
         memory: guest.figure("memory")?,
     };
-    let (start, memory) = (guest.figure("start")? / 1e6, cost.memory / MIB);
+    let start = guest.figure("start")? / 1e6;
+    let memory = cost.memory / MIB;
     let Cost { idle, moved, .. } = cost;
     print!("{queues:>8}{start:>11.0} M{idle:>10.0}{moved:>10.0}{memory:>10.1} MiB");
     Ok(cost)
@@ -54,11 +62,9 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
         anyhow::Ok(cost)
     };
     let fixed = sample(1.0, Cost::default())?;
-    let (few, usual, many) = (
-        sample(FEW, fixed)?,
-        sample(USUAL, fixed)?,
-        sample(MANY, fixed)?,
-    );
+    let few = sample(FEW, fixed)?;
+    let usual = sample(USUAL, fixed)?;
+    let many = sample(MANY, fixed)?;
     measure(&mut guest, "with_probes", USUAL, fixed)?;
     println!("  with probes, and made after the start");
 
@@ -69,7 +75,8 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
         println!("  with no huge pages");
         anyhow::Ok(memory)
     };
-    let (least, most) = (in_small_pages(FEW)?, in_small_pages(MANY)?);
+    let least = in_small_pages(FEW)?;
+    let most = in_small_pages(MANY)?;
     let further = (most - least) / (MANY - FEW) / KIB;
     targets.at_most(
         1_500.0,
@@ -98,5 +105,27 @@ pub fn run(kernel: Kernel, targets: &mut Targets) -> Result<()> {
         many.moved / few.moved,
     );
     targets.at_most(0.0, "samples of idle QPs", idle_records);
+    Ok(())
+}
+
+/// Prints the cost of a QP with all caches, without each of them, and with none. Only a binary with
+/// the feature `synthetic` can switch them off.
+pub fn compare_caches(kernel: Kernel) -> Result<()> {
+    let mut guest = Counter::boot(kernel, "caches")?;
+    guest.run("start_mlx5")?;
+    println!(
+        "{:>8}{:>13}{:>10}{:>10}{:>14}",
+        "QPs", "until ready", "idle", "moved", "peak memory"
+    );
+    let fixed = measure(&mut guest, "sample_only", 1.0, Cost::default())?;
+    println!();
+    measure(&mut guest, "sample_only", FEW, fixed)?;
+    println!("  with all caches");
+    let all = CACHES.join(",");
+    for off in CACHES.into_iter().chain([all.as_str()]) {
+        let command = format!("QPTRACE_CACHES_OFF={off} sample_only");
+        measure(&mut guest, &command, FEW, fixed)?;
+        println!("  without {off}");
+    }
     Ok(())
 }

@@ -16,6 +16,13 @@ const HALF_THE_INTERVAL_MS: f64 = 125.0;
 const TRACE_BYTES: u64 = 1_000_000_000;
 const TRACE_QUEUES: u32 = 10_000;
 
+/// The time of a pass, and the memory that sampling and detection hold.
+#[derive(Clone, Copy)]
+struct Cost {
+    ms: f64,
+    mb: f64,
+}
+
 pub fn run(targets: &mut Targets) -> Result<()> {
     let program = native::build("synthetic", &["--features", "synthetic"])?;
     println!(
@@ -26,32 +33,38 @@ pub fn run(targets: &mut Targets) -> Result<()> {
         "QPs", "busy", "a pass", "peak memory"
     );
     for busy in [0, 10, 100] {
-        let mut costs = [[f64::MAX; 2]; 2];
+        let mut costs = [Cost {
+            ms: f64::MAX,
+            mb: f64::MAX,
+        }; 2];
         for _ in 0..ROUNDS {
             for (best, queues) in costs.iter_mut().zip(SIZES) {
-                let [ms, mb] = sample(&program, queues, busy)?;
-                *best = [best[0].min(ms), best[1].min(mb)];
+                let cost = sample(&program, queues, busy)?;
+                best.ms = best.ms.min(cost.ms);
+                best.mb = best.mb.min(cost.mb);
             }
         }
-        for ([ms, mb], queues) in costs.iter().zip(SIZES) {
+        for (Cost { ms, mb }, queues) in costs.iter().zip(SIZES) {
             println!("{queues:>8}{busy:>7}%{ms:>9.1} ms{mb:>11.1} MB");
         }
-        // Times are not compared, as only the fewer fit in the CPU's cache. `bench queues` shows
+        // Times are not compared, as only the smaller number of QPs fits in the CPU's cache. `bench queues` shows
         // in instructions that cost is linear.
-        let [[_, few_mb], [ms, mb]] = costs;
+        let [few, many] = costs;
         let what = |measure| format!("100,000 QPs, {busy}% busy: {measure}");
-        targets.at_most(HALF_THE_INTERVAL_MS, &what("a pass, ms"), ms);
-        targets.at_most(12.0, &what("memory, against 10,000"), mb / few_mb);
+        targets.at_most(HALF_THE_INTERVAL_MS, &what("a pass, ms"), many.ms);
+        targets.at_most(12.0, &what("memory, against 10,000"), many.mb / few.mb);
     }
     replay(&program, targets)
 }
 
-/// The milliseconds of a pass, and the megabytes that sampling and detection hold.
-fn sample(program: &Path, queues: u32, busy: u32) -> Result<[f64; 2]> {
+fn sample(program: &Path, queues: u32, busy: u32) -> Result<Cost> {
     let arguments = [format!("--queues={queues}"), format!("--busy={busy}")];
     let output = Command::new(program).args(arguments).read()?;
     let (ms, mb) = output.split_once(' ').context("it printed no figures")?;
-    Ok([ms.parse()?, mb.parse()?])
+    Ok(Cost {
+        ms: ms.parse()?,
+        mb: mb.parse()?,
+    })
 }
 
 fn replay(program: &Path, targets: &mut Targets) -> Result<()> {

@@ -9,7 +9,7 @@ struct Target {
     what: String,
     measured: f64,
     limit: f64,
-    /// Lower than the limit, where that only keeps the figure from getting worse.
+    /// The goal is below the limit where the limit only keeps the figure from getting worse.
     goal: f64,
 }
 
@@ -24,7 +24,7 @@ impl Targets {
         self.on_the_way([limit, limit], what, measured);
     }
 
-    /// For a goal that lies below the floor that docs/performance.md shows.
+    /// Adds a target whose goal lies below the floor that docs/performance.md shows.
     pub fn on_the_way(&mut self, [goal, limit]: [f64; 2], what: &str, measured: f64) {
         self.0.push(Target {
             what: what.to_owned(),
@@ -34,16 +34,16 @@ impl Targets {
         });
     }
 
-    /// Prints them all, and fails if any was missed.
+    /// Prints all targets, and fails if any was missed.
     pub fn conclude(self) -> Result<()> {
         println!("\n{:<62}{:>9}{:>9}", "target", "measured", "at most");
         for target in &self.0 {
-            let verdict = match target.is_met() {
-                false => "MISSED".to_owned(),
-                true if target.measured > target.goal => {
-                    format!("held, but SHORT of the goal of {}", target.goal)
-                }
-                true => "met".to_owned(),
+            let verdict = if !target.is_met() {
+                "MISSED".to_owned()
+            } else if target.measured > target.goal {
+                format!("held, but SHORT of the goal of {}", target.goal)
+            } else {
+                "met".to_owned()
             };
             println!(
                 "{:<62}{:>9.2}{:>9}  {verdict}",

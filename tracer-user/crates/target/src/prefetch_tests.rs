@@ -3,29 +3,33 @@ use proptest::prelude::*;
 use super::*;
 use crate::fake::FakeMemory;
 
-/// Always willing to rest.
+/// An object that is always at rest.
 #[derive(Default)]
-struct Object(Script);
+struct Object(ReadSet);
 
-impl Scripted for Object {
-    fn script(&mut self) -> &mut Script {
+impl Prefetched for Object {
+    fn read_set(&mut self) -> &mut ReadSet {
         &mut self.0
     }
 
-    fn rests(&self) -> bool {
+    fn is_at_rest(&self) -> bool {
         true
     }
 }
 
 impl Object {
-    /// `None` if it was passed over.
+    /// Returns `None` if the object was skipped.
     fn visit<T>(
         &mut self,
         memory: &FakeMemory,
         read: impl Fn(&dyn KernelMemory) -> T,
     ) -> Option<T> {
         let mut result = None;
-        for_each(memory, [self].into_iter(), |memory, _| {
+        let savings = Savings {
+            fetch_ahead: true,
+            skip_unchanged: true,
+        };
+        for_each(memory, [self].into_iter(), savings, |memory, _| {
             result = Some(read(memory))
         });
         result

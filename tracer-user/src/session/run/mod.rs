@@ -10,7 +10,7 @@ use qptrace_sample::consumers::Consumers;
 use qptrace_sample::drivers::{self, Readers};
 use qptrace_sample::probes::Probes;
 use qptrace_sample::rdma::ib_core;
-use qptrace_sample::sampler::{Pass, Sampler};
+use qptrace_sample::sampler::{Caches, Pass, Sampler};
 use qptrace_target::Target;
 use qptrace_target::live::clock;
 use qptrace_trace::{BootTime, Coverage, Event, Record, millis};
@@ -46,6 +46,7 @@ pub struct Run {
     target: Box<dyn Target>,
     probes: Option<Probes>,
     sampler: Sampler,
+    caches: Caches,
     /// `None` with `--no-queries`, and for a target that is not live.
     helpers: Option<Helpers>,
     sidecars: Sidecars,
@@ -120,6 +121,12 @@ impl Run {
         }
     }
 
+    /// Switches caches off, before the first pass.
+    #[cfg(any(test, feature = "synthetic"))]
+    pub fn limit_caches(&mut self, caches: Caches) {
+        self.caches = caches;
+    }
+
     /// Ends the run, after its last pass.
     pub fn end(&mut self, command_status: Option<i32>) {
         let end = Record::End {
@@ -186,6 +193,7 @@ impl Run {
     fn read_memory(&mut self) -> (BootTime, Coverage) {
         let mut pass = Pass::begin(&*self.target, &self.readers);
         pass.consumers = Some(&self.consumers);
+        pass.caches = self.caches;
         let t = pass.t;
         let wall_offset_ns = self.target.wall_offset_ns();
         if Duration::from_nanos(wall_offset_ns.abs_diff(self.wall_offset_ns)) > LEAST_CLOCK_STEP {

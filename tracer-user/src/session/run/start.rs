@@ -5,7 +5,7 @@ use qptrace_sample::consumers::{self, Consumers};
 use qptrace_sample::drivers::{self, Readers, Sources};
 use qptrace_sample::probes::{Attach, Probes};
 use qptrace_sample::rdma::block;
-use qptrace_sample::sampler::{Pass, Sampler, Selection, describe_adapter};
+use qptrace_sample::sampler::{Caches, Pass, Sampler, Selection, describe_adapter};
 use qptrace_target::live::LiveTarget;
 use qptrace_target::{Target, Wanted};
 use qptrace_trace::{BootTime, Coverage, Destination, FORMAT, Header, Settings};
@@ -45,6 +45,8 @@ impl Run {
     pub fn live(options: Options, destination: Option<Destination>) -> Result<Self, StartError> {
         let target = LiveTarget::open(wanted()).map_err(StartError::Blind)?;
         let mut run = Self::saved(Box::new(target), options, destination.clone())?;
+        #[cfg(feature = "synthetic")]
+        run.limit_caches(crate::synthetic::caches_to_measure());
         run.sidecars = Sidecars::start(run.detector.header(), destination);
         if run.options.queries != Queries::Nothing {
             run.helpers = Some(Helpers::new());
@@ -87,6 +89,7 @@ impl Run {
         let mut run = Self {
             consumers: Consumers::new(vmlinux, &readers.symbols, file, no_btf),
             sampler: Sampler::new(options.selection.clone(), options.settings),
+            caches: Caches::ALL,
             detector,
             trace: None,
             readers,

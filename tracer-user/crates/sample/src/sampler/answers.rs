@@ -78,7 +78,7 @@ pub fn record(
     for queue in table.queues.values_mut() {
         if let Some(far_end) = far_ends.remove(&queue.id) {
             let peer = queue.info.peer.clone().or(far_end.peer);
-            records.extend(queue.lead_to(t, peer, far_end.rqpn));
+            records.extend(queue.set_far_end(t, peer, far_end.rqpn));
         }
     }
 }

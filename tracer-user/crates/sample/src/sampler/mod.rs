@@ -3,6 +3,7 @@
 
 mod adapters;
 mod answers;
+mod caches;
 mod counts;
 mod cqs;
 mod describe;
@@ -32,6 +33,7 @@ use tracer_common::{RawEvent, RingAddresses};
 use self::adapters::Adapters;
 pub use self::adapters::describe as describe_adapter;
 pub use self::answers::{Answer, FarEnd};
+pub use self::caches::Caches;
 use self::follow_ups::FollowUps;
 use self::interfaces::Interfaces;
 use self::kernel_log::KernelLogFacts;
@@ -288,21 +290,26 @@ impl Sampler {
 /// A CQ is read before its rings. If a stall ends in between, the ring then shows progress. In the
 /// other order, the ring would seem stuck while its CQ seemed to have been empty.
 fn read_rings_and_cqs(table: &mut QueueTable, pass: &Pass) {
-    table.cqs.read_waiting(pass.memory);
+    table.cqs.read_waiting(pass.memory, pass.caches);
     let devices = pass.devices().iter().map(|device| device.address);
     let drivers: Vec<_> = devices
         .map(|device| (device, pass.driver_at(device)))
         .collect();
     let mut replaced = Vec::new();
-    prefetch::for_each(pass.memory, table.queues.values_mut(), |memory, queue| {
-        let wanted = queue.source.qp().map(|qp| qp.identity.device);
-        let entry = drivers.iter().find(|(device, _)| Some(*device) == wanted);
-        let driver = entry.and_then(|(_, driver)| *driver);
-        let result = queue.read(memory, pass, driver, &mut table.cqs);
-        if result == Err(ReadError::Replaced) {
-            replaced.push(queue.address);
-        }
-    });
+    prefetch::for_each(
+        pass.memory,
+        table.queues.values_mut(),
+        pass.caches.for_queues(),
+        |memory, queue| {
+            let wanted = queue.source.qp().map(|qp| qp.identity.device);
+            let entry = drivers.iter().find(|(device, _)| Some(*device) == wanted);
+            let driver = entry.and_then(|(_, driver)| *driver);
+            let result = queue.read(memory, pass, driver, &mut table.cqs);
+            if result == Err(ReadError::Replaced) {
+                replaced.push(queue.address);
+            }
+        },
+    );
     for address in replaced {
         table.depart(address);
     }

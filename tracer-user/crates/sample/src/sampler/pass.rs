@@ -3,6 +3,7 @@
 use qptrace_target::{Jiffies, KernelAddress, KernelMemory, ReadResult, Target};
 use qptrace_trace::BootTime;
 
+use super::Caches;
 use crate::consumers::Consumers;
 use crate::drivers::Readers;
 use crate::rdma::Driver;
@@ -13,6 +14,7 @@ pub struct Pass<'a> {
     /// When the pass began. Most of its records carry this time.
     pub t: BootTime,
     pub consumers: Option<&'a Consumers>,
+    pub caches: Caches,
     pub(super) target: &'a dyn Target,
     pub(super) memory: &'a dyn KernelMemory,
     pub(super) readers: &'a Readers,
@@ -26,6 +28,7 @@ impl<'a> Pass<'a> {
         Self {
             t: target.now(),
             consumers: None,
+            caches: Caches::ALL,
             target,
             memory,
             readers,

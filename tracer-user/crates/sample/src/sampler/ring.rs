@@ -4,7 +4,7 @@ use qptrace_target::{KernelAddress, KernelMemory, ReadError, ReadResult};
 use qptrace_trace::{QpState, Sample};
 use tracer_common::{ABSENT, RingAddresses, RingOffsets};
 
-use super::cqs::{CqKeys, Cqs};
+use super::cqs::{CqKeys, Cqs, Poller};
 use crate::rdma::ib_core::{IbCore, Polling, Qp};
 use crate::rdma::{
     Driver, NetdevDriver, Outstanding, RingReading, SendQueue, SendRing, UntrackedQp,
@@ -15,18 +15,21 @@ const OPAQUE: &str = "cannot tell whether its outstanding requests are signaled"
 pub struct SampledRing {
     pub reader: Box<dyn SendRing>,
     pub cqs: CqKeys,
-    /// Where its head and tail are, until the watchdog's probe has been told.
-    unannounced: Option<Indexes>,
-    /// Its table could not be read in this pass, so it may be gone.
+    /// Where the ring's head and tail are, until the watchdog's probe has been told.
+    unannounced: Option<IndexOffsets>,
+    /// True if the kernel's table could not be read in this pass, so that the ring may be gone.
     is_unlisted: bool,
     /// The last reading that worked.
     pub reading: Option<RingReading>,
+    /// `None` if the outstanding requests cannot be decoded.
     pub outstanding: Option<Outstanding>,
+    /// True if the ring made progress between the last two readings.
     pub tail_moved: bool,
     /// Why this pass has no reading.
     error: Option<Box<ReadError>>,
 }
 
+/// Returns the sample of a queue that cannot be read.
 pub fn unobserved(reason: Option<String>) -> Sample {
     Sample {
         unobserved: reason,
@@ -34,14 +37,15 @@ pub fn unobserved(reason: Option<String>) -> Sample {
     }
 }
 
-/// Offsets in the queue.
-struct Indexes {
+/// Where a ring's indexes lie in the struct of its queue.
+struct IndexOffsets {
     head: u32,
     tail: u32,
     width: u8,
 }
 
-impl Indexes {
+impl IndexOffsets {
+    /// Returns `None` if the indexes are unknown, or lie behind a pointer.
     fn of(offsets: RingOffsets) -> Option<Self> {
         (offsets.hops[0] == ABSENT && offsets.head != ABSENT).then_some(Self {
             head: offsets.head,
@@ -56,7 +60,7 @@ impl SampledRing {
         Self {
             reader,
             cqs,
-            unannounced: Indexes::of(offsets),
+            unannounced: IndexOffsets::of(offsets),
             is_unlisted: false,
             reading: None,
             outstanding: None,
@@ -65,7 +69,8 @@ impl SampledRing {
         }
     }
 
-    /// Leaves in `qp` the QP that really holds the ring, under the type of the one that is listed.
+    /// Some QPs only pass their requests on to another. `qp` then becomes the QP that really holds
+    /// the ring, and keeps only its type.
     pub fn of_qp(
         memory: &dyn KernelMemory,
         core: &IbCore,
@@ -73,36 +78,41 @@ impl SampledRing {
         qp: &mut Qp,
         cqs: &mut Cqs,
     ) -> Result<Self, String> {
-        let (qp_type, opened) = (qp.qp_type, driver.open_ring(memory, core, *qp));
-        let (real, reader) = opened.map_err(|error| error.to_string())?;
-        *qp = Qp { qp_type, ..real };
-        let (reader, cqs) = (reader?, cqs.join_verbs(memory, core, driver, &real));
-        Ok(Self::new(reader, cqs, driver.ring_offsets()))
+        let (real, reader) = driver
+            .open_ring(memory, core, *qp)
+            .map_err(|error| error.to_string())?;
+        *qp = Qp {
+            qp_type: qp.qp_type,
+            ..real
+        };
+        let reader = reader?;
+        let keys = cqs.join_both(memory, core, driver, &real);
+        Ok(Self::new(reader, keys, driver.ring_offsets()))
     }
 
     pub fn of_netdev(driver: &dyn NetdevDriver, queue: SendQueue, cqs: &mut Cqs) -> Self {
         let (reader, cq) = driver.open(queue);
-        let cq = cqs.join(queue.address + driver.cq_member(), cq, Polling::AtEachEvent);
-        Self::new(reader, [Some(cq), None], driver.ring_offsets())
+        let key = queue.address + driver.cq_member();
+        cqs.join(key, cq, Poller::Kernel(Polling::AtEachEvent));
+        Self::new(reader, [Some(key), None], driver.ring_offsets())
     }
 
+    /// The RDMA core knows no CQ of such a QP, so the QP's address serves as the CQ's key.
     pub fn of_untracked(qp: UntrackedQp, cqs: &mut Cqs) -> Self {
         let (reader, cq) = qp.rings.open();
-        Self::new(
-            reader,
-            [Some(cqs.join_users(qp.address, cq)), None],
-            RingOffsets::NONE,
-        )
+        cqs.join(qp.address, cq, Poller::Process);
+        Self::new(reader, [Some(qp.address), None], RingOffsets::NONE)
     }
 
     /// Reads the same ring by other offsets from now on.
     pub fn read_with(&mut self, driver: &dyn NetdevDriver, queue: SendQueue) {
-        self.reader = driver.open(queue).0;
-        self.unannounced = Indexes::of(driver.ring_offsets());
+        (self.reader, _) = driver.open(queue);
+        self.unannounced = IndexOffsets::of(driver.ring_offsets());
     }
 
+    /// Returns the addresses of the indexes for the watchdog's probe, but only once.
     pub fn announce(&mut self, queue: KernelAddress) -> Option<RingAddresses> {
-        let Indexes { head, tail, width } = self.unannounced.take()?;
+        let IndexOffsets { head, tail, width } = self.unannounced.take()?;
         Some(RingAddresses {
             head: (queue + u64::from(head)).0,
             tail: (queue + u64::from(tail)).0,
@@ -110,18 +120,21 @@ impl SampledRing {
         })
     }
 
+    /// Keeps this pass from reading the ring, because its table gave this error.
     pub fn unlist(&mut self, error: ReadError) {
-        (self.is_unlisted, self.error) = (true, Some(Box::new(error)));
+        self.is_unlisted = true;
+        self.error = Some(Box::new(error));
     }
 
-    /// Tells whether the reading differs from the last. `confirm` checks afterwards that the
-    /// memory was still the queue's.
+    /// Reads the ring, and tells whether the reading differs from the last. `confirm` checks
+    /// afterwards that the memory was still the queue's.
     pub fn read(
         &mut self,
         memory: &dyn KernelMemory,
         confirm: impl FnOnce() -> ReadResult<()>,
     ) -> ReadResult<bool> {
-        if let (true, Some(error)) = (std::mem::take(&mut self.is_unlisted), &self.error) {
+        let is_unlisted = std::mem::take(&mut self.is_unlisted);
+        if is_unlisted && let Some(error) = &self.error {
             return Err(**error);
         }
         let result = self.read_listed(memory, confirm);
@@ -134,23 +147,31 @@ impl SampledRing {
         memory: &dyn KernelMemory,
         confirm: impl FnOnce() -> ReadResult<()>,
     ) -> ReadResult<bool> {
-        let (before, now) = (self.reading, self.reader.read(memory)?);
-        let is_same = |old: RingReading| (old.ring, old.progress) == (now.ring, now.progress);
-        let outstanding = match self.outstanding {
-            _ if now.ring.outstanding == 0 => Some(Outstanding::default()),
-            Some(known) if before.is_some_and(is_same) => Some(known),
-            _ => self.reader.inspect(memory)?,
+        let before = self.reading;
+        let now = self.reader.read(memory)?;
+        let stands_as =
+            |before: RingReading| before.ring == now.ring && before.progress == now.progress;
+        let outstanding = if now.ring.outstanding == 0 {
+            Some(Outstanding::default())
+        } else if self.outstanding.is_some() && before.is_some_and(stands_as) {
+            self.outstanding
+        } else {
+            self.reader.inspect(memory)?
         };
         confirm()?;
-        let is_news = (before, self.outstanding) != (Some(now), outstanding) || now.restarted;
-        let tail = |reading: RingReading| (reading.ring.tail, reading.progress);
-        self.tail_moved = is_news && before.is_some_and(|old| tail(old) != tail(now));
+        let is_news = before != Some(now) || self.outstanding != outstanding || now.restarted;
+        let has_moved_from = |before: RingReading| {
+            before.ring.tail != now.ring.tail || before.progress != now.progress
+        };
+        self.tail_moved = is_news && before.is_some_and(has_moved_from);
         if is_news {
-            (self.reading, self.outstanding) = (Some(now), outstanding);
+            self.reading = Some(now);
+            self.outstanding = outstanding;
         }
         Ok(is_news)
     }
 
+    /// True if this pass has read the ring.
     pub fn was_read(&self) -> bool {
         self.error.is_none()
     }
@@ -159,20 +180,25 @@ impl SampledRing {
         self.reading?.qp_state
     }
 
-    /// How many are posted and have not completed.
+    /// Returns how many receives are posted and have not completed.
     pub fn receives(&self) -> Option<u32> {
         let (head, tail) = self.reading?.recv?;
         Some(head.wrapping_sub(tail))
     }
 
-    /// The part of a sample that the ring tells.
+    /// Returns the part of a sample that the ring tells.
     pub fn sample(&self) -> Sample {
-        let reading = match (&self.error, self.reading) {
-            (Some(error), _) => return unobserved(Some(format!("cannot read its ring: {error}"))),
-            (_, Some(reading)) if reading.doubt.is_none() => reading,
-            (_, reading) => return unobserved(reading.and_then(|own| own.doubt).map(Into::into)),
+        if let Some(error) = &self.error {
+            return unobserved(Some(format!("cannot read its ring: {error}")));
+        }
+        let Some(reading) = self.reading else {
+            return Sample::default();
         };
+        if let Some(doubt) = reading.doubt {
+            return unobserved(Some(doubt.into()));
+        }
         let has_failed = reading.qp_state == Some(QpState::Err);
+        // A ring that is full, moves or has failed can be judged without its requests.
         let is_opaque =
             self.outstanding.is_none() && !(reading.ring.full || self.tail_moved || has_failed);
         Sample {
@@ -181,7 +207,7 @@ impl SampledRing {
             frees_unsignaled: reading.frees_unsignaled,
             signaled: self.outstanding.map(|outstanding| outstanding.signaled),
             unconfirmed: reading.unconfirmed,
-            receives: self.receives().filter(|_| has_failed),
+            receives: if has_failed { self.receives() } else { None },
             qp_state: reading.qp_state,
             ..unobserved(is_opaque.then(|| OPAQUE.to_owned()))
         }

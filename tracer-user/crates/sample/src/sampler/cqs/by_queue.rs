@@ -1,4 +1,5 @@
-//! What a CQ holds for each of its queues. Most have one, which then needs no table.
+//! What a CQ holds for each of its queues. Most CQs serve one queue, and then need no hash table.
+//! The key is `None` where a CQ's entries name no QP.
 
 use qptrace_trace::Qpn;
 use rustc_hash::FxHashMap;

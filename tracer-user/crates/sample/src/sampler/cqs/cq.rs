@@ -1,16 +1,20 @@
 //! One completion queue from pass to pass.
+//!
+//! A pass looks at a CQ twice. Before the rings are read, [`Cq::visit`] finds the entries that wait
+//! for their consumer. After the rings, [`Cq::read_taken`] looks for errors among the entries that
+//! the consumer has taken.
 
 use qptrace_target::KernelMemory;
-use qptrace_target::prefetch::{Script, Scripted};
+use qptrace_target::prefetch::{Prefetched, ReadSet};
 use qptrace_trace::{Failure, WcStatus};
 
 use super::by_queue::ByQueue;
-use super::glances::Glances;
+use super::quick_checks::QuickChecks;
 use crate::rdma::ib_core::Polling;
 use crate::rdma::{Completion, CompletionQueue, Notification};
 
 /// A failed QP's last entries are all errors, so this many show whether to look further back.
-const GLANCE: u32 = 16;
+const NEWEST_ENTRIES: u32 = 16;
 
 /// What the entries that were taken since the last pass say of one side of a queue.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,211 +23,277 @@ pub enum Latest {
     Failed(Failure),
 }
 
+/// Who takes a CQ's entries.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Poller {
+    Kernel(Polling),
+    /// No probe sees what a process takes, and a process may take nothing for a long time.
+    Process,
+}
+
+/// What the first look of a pass has found of a CQ's consumer index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Movement {
+    /// The index is where it was, or there is no earlier index to compare it with.
+    Still,
+    /// The index has moved, and the waiting entries have been read.
+    Moved,
+    /// The index has moved, and a quick check will tell whether the entries must be read.
+    AwaitsQuickCheck,
+    /// The index has moved, and a quick check has found only successes and nothing that waits.
+    MovedUneventfully,
+}
+
+/// The entries that the adapter has written, and the consumer has not taken.
+#[derive(Default)]
+pub struct Waiting {
+    pub count: u32,
+    /// The count for each side of each queue.
+    pub by_queue: ByQueue<[u32; 2]>,
+    has_error: bool,
+}
+
 pub struct Cq {
-    script: Script,
+    read_set: ReadSet,
     pub reader: Box<dyn CompletionQueue>,
-    pub polling: Polling,
-    /// No probe sees what its process takes, and that may take nothing for long.
-    pub is_users: bool,
-    has_waiting_error: bool,
-    pub users: u32,
-    /// Those of them that came since it was last read.
-    pub newcomers: u32,
+    pub poller: Poller,
+    /// How many sides of queues use this CQ.
+    pub members: u32,
+    /// How many of the members have joined since the CQ was last read.
+    pub new_members: u32,
     /// `None` if it could not be read in this pass.
     pub consumer_index: Option<u32>,
-    pub stood_still: bool,
-    pub waiting: u32,
-    pub waiting_by_queue: Option<Box<ByQueue<[u32; 2]>>>,
+    pub movement: Movement,
+    /// `None` if nothing waits.
+    pub waiting: Option<Box<Waiting>>,
+    /// This is read only when a queue needs it, and at most once in a pass.
     pub notification: Option<Box<Notification>>,
-    looked_back_from: Option<u32>,
-    /// The entries taken since the first look.
+    /// The entries before this index have been searched for errors.
+    searched_until: Option<u32>,
+    /// How many entries the consumer has taken since the first look.
     pub total: u64,
-    /// This pass has asked for a glance at it, and unless that shows more, needs nothing else.
-    pub is_glanced_at: bool,
-    pub has_moved_ring: bool,
-    /// One of its queues has failed, now or before. Until then a success is no news.
+    /// True if a member's ring has moved in this pass, perhaps after the consumer index was read.
+    pub is_index_in_doubt: bool,
+    /// True once a member has failed. Until then a success is no news.
     pub has_had_failure: bool,
+    /// What this pass has found for each side of each queue. `None` if none of it is news.
     pub latest: Option<Box<ByQueue<[Option<Latest>; 2]>>>,
 }
 
-impl Scripted for Cq {
-    fn script(&mut self) -> &mut Script {
-        &mut self.script
+impl Prefetched for Cq {
+    fn read_set(&mut self) -> &mut ReadSet {
+        &mut self.read_set
     }
 
-    fn rests(&self) -> bool {
-        let is_empty = self.consumer_index.is_some() && self.waiting == 0;
-        is_empty && self.stood_still && self.newcomers == 0 && self.notification.is_none()
+    fn is_at_rest(&self) -> bool {
+        let is_empty = self.consumer_index.is_some() && self.waiting.is_none();
+        is_empty
+            && self.movement == Movement::Still
+            && self.new_members == 0
+            && self.notification.is_none()
     }
 }
 
 impl Cq {
-    pub fn new(reader: Box<dyn CompletionQueue>, polling: Polling) -> Self {
+    /// Makes a CQ that has one member.
+    pub fn new(reader: Box<dyn CompletionQueue>, poller: Poller) -> Self {
         Self {
-            script: Script::default(),
+            read_set: ReadSet::default(),
             reader,
-            polling,
-            is_users: false,
-            has_waiting_error: false,
-            users: 1,
-            newcomers: 1,
+            poller,
+            members: 1,
+            new_members: 1,
             consumer_index: None,
-            stood_still: false,
-            waiting: 0,
-            waiting_by_queue: None,
+            movement: Movement::Moved,
+            waiting: None,
             notification: None,
-            looked_back_from: None,
+            searched_until: None,
             total: 0,
-            is_glanced_at: false,
-            has_moved_ring: false,
+            is_index_in_doubt: false,
             has_had_failure: false,
             latest: None,
         }
     }
 
     pub fn forget_past(&mut self) {
-        (self.consumer_index, self.looked_back_from, self.total) = (None, None, 0);
+        self.consumer_index = None;
+        self.searched_until = None;
+        self.total = 0;
     }
 
-    /// Reads what waits in it, or leaves that to a glance.
-    pub fn visit(&mut self, memory: &dyn KernelMemory, glances: &mut Glances) {
+    /// Reads the entries that wait, or leaves that to one of the `quick_checks`.
+    pub fn visit(&mut self, memory: &dyn KernelMemory, quick_checks: Option<&mut QuickChecks>) {
         let index = self.reader.consumer_index(memory).ok();
-        self.is_glanced_at = self.ask_for_glance(memory, index, glances).is_some();
-        if self.is_glanced_at {
-            (self.consumer_index, self.stood_still, self.notification) = (index, false, None);
+        let is_left_to_check = match (index, quick_checks) {
+            (Some(index), Some(quick_checks)) => self.add_quick_check(memory, index, quick_checks),
+            _ => false,
+        };
+        if is_left_to_check {
+            self.consumer_index = index;
+            self.movement = Movement::AwaitsQuickCheck;
+            self.notification = None;
         } else {
             self.read_waiting(memory, index);
         }
     }
 
-    /// For one that was empty, has moved, and in which a success is no news.
-    fn ask_for_glance(
+    /// A quick check serves only for a CQ that was empty, that has moved, and in which a success is
+    /// no news. Returns true if a check was added.
+    fn add_quick_check(
         &self,
         memory: &dyn KernelMemory,
-        index: Option<u32>,
-        glances: &mut Glances,
-    ) -> Option<()> {
-        let was_plain = self.waiting == 0 && self.newcomers == 0 && !self.has_had_failure;
-        let index = index
-            .filter(|index| was_plain && self.consumer_index.is_some_and(|own| own != *index))?;
-        let unseen = index.checked_sub(self.looked_back_from?)?;
-        glances.ask(
-            memory,
-            self.reader.marks(memory)?,
-            index,
-            unseen.min(GLANCE),
-        )
+        index: u32,
+        quick_checks: &mut QuickChecks,
+    ) -> bool {
+        let has_moved = self.consumer_index.is_some_and(|before| before != index);
+        if !has_moved || self.waiting.is_some() || self.new_members > 0 || self.has_had_failure {
+            return false;
+        }
+        let Some(taken) = self
+            .searched_until
+            .and_then(|until| index.checked_sub(until))
+        else {
+            return false;
+        };
+        let Some((ring, read_mark)) = self.reader.marks(memory) else {
+            return false;
+        };
+        quick_checks.add(memory, &ring, read_mark, index, taken.min(NEWEST_ENTRIES))
     }
 
-    pub fn end_glance(&mut self, memory: &dyn KernelMemory, is_plain: bool) {
-        self.is_glanced_at = is_plain;
-        match self.consumer_index {
-            Some(index) if is_plain => drop(self.advance_to(index)),
-            _ => {
-                self.read_waiting(memory, self.reader.consumer_index(memory).ok());
-                self.stood_still = false;
-            }
+    pub fn end_quick_check(&mut self, memory: &dyn KernelMemory, is_uneventful: bool) {
+        if is_uneventful && let Some(index) = self.consumer_index {
+            self.advance_to(index);
+            self.movement = Movement::MovedUneventfully;
+        } else {
+            self.read_waiting(memory, self.reader.consumer_index(memory).ok());
+            self.movement = Movement::Moved;
         }
     }
 
     fn read_waiting(&mut self, memory: &dyn KernelMemory, index: Option<u32>) {
-        let waiting = index.and_then(|index| self.reader.waiting(memory, index).ok());
-        let index = index.filter(|_| waiting.is_some());
-        self.stood_still = index == self.consumer_index || self.consumer_index.is_none();
-        (self.consumer_index, self.notification, self.waiting) = (index, None, 0);
-        self.newcomers = 0;
-        self.waiting_by_queue = None;
-        self.has_waiting_error = waiting.iter().flatten().any(|entry| entry.error.is_some());
-        for completion in waiting.into_iter().flatten() {
-            self.waiting += 1;
-            self.waiting_by_queue
-                .get_or_insert_default()
-                .entry(completion.qpn)[completion.side as usize] += 1;
+        let entries = index.and_then(|index| self.reader.waiting(memory, index).ok());
+        let index = if entries.is_some() { index } else { None };
+        let is_still = index == self.consumer_index || self.consumer_index.is_none();
+        self.movement = if is_still {
+            Movement::Still
+        } else {
+            Movement::Moved
+        };
+        self.consumer_index = index;
+        self.notification = None;
+        self.new_members = 0;
+        self.waiting = None;
+        for entry in entries.unwrap_or_default() {
+            let waiting = self.waiting.get_or_insert_default();
+            waiting.count += 1;
+            waiting.by_queue.entry(entry.qpn)[entry.side as usize] += 1;
+            waiting.has_error |= entry.error.is_some();
         }
     }
 
-    /// Its rings moved, and the glance may have seen all that came of that.
-    pub fn awaits_only_its_index(&self) -> bool {
-        self.is_glanced_at && self.has_moved_ring && !self.is_users
+    /// True if a ring has moved, and the quick check may already have seen all that came of that. A
+    /// second read of the index tells.
+    pub fn needs_only_its_index(&self) -> bool {
+        self.movement == Movement::MovedUneventfully
+            && self.is_index_in_doubt
+            && self.poller != Poller::Process
     }
 
     pub fn read_index_again(&mut self, memory: &dyn KernelMemory) {
-        self.has_moved_ring = self.reader.consumer_index(memory).ok() != self.looked_back_from;
+        self.is_index_in_doubt = self.reader.consumer_index(memory).ok() != self.searched_until;
     }
 
-    pub fn may_have_moved(&self) -> bool {
-        self.has_moved_ring
-            || self.has_waiting_error
-            || self.consumer_index != self.looked_back_from
+    /// True if [`Self::read_taken`] may find an entry that it has not seen.
+    pub fn may_have_unseen_entries(&self) -> bool {
+        self.is_index_in_doubt
+            || self.has_waiting_error()
+            || self.consumer_index != self.searched_until
     }
 
-    pub fn read_taken(&mut self, memory: &dyn KernelMemory, whole_reads: &mut usize) {
-        let has_moved_ring = std::mem::take(&mut self.has_moved_ring);
-        // Read in any case, as the script begins with it.
-        let now = self.reader.consumer_index(memory).ok();
-        let Some(index) = (if has_moved_ring {
-            now
+    fn has_waiting_error(&self) -> bool {
+        self.waiting
+            .as_ref()
+            .is_some_and(|waiting| waiting.has_error)
+    }
+
+    /// Searches the entries that were taken since the last pass. A new CQ is searched whole while
+    /// `whole_reads_left` lasts.
+    pub fn read_taken(&mut self, memory: &dyn KernelMemory, whole_reads_left: &mut usize) {
+        let was_index_in_doubt = std::mem::take(&mut self.is_index_in_doubt);
+        // The index is read in any case, as the read set begins with it.
+        let index_now = self.reader.consumer_index(memory).ok();
+        let index = if was_index_in_doubt {
+            index_now
         } else {
             self.consumer_index
-        }) else {
+        };
+        let Some(index) = index else {
             return;
         };
-        if Some(index) != self.looked_back_from {
-            self.look_back(memory, index, whole_reads);
+        if Some(index) != self.searched_until {
+            self.search_before(memory, index, whole_reads_left);
         }
-        if self.is_users && (has_moved_ring || self.has_waiting_error) {
+        // A process may never take the entry that tells why its queue failed.
+        if self.poller == Poller::Process && (was_index_in_doubt || self.has_waiting_error()) {
             let waiting = self.reader.waiting(memory, index).unwrap_or_default();
             self.note(waiting.into_iter().filter(|entry| entry.error.is_some()));
         }
     }
 
-    /// Gives how many entries were taken since the last time, if there was one.
+    /// Returns how many entries were taken since the last search, or `None` at the first.
     fn advance_to(&mut self, index: u32) -> Option<u32> {
-        let unseen = index.wrapping_sub(self.looked_back_from.replace(index)?);
-        // Two reads of an index may come in either order.
-        self.total = self
-            .total
-            .saturating_add_signed(unseen.cast_signed().into());
-        Some(unseen)
+        let taken = index.wrapping_sub(self.searched_until.replace(index)?);
+        // Two reads of an index may come in either order, so the difference may be negative.
+        self.total = self.total.saturating_add_signed(taken.cast_signed().into());
+        Some(taken)
     }
 
-    fn look_back(&mut self, memory: &dyn KernelMemory, index: u32, whole_reads: &mut usize) {
-        let moved = self.advance_to(index);
-        let unseen = moved.unwrap_or(u32::MAX);
-        let taken = |count| self.reader.taken(memory, index, count).unwrap_or_default();
-        let mut completions = taken(unseen.min(GLANCE));
-        let is_new = moved.is_none() && *whole_reads > 0;
-        if unseen > GLANCE && (is_new || completions.iter().any(|entry| entry.error.is_some())) {
-            *whole_reads = whole_reads.saturating_sub(1);
-            completions = taken(unseen);
+    fn search_before(
+        &mut self,
+        memory: &dyn KernelMemory,
+        index: u32,
+        whole_reads_left: &mut usize,
+    ) {
+        let taken = self.advance_to(index);
+        let unseen = taken.unwrap_or(u32::MAX);
+        let read_newest = |count| self.reader.taken(memory, index, count).unwrap_or_default();
+        let mut entries = read_newest(unseen.min(NEWEST_ENTRIES));
+        let is_first_search = taken.is_none() && *whole_reads_left > 0;
+        if unseen > NEWEST_ENTRIES
+            && (is_first_search || entries.iter().any(|entry| entry.error.is_some()))
+        {
+            *whole_reads_left = whole_reads_left.saturating_sub(1);
+            entries = read_newest(unseen);
         }
-        self.note(completions.into_iter());
+        self.note(entries.into_iter());
     }
 
-    fn note(&mut self, completions: impl Iterator<Item = Completion>) {
-        for completion in completions {
-            self.has_had_failure |= completion.error.is_some();
-            if !self.has_had_failure {
-                continue;
+    fn note(&mut self, entries: impl Iterator<Item = Completion>) {
+        for entry in entries {
+            self.has_had_failure |= entry.error.is_some();
+            if self.has_had_failure {
+                let by_queue = self.latest.get_or_insert_default();
+                let latest = &mut by_queue.entry(entry.qpn)[entry.side as usize];
+                *latest = Some(follow(*latest, &entry));
             }
-            let all = self.latest.get_or_insert_default();
-            let latest = &mut all.entry(completion.qpn)[completion.side as usize];
-            *latest = Some(follow(*latest, &completion));
         }
     }
 }
 
 /// The cause of a failure outlasts the flushes behind it, and only a success ends it.
-fn follow(before: Option<Latest>, completion: &Completion) -> Latest {
-    match (before, completion.error) {
-        (_, None) => Latest::Succeeded,
-        (Some(Latest::Failed(cause)), _) if cause.status != WcStatus::FLUSHED => {
-            Latest::Failed(cause)
-        }
-        (_, Some((status, vendor_syndrome))) => Latest::Failed(Failure {
-            status,
-            vendor_syndrome,
-            side: (!completion.side_is_a_guess).then_some(completion.side),
-        }),
+fn follow(before: Option<Latest>, entry: &Completion) -> Latest {
+    let Some((status, vendor_syndrome)) = entry.error else {
+        return Latest::Succeeded;
+    };
+    if let Some(Latest::Failed(cause)) = before
+        && cause.status != WcStatus::FLUSHED
+    {
+        return Latest::Failed(cause);
     }
+    Latest::Failed(Failure {
+        status,
+        vendor_syndrome,
+        side: (!entry.side_is_a_guess).then_some(entry.side),
+    })
 }

@@ -76,7 +76,7 @@ impl CompletionQueue for Plain {
     }
 }
 
-/// One CQ, read with glances and without.
+/// One CQ, read with quick checks and without.
 struct Pair {
     memory: FakeMemory,
     cq: Plain,
@@ -105,7 +105,11 @@ impl Pair {
                     ..cq.clone()
                 },
             );
-            cqs.join(index, Box::new(reader), Polling::AtEachEvent);
+            cqs.join(
+                index,
+                Box::new(reader),
+                Poller::Kernel(Polling::AtEachEvent),
+            );
             cqs
         });
         Self {
@@ -131,9 +135,9 @@ impl Pair {
     }
 
     fn read_waiting(&mut self) {
-        self.tables
-            .iter_mut()
-            .for_each(|cqs| cqs.read_waiting(&self.memory));
+        for cqs in &mut self.tables {
+            cqs.read_waiting(&self.memory, Caches::ALL);
+        }
     }
 
     fn end_pass(&mut self) -> [(Option<CqState>, Option<Latest>, Option<CqTotal>); 2] {
@@ -141,7 +145,13 @@ impl Pair {
         self.tables.each_mut().map(|cqs| {
             cqs.note_moved_ring(key);
             cqs.read_taken(memory);
-            let state = cqs.state(memory, key, (&QueueInfo::default(), Side::Send), true);
+            let state = cqs.state(
+                memory,
+                &[key, None],
+                &QueueInfo::default(),
+                Side::Send,
+                true,
+            );
             (
                 state,
                 cqs.latest(key, None, Side::Send),
@@ -152,14 +162,15 @@ impl Pair {
 }
 
 #[test]
-fn only_a_cq_with_nothing_of_note_is_left_at_a_glance() {
-    for (work, is_plain) in [((3, 9, 0), true), ((3, 1, 0), false), ((3, 9, 1), false)] {
+fn only_a_cq_with_nothing_of_note_passes_its_quick_check() {
+    for (work, is_uneventful) in [((3, 9, 0), true), ((3, 1, 0), false), ((3, 9, 1), false)] {
         let mut pair = Pair::new();
         pair.read_waiting();
         pair.end_pass();
         pair.work(work);
         pair.read_waiting();
-        assert_eq!(pair.tables[0].all[0].is_glanced_at, is_plain, "{work:?}");
+        let has_passed = pair.tables[0].all[0].movement == Movement::MovedUneventfully;
+        assert_eq!(has_passed, is_uneventful, "{work:?}");
     }
 }
 
@@ -175,18 +186,18 @@ proptest! {
     #![proptest_config(qptrace_testing::seeded())]
 
     #[test]
-    fn glances_change_nothing_that_a_pass_tells(passes in prop::collection::vec(work(), 1..12)) {
+    fn quick_checks_change_nothing_that_a_pass_tells(passes in prop::collection::vec(work(), 1..12)) {
         let mut pair = Pair::new();
         for before in passes {
             pair.work(before);
             pair.read_waiting();
-            let [glanced, read] = pair.end_pass();
-            prop_assert_eq!(glanced, read);
+            let [checked, read] = pair.end_pass();
+            prop_assert_eq!(checked, read);
         }
     }
 
     #[test]
-    fn a_failure_that_comes_after_the_glance_is_seen_in_the_same_pass(count in 1..50u32) {
+    fn a_failure_that_comes_after_the_quick_check_is_seen_in_the_same_pass(count in 1..50u32) {
         let mut pair = Pair::new();
         pair.read_waiting();
         pair.end_pass();
