@@ -2,6 +2,7 @@
 
 pub mod dump;
 pub mod helper;
+mod locked_memory;
 pub mod outputs;
 pub mod replay;
 mod run;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use qptrace_detect::{Detector, Finding};
-use qptrace_target::live::{clock, preflight};
+use qptrace_target::live::clock;
 use qptrace_trace::{BootTime, Destination};
 use tokio::sync::oneshot;
 
@@ -64,7 +65,7 @@ impl Session {
         let (tell_ready, ready) = oneshot::channel();
         let (tell_wish, wish_to_end) = oneshot::channel();
         let (tell_ended, ended) = oneshot::channel();
-        preflight::lock_memory();
+        locked_memory::lock();
         let sample = move || {
             let mut run = match Run::live(options, destination) {
                 Ok(run) => run,
