@@ -15,10 +15,13 @@ use crate::rdma::{Driver, Outstanding, RingReading};
 pub struct Countable {
     /// The ring's head counts accepted requests, and runs free.
     pub by_head: bool,
+    /// A probe sees the queue's posts.
     pub posts: bool,
+    /// A probe sees the queue's polls.
     pub polls: bool,
+    /// A probe sees what each post returns, so refusals need not be inferred.
     pub exact_errors: bool,
-    /// A netdev queue: what was sent and is no longer in the ring has completed.
+    /// A probe sees a netdev queue's packets. What was sent and is no longer in the ring has completed.
     pub packets: bool,
 }
 
@@ -54,33 +57,43 @@ impl Countable {
     }
 }
 
+/// Where a queue's rings stand.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub head: u32,
+    pub recv_tail: Option<u32>,
+}
+
 /// How far a queue's rings have moved.
 #[derive(Default)]
 pub struct RingCounts {
-    /// The head, and the receive ring's tail.
-    pub last: Option<(u32, Option<u32>)>,
+    pub last: Option<Position>,
     pub posted: u64,
     pub received: u64,
-    /// The send ring held nothing.
+    /// True if the send ring held nothing at the last reading.
     pub is_empty: bool,
     /// The receive ring's tail when counting began.
     pub first_recv_tail: u32,
-    /// Packets in the ring at the first look, and now.
-    packets: (u32, u32),
+    /// How many packets were in the ring when counting began, and how many are now.
+    packets_at_first: u32,
+    packets_now: u32,
+    /// True if the queue was there before counting began, so that its indexes did not start at 0.
     predates_us: bool,
 }
 
-/// A process's own count of its requests, which may be out of reach at any pass.
+/// The count of requests that a process's verbs library keeps. It may be out of reach in any pass.
 #[derive(Default)]
 struct LibraryCount {
-    /// `None` if it was not known when counting began.
+    /// `None` if the count was not known when counting began.
     last: Option<u32>,
+    /// True if the last attempt could read the count.
     is_known: bool,
-    misses: u8,
+    misses_in_a_row: u8,
 }
 
-/// After so many, its process is taken to write its requests itself.
-const MISSES_IN_A_ROW: u8 = 16;
+/// After this many failures to read the library's count, the process is taken to write its requests
+/// itself.
+const MOST_MISSES: u8 = 16;
 
 /// What the counts in a slot are read against.
 #[derive(Default)]
@@ -93,65 +106,81 @@ pub struct Basis {
 #[derive(Default)]
 pub struct Counter {
     basis: Basis,
-    /// Only a queue that probes count for has them.
+    /// `None` unless probes count for the queue.
     slots: Option<Box<SlotCounts>>,
     library: LibraryCount,
+    /// False if the basis has changed since the last [`Self::update`].
     is_current: bool,
     resets: u32,
 }
 
 impl Counter {
     pub fn new(countable: Countable, predates_us: bool) -> Self {
-        let mut counter = Self::default();
-        (counter.basis.countable, counter.basis.ring.predates_us) = (countable, predates_us);
-        counter.slots =
-            (countable.posts || countable.polls || countable.packets).then(Box::default);
-        counter
+        let has_probes = countable.posts || countable.polls || countable.packets;
+        Self {
+            basis: Basis {
+                countable,
+                ring: RingCounts {
+                    predates_us,
+                    ..RingCounts::default()
+                },
+                is_card_dead: false,
+            },
+            slots: has_probes.then(Box::default),
+            ..Self::default()
+        }
     }
 
     pub fn counts(&self) -> PackedCounts {
         let ring = &self.basis.ring;
         // A reset takes with it whatever was done since the pass before.
         let is_whole = self.resets == 0;
-        let last = ring
-            .last
-            .filter(|_| self.basis.countable.by_head && is_whole);
-        let by_library = (self.library.is_known && is_whole).then_some(ring.posted);
-        let posted = by_library.or(last.and(Some(ring.posted)));
-        let received = last.and_then(|(_, recv_tail)| recv_tail.and(Some(ring.received)));
+        let is_by_library = is_whole && self.library.is_known;
+        let is_by_rings = is_whole && self.basis.countable.by_head && ring.last.is_some();
+        let has_recv_tail = ring.last.is_some_and(|last| last.recv_tail.is_some());
+        let posted = (is_by_library || is_by_rings).then_some(ring.posted);
+        let received = (is_by_rings && has_recv_tail).then_some(ring.received);
         let Some(slots) = &self.slots else {
             return PackedCounts::OfRings { posted, received };
         };
         let mut counts = slots.counts.clone();
         slots.inexact.erase_from(&mut counts);
-        counts.send.posted = by_library.or(counts.send.posted).or(posted);
+        if is_by_library || counts.send.posted.is_none() {
+            counts.send.posted = posted;
+        }
         counts.recv.completed = counts.recv.completed.or(received);
         counts.into()
     }
 
-    /// Comes before [`Self::note_ring`], for a user queue whose ring has this `head`.
-    pub fn note_library(&mut self, head: u32, ask: impl FnOnce() -> Option<u32>) {
-        let (own, ring) = (&mut self.library, &mut self.basis.ring);
+    /// Follows the library's count, which `read_count` reads, for a user queue whose ring has this
+    /// `head`. This must run before [`Self::note_ring`].
+    pub fn note_library(&mut self, head: u32, read_count: impl FnOnce() -> Option<u32>) {
+        let library = &mut self.library;
+        let ring = &mut self.basis.ring;
         let is_first = ring.last.is_none();
-        if !is_first && (own.last.is_none() || own.misses == MISSES_IN_A_ROW) {
+        if !is_first && (library.last.is_none() || library.misses_in_a_row == MOST_MISSES) {
             return;
         }
-        let now = ask();
+        let count = read_count();
         if is_first {
-            own.last = if ring.predates_us {
-                now.or((head == 0).then_some(0))
-            } else {
-                Some(0)
+            library.last = match count {
+                Some(count) if ring.predates_us => Some(count),
+                None if ring.predates_us && head != 0 => None,
+                _ => Some(0),
             };
         }
-        own.misses = if now.is_some() {
-            0
-        } else {
-            own.misses + u8::from(head != 0)
+        library.is_known = count.is_some();
+        let Some(count) = count else {
+            // A queue that has never posted does not show whether its library counts.
+            if head != 0 {
+                library.misses_in_a_row += 1;
+            }
+            return;
         };
-        own.is_known = now.is_some();
-        if let Some((now, last)) = now.zip(own.last.as_mut()) {
-            ring.posted += u64::from(now.wrapping_sub(std::mem::replace(last, now)));
+        library.misses_in_a_row = 0;
+        if let Some(last) = &mut library.last {
+            ring.posted += u64::from(count.wrapping_sub(*last));
+            *last = count;
         }
     }
 
@@ -159,6 +188,7 @@ impl Counter {
         self.slots.as_ref()?.latency.clone()
     }
 
+    /// Returns the index of the slot that the probes count in.
     pub fn slot(&self) -> Option<usize> {
         self.slots.as_ref()?.index
     }
@@ -168,70 +198,87 @@ impl Counter {
     }
 
     pub fn note_dead_card(&mut self) {
-        self.is_current &= std::mem::replace(&mut self.basis.is_card_dead, true);
+        if !self.basis.is_card_dead {
+            self.basis.is_card_dead = true;
+            self.is_current = false;
+        }
     }
 
     pub fn resets(&self) -> u32 {
         self.resets
     }
 
-    /// The first error that a probe saw, once.
+    /// Returns the first error that a probe saw, but only once.
     pub fn take_failure(&mut self) -> Option<Failure> {
         self.slots.as_mut()?.failure.take()
     }
 
-    /// The CQ showed whose an error was, which a probe on a shared CQ cannot see.
+    /// Notes on which side the CQ has shown an error to be. A probe on a shared CQ cannot see that.
     pub fn note_side(&mut self, failure: &Failure) {
-        if let Some(slots) = self
-            .slots
-            .as_mut()
-            .filter(|_| failure.status != WcStatus::FLUSHED)
+        if failure.status != WcStatus::FLUSHED
+            && let Some(slots) = &mut self.slots
         {
             slots.failed_side = failure.side.map(|side| (failure.status, side));
             self.is_current = false;
         }
     }
 
-    /// For a reading that differs from the last.
+    /// Takes a reading that differs from the last.
     pub fn note_ring(&mut self, reading: &RingReading, outstanding: Option<Outstanding>) {
-        let (ring, head) = (&mut self.basis.ring, reading.ring.head);
-        let recv_tail = reading.recv.map(|(_, tail)| tail);
-        let before = ring.last.replace((head, recv_tail));
-        ring.packets.1 = outstanding.map_or(ring.packets.1, |outstanding| outstanding.requests);
-        ring.is_empty = reading.ring.outstanding == 0;
         self.is_current = false;
-        let now = [head, recv_tail.unwrap_or(0)];
-        let mut from = match before {
-            Some((head, recv_tail)) => [head, recv_tail.unwrap_or(0)],
-            None if ring.predates_us => {
-                (ring.packets.0, ring.first_recv_tail) = (ring.packets.1, now[1]);
-                now
-            }
-            None => [0; 2],
+        let ring = &mut self.basis.ring;
+        let now = Position {
+            head: reading.ring.head,
+            recv_tail: reading.recv.map(|(_, tail)| tail),
         };
-        let went_back = |side: usize| now[side].wrapping_sub(from[side]).cast_signed() < 0;
-        let is_reset =
-            self.basis.countable.by_head && before.is_some() && (went_back(0) || went_back(1));
-        if is_reset {
-            from = [0; 2];
+        let before = ring.last.replace(now);
+        ring.is_empty = reading.ring.outstanding == 0;
+        if let Some(outstanding) = outstanding {
+            ring.packets_now = outstanding.requests;
         }
-        self.resets += u32::from(is_reset || reading.restarted);
+        let recv_tail = now.recv_tail.unwrap_or(0);
+        let (mut posted, mut received) = match before {
+            Some(before) => (
+                now.head.wrapping_sub(before.head),
+                recv_tail.wrapping_sub(before.recv_tail.unwrap_or(0)),
+            ),
+            None if ring.predates_us => {
+                ring.packets_at_first = ring.packets_now;
+                ring.first_recv_tail = recv_tail;
+                (0, 0)
+            }
+            None => (now.head, recv_tail),
+        };
+        // An index that runs free goes back only when the QP is reset, and then starts at 0.
+        let went_back =
+            before.is_some() && (posted.cast_signed() < 0 || received.cast_signed() < 0);
+        let is_reset = self.basis.countable.by_head && went_back;
+        if is_reset {
+            posted = now.head;
+            received = recv_tail;
+        }
+        if is_reset || reading.restarted {
+            self.resets += 1;
+        }
         if self.basis.countable.by_head {
-            ring.posted += u64::from(now[0].wrapping_sub(from[0]));
-            ring.received += u64::from(now[1].wrapping_sub(from[1]));
+            ring.posted += u64::from(posted);
+            ring.received += u64::from(received);
         }
     }
 
     /// Takes over the counts of a slot that is about to be released.
     pub fn absorb(&mut self, slot: &Slot, was_reset: bool) {
         self.slots.get_or_insert_default().absorb(&self.basis, slot);
-        self.resets += u32::from(was_reset);
+        if was_reset {
+            self.resets += 1;
+        }
         self.is_current = false;
-        (self.basis.ring.first_recv_tail, self.basis.ring.predates_us) = (0, false);
+        self.basis.ring.first_recv_tail = 0;
+        self.basis.ring.predates_us = false;
     }
 
     fn absorbed_slot(&self) -> Option<&Slot> {
-        Some(&self.slots.as_ref()?.absorbed.as_ref()?.1)
+        Some(&self.slots.as_ref()?.absorbed.as_ref()?.last_slot)
     }
 
     pub fn destroyed_at(&self) -> Option<BootTime> {
@@ -239,46 +286,46 @@ impl Counter {
         (slot.end == DESTROYED).then_some(BootTime(slot.end_ns))
     }
 
-    /// For its history, which a driver with no reader does not have.
-    pub fn latest_slot(&self, slots: Option<&SlotTable>) -> Option<Slot> {
-        let live = slots
-            .zip(self.slot())
-            .map(|(slots, index)| slots.read(index));
-        let slot = live.or_else(|| self.absorbed_slot().copied());
-        slot.filter(|slot| slot.posts.head_offset != ABSENT)
+    /// Returns the slot that holds the queue's latest history. A driver with no reader has no history.
+    pub fn latest_slot(&self, table: Option<&SlotTable>) -> Option<Slot> {
+        let slot = match (table, self.slot()) {
+            (Some(table), Some(index)) => table.read(index),
+            _ => *self.absorbed_slot()?,
+        };
+        (slot.posts.head_offset != ABSENT).then_some(slot)
     }
 
-    /// Tells whether anything may have changed since the last time.
+    /// Brings the counts up to date with the queue's slot. Returns true if they may have changed.
     pub fn update(&mut self, table: Option<&SlotTable>) -> bool {
         let was_current = std::mem::replace(&mut self.is_current, true);
-        let (
-            Some(own),
-            Basis {
-                countable, ring, ..
-            },
-        ) = (&mut self.slots, &self.basis)
-        else {
+        let Some(slots) = &mut self.slots else {
             return !was_current;
         };
-        let place = table.zip(own.index);
-        let activity = place.map_or(0, |(table, index)| table.activity(index));
-        if std::mem::replace(&mut own.activity, activity) == activity && was_current {
-            return own.confirm_suspicions();
+        let live_slot = table.zip(slots.index);
+        let activity = live_slot.map_or(0, |(table, index)| table.activity(index));
+        if was_current && activity == slots.activity {
+            return slots.confirm_suspicions();
         }
-        let slot = place.map_or_else(bytemuck::Zeroable::zeroed, |(table, index)| {
-            table.read(index)
-        });
-        (own.counts, own.latency) = (own.total(&self.basis, &slot), own.latency(&slot));
-        own.compare_with_rings(&self.basis, &slot);
-        let send = &mut own.counts.send;
-        // Also for the queues that mlx5 posts to behind the verbs' back.
+        slots.activity = activity;
+        let slot = match live_slot {
+            Some((table, index)) => table.read(index),
+            None => bytemuck::Zeroable::zeroed(),
+        };
+        slots.counts = slots.total(&self.basis, &slot);
+        slots.latency = slots.latency(&slot);
+        slots.compare_with_rings(&self.basis, &slot);
+
+        let Basis {
+            countable, ring, ..
+        } = &self.basis;
+        let send = &mut slots.counts.send;
+        // mlx5 posts to some queues behind the verbs' back, where no probe sees it.
         if countable.by_head && send.posted == Some(0) {
             send.posted = Some(ring.posted);
         }
         if countable.packets {
-            let (at_first, now) = ring.packets;
-            let entered = send.posted.unwrap_or(0) + u64::from(at_first);
-            send.completions.completed = Some(entered.saturating_sub(now.into()));
+            let entered = send.posted.unwrap_or(0) + u64::from(ring.packets_at_first);
+            send.completions.completed = Some(entered.saturating_sub(ring.packets_now.into()));
         }
         true
     }

@@ -5,51 +5,65 @@ use qptrace_trace::codes::IbEvent;
 use qptrace_trace::{AsyncEvent, BootTime, Event, QpState, QueueId, Record, millis};
 use tracer_common::{RawEvent, UNREAD};
 
-use super::Pass;
 use super::queue::Queue;
 use super::table::QueueTable;
+use super::{Pass, ProbeEvent};
 use crate::drivers::is_rdma_pci_driver;
 use crate::rdma::hooks::Role;
 use crate::rdma::ib_core::Device;
 use crate::rdma::netdev::TxQueue;
 use crate::rdma::port;
 
-/// The driver will be asked again, so this is no failure.
+/// A PCI probe that returns this will be tried again, so it has not failed.
 const EPROBE_DEFER: u64 = 517;
-
-fn text(name: &[u8]) -> String {
-    let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
-    String::from_utf8_lossy(name).into_owned()
-}
+/// The number of a QP or a CQ has 24 bits.
+const NUMBER_MASK: u32 = 0xff_ffff;
 
 pub fn record(
     table: &mut QueueTable,
     pass: &Pass,
-    events: &[(Role, RawEvent)],
+    events: &[ProbeEvent],
     records: &mut Vec<Record>,
 ) {
     for (role, raw) in events {
         let subject = KernelAddress(raw.subject);
         let is_connection = matches!(role, Role::QpModified) && raw.values[0] == UNREAD;
-        let is_known = table.is_listed(subject) || table.departed.contains_key(&subject);
-        table.unsampled += u64::from(is_connection && !is_known);
-        let (t, events) = (BootTime(raw.time_ns), translate(table, pass, *role, raw));
-        let events = events.into_iter().map(Box::new);
-        records.extend(events.map(|event| Record::Event { t, event }));
+        if is_connection && !table.is_listed(subject) && !table.departed.contains_key(&subject) {
+            table.unsampled += 1;
+        }
+        let t = BootTime(raw.time_ns);
+        let translator = Translator {
+            table,
+            pass,
+            raw,
+            subject,
+            t,
+        };
+        for event in translator.translate(*role) {
+            records.push(Record::Event {
+                t,
+                event: Box::new(event),
+            });
+        }
     }
 }
 
-/// Gives a QP whose peer nobody keeps the one that it was last seen to be connected to.
+/// The kernel keeps no peer for some QPs. This gives each of those the peer that a probe last saw it
+/// being connected to.
 pub fn note_peers(
     table: &mut QueueTable,
     pass: &Pass,
-    events: &[(Role, RawEvent)],
+    events: &[ProbeEvent],
     records: &mut Vec<Record>,
 ) {
+    let Some(core) = pass.core() else {
+        return;
+    };
     for (role, raw) in events.iter().rev() {
-        if let (Role::QpModified, Some(core)) = (role, pass.core())
+        let [_, qpn, _] = raw.values;
+        if matches!(role, Role::QpModified)
             && let Some(queue) = table.queues.get_mut(&KernelAddress(raw.subject))
-            && queue.info.lqpn.map(|number| number.0.into()) == Some(raw.values[1])
+            && queue.info.lqpn.is_some_and(|lqpn| u64::from(lqpn.0) == qpn)
             && queue.info.peer.is_none()
             && let Some(peer) = core.peer_of_path(raw.names.as_flattened())
         {
@@ -59,12 +73,163 @@ pub fn note_peers(
     }
 }
 
-/// Several QPs may have had the address in turn since the last pass.
-fn queue_at(table: &QueueTable, address: KernelAddress, t: BootTime) -> Option<QueueId> {
-    let end = |queue: &&Queue| queue.counter.destroyed_at();
-    let departed = table.departed.get(&address).into_iter().flatten();
-    let alive = departed.filter(|queue| end(queue).is_none_or(|end| end >= t));
-    Some(alive.min_by_key(end).or(table.queues.get(&address))?.id)
+/// Translates one event. What its subject and its values mean depends on the role of its hook.
+struct Translator<'a> {
+    table: &'a QueueTable,
+    pass: &'a Pass<'a>,
+    raw: &'a RawEvent,
+    subject: KernelAddress,
+    t: BootTime,
+}
+
+impl Translator<'_> {
+    /// Returns one event for each queue that is concerned, or one for the device.
+    fn translate(&self, role: Role) -> Vec<Event> {
+        match role {
+            Role::CqAsync(decode) => self.on_cq(decode(self.raw.values[0] as u32)),
+            Role::QpAsync(decode) => Vec::from_iter(self.on_qp(decode(self.raw.values[0] as u32))),
+            Role::NumberedQpAsync | Role::NumberedCqAsync => self.by_number(role),
+            Role::CompletionAsync => Vec::from_iter(self.of_completion()),
+            Role::Drain => Vec::from_iter(self.drain()),
+            Role::QpModified => Vec::from_iter(self.change_of_state()),
+            Role::TxTimeout => Vec::from_iter(self.tx_timeout()),
+            Role::DeviceEvent => Vec::from_iter(self.of_device()),
+            Role::PciProbe => Vec::from_iter(self.failed_pci_probe()),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The queues that have just gone come first, as the event was taken before the listing missed them.
+    fn queues(&self) -> impl Iterator<Item = &Queue> {
+        let departed = self.table.departed.values().flatten();
+        departed.chain(self.table.queues.values())
+    }
+
+    /// Several QPs may have had the address in turn since the last pass. Returns the QP that had it at
+    /// the time of the event.
+    fn queue_at(&self, address: KernelAddress) -> Option<QueueId> {
+        let end = |queue: &&Queue| queue.counter.destroyed_at();
+        let departed = self.table.departed.get(&address).into_iter().flatten();
+        let alive = departed.filter(|queue| end(queue).is_none_or(|end| end >= self.t));
+        Some(
+            alive
+                .min_by_key(end)
+                .or(self.table.queues.get(&address))?
+                .id,
+        )
+    }
+
+    fn on_cq(&self, event: Option<IbEvent>) -> Vec<Event> {
+        let members = self
+            .queues()
+            .filter(|queue| queue.cqs().contains(&Some(self.subject)));
+        members.map(|queue| async_event(queue.id, event)).collect()
+    }
+
+    fn on_qp(&self, event: Option<IbEvent>) -> Option<Event> {
+        Some(async_event(self.queue_at(self.subject)?, event))
+    }
+
+    /// The subject is the device, and the event names the QP or the CQ by its number.
+    fn by_number(&self, role: Role) -> Vec<Event> {
+        let [number, code, _] = self.raw.values;
+        let number = number as u32 & NUMBER_MASK;
+        let is_concerned = |queue: &&Queue| {
+            let Some(qp) = queue
+                .source
+                .qp()
+                .filter(|qp| qp.identity.device == self.subject)
+            else {
+                return false;
+            };
+            if matches!(role, Role::NumberedQpAsync) {
+                qp.identity.number.0 == number
+            } else {
+                self.table
+                    .cqs
+                    .has_number(self.pass.memory, &queue.cqs(), number)
+            }
+        };
+        let event = IbEvent::from_code(code as u32);
+        self.queues()
+            .filter(is_concerned)
+            .map(|queue| async_event(queue.id, event))
+            .collect()
+    }
+
+    fn of_completion(&self) -> Option<Event> {
+        let [_, qp, code] = self.raw.values;
+        let queue = self.queue_at(KernelAddress(qp))?;
+        Some(async_event(queue, IbEvent::from_code(code as u32)))
+    }
+
+    fn drain(&self) -> Option<Event> {
+        let queue = self.queue_at(self.subject)?;
+        Some(Event::Drain { queue })
+    }
+
+    fn change_of_state(&self) -> Option<Event> {
+        Some(Event::QpState {
+            queue: self.queue_at(self.subject)?,
+            state: QpState::from_raw(self.raw.values[0])?,
+        })
+    }
+
+    /// The subject is the netdev.
+    fn tx_timeout(&self) -> Option<Event> {
+        let [index, head, tail] = self.raw.values;
+        let has_timed_out = |tx_queue: TxQueue| {
+            tx_queue.netdev == self.subject && u64::from(tx_queue.index) == index
+        };
+        let queue = self
+            .queues()
+            .find(|queue| queue.source.tx_queue().is_some_and(has_timed_out))?;
+        Some(Event::TxTimeout {
+            queue: queue.id,
+            ring: (head != UNREAD).then_some((head as u32, tail as u32)),
+        })
+    }
+
+    fn of_device(&self) -> Option<Event> {
+        let [code, port, _] = self.raw.values.map(|value| value as u32);
+        let device = self.pass.device_at(self.subject)?;
+        let event = IbEvent::from_code(code)?;
+        if !self.table.selection.has_device(&device.name) || !event.concerns_device() {
+            return None;
+        }
+        let fatal = event.is_fatal();
+        if fatal && !is_fatal_event_a_fault(self.pass, device) {
+            return None;
+        }
+        Some(Event::Device {
+            device: device.name.clone(),
+            port: (port != 0 && !fatal).then_some(port),
+            event: AsyncEvent::Ib(event),
+            fatal,
+        })
+    }
+
+    fn failed_pci_probe(&self) -> Option<Event> {
+        let [errno, began_ns, _] = self.raw.values;
+        let [driver, pci_address] = self.raw.names.map(|name| text(&name));
+        if !is_rdma_pci_driver(&driver) || errno == EPROBE_DEFER {
+            return None;
+        }
+        Some(Event::PciProbeFailed {
+            driver,
+            pci_address,
+            errno: -(errno as i32),
+            took_ms: millis(self.t.since(BootTime(began_ns))),
+        })
+    }
+}
+
+fn async_event(queue: QueueId, event: Option<IbEvent>) -> Event {
+    Event::QueueAsync {
+        queue,
+        event: event.map_or_else(|| AsyncEvent::Other("UNKNOWN".to_owned()), AsyncEvent::Ib),
+        fatal: event.is_some_and(IbEvent::is_fatal),
+    }
 }
 
 /// A driver raises the same event when it stops a card on purpose, and on each face of one card.
@@ -75,84 +240,7 @@ fn is_fatal_event_a_fault(pass: &Pass, device: &Device) -> bool {
         && !pass.ports(device).as_deref().is_ok_and(port::are_planes)
 }
 
-fn translate(table: &QueueTable, pass: &Pass, role: Role, raw: &RawEvent) -> Vec<Event> {
-    let (subject, [first, second, third]) = (KernelAddress(raw.subject), raw.values);
-    let t = BootTime(raw.time_ns);
-    let queue_at = |address| queue_at(table, address, t);
-    // Those that have just gone come first: the event was taken before the listing missed them.
-    let mut queues = table
-        .departed
-        .values()
-        .flatten()
-        .chain(table.queues.values());
-    let async_event = |queue, event: Option<IbEvent>| Event::QueueAsync {
-        queue,
-        event: event.map_or_else(|| AsyncEvent::Other("UNKNOWN".to_owned()), AsyncEvent::Ib),
-        fatal: event.is_some_and(IbEvent::is_fatal),
-    };
-    let event = match role {
-        Role::CqAsync(name) => {
-            let users = queues.filter(|queue| queue.cqs().contains(&Some(subject)));
-            let events = users.map(|queue| async_event(queue.id, name(first as u32)));
-            return events.collect();
-        }
-        Role::QpAsync(name) => queue_at(subject).map(|own| async_event(own, name(first as u32))),
-        Role::NumberedQpAsync | Role::NumberedCqAsync => {
-            let number = first as u32 & 0xff_ffff;
-            let concerned = queues.filter(|queue| match (queue.source.qp(), role) {
-                (Some(qp), _) if qp.identity.device != subject => false,
-                (Some(qp), Role::NumberedQpAsync) => qp.identity.number.0 == number,
-                (Some(_), _) => table.cqs.has_number(pass.memory, &queue.cqs(), number),
-                (None, _) => false,
-            });
-            let event = IbEvent::from_code(second as u32);
-            return concerned.map(|own| async_event(own.id, event)).collect();
-        }
-        Role::CompletionAsync => {
-            let queue = queue_at(KernelAddress(second));
-            queue.map(|queue| async_event(queue, IbEvent::from_code(third as u32)))
-        }
-        Role::Drain => queue_at(subject).map(|queue| Event::Drain { queue }),
-        Role::QpModified => {
-            let change = queue_at(subject).zip(QpState::from_raw(first));
-            change.map(|(queue, state)| Event::QpState { queue, state })
-        }
-        Role::TxTimeout => {
-            let is_it = |tx: TxQueue| (tx.netdev, tx.index.into()) == (subject, first);
-            let queue = queues.find(|queue| queue.source.tx_queue().is_some_and(is_it));
-            queue.map(|queue| Event::TxTimeout {
-                queue: queue.id,
-                ring: (second != UNREAD).then_some((second as u32, third as u32)),
-            })
-        }
-        Role::DeviceEvent => {
-            let device = pass.device_at(subject);
-            let device = device.filter(|device| table.selection.has_device(&device.name));
-            let event = IbEvent::from_code(first as u32).filter(|event| event.concerns_device());
-            let is_news = |(device, event): &(&Device, IbEvent)| {
-                !event.is_fatal() || is_fatal_event_a_fault(pass, device)
-            };
-            device
-                .zip(event)
-                .filter(is_news)
-                .map(|(device, event)| Event::Device {
-                    device: device.name.clone(),
-                    port: Some(second as u32).filter(|port| *port != 0 && !event.is_fatal()),
-                    event: AsyncEvent::Ib(event),
-                    fatal: event.is_fatal(),
-                })
-        }
-        Role::PciProbe => {
-            let [driver, pci_address] = raw.names.map(|name| text(&name));
-            let has_failed = is_rdma_pci_driver(&driver) && first != EPROBE_DEFER;
-            has_failed.then(|| Event::PciProbeFailed {
-                driver,
-                pci_address,
-                errno: -(first as i32),
-                took_ms: millis(t.since(BootTime(second))),
-            })
-        }
-        _ => None,
-    };
-    event.into_iter().collect()
+fn text(c_string: &[u8]) -> String {
+    let bytes = c_string.split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(bytes).into_owned()
 }

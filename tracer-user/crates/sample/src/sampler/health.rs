@@ -1,4 +1,4 @@
-//! What each adapter's driver thinks of it, from pass to pass.
+//! Follows each adapter's health, as its driver sees it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,17 +21,18 @@ const RESTARTING: &str = "its driver has stopped it with no error, as for an unb
 
 #[derive(Default)]
 pub struct Healths {
-    /// By device. A driver may have taken a dead card's device away, and still know of the card.
+    /// The health in the last pass, by the name of the device. A driver may have taken a dead card's
+    /// device away, and still know of the card.
     by_device: BTreeMap<String, Health>,
-    /// Those that their drivers have stopped on purpose.
+    /// The devices that their drivers have stopped on purpose.
     restarting: BTreeSet<String>,
-    /// The device that each PCI function last had.
-    names: BTreeMap<String, String>,
-    /// The virtual functions that had a fault or a syndrome in the last pass, by device.
+    /// The name of the device that each PCI function last had.
+    device_of_function: BTreeMap<String, String>,
+    /// The devices of the virtual functions that had a fault or a syndrome in the last pass.
     unwell_virtual: BTreeSet<String>,
 }
 
-fn records_of(
+fn record_changes(
     t: BootTime,
     device: &str,
     now: &Health,
@@ -39,20 +40,22 @@ fn records_of(
     records: &mut Vec<Record>,
 ) {
     if before.and_then(|before| before.syndrome) != now.syndrome {
-        let (device, syndrome) = (device.to_owned(), now.syndrome);
         records.push(Record::Syndrome {
             t,
-            device,
-            syndrome,
+            device: device.to_owned(),
+            syndrome: now.syndrome,
         });
     }
     if before.is_none_or(|before| before.fault != now.fault) {
-        let (device, fault) = (device.to_owned(), now.fault.clone());
-        records.push(Record::Health { t, device, fault });
+        records.push(Record::Health {
+            t,
+            device: device.to_owned(),
+            fault: now.fault.clone(),
+        });
     }
 }
 
-/// Whether the error state is only a step of an unbind or a reset that is still under way.
+/// True if the error state is only a step of an unbind or a reset that is still under way.
 fn is_restarting(now: &Health, before: Option<&Health>, jiffies: &Jiffies) -> bool {
     // A driver also stops watching a card in order to recover it from a fault.
     let had_fault = before.is_some_and(|before| before.fault.is_some());
@@ -70,12 +73,13 @@ impl Healths {
         }
     }
 
-    pub fn note_function(&mut self, address: &str, device: &str) {
-        self.names.insert(address.to_owned(), device.to_owned());
+    pub fn note_function(&mut self, pci_address: &str, device: &str) {
+        self.device_of_function
+            .insert(pci_address.to_owned(), device.to_owned());
     }
 
-    /// `devices` are those that are selected, and that stand for a card. Returns what could not be
-    /// seen.
+    /// Records each change of health, and returns what could not be seen. `devices` are the selected
+    /// devices that each stand for a card.
     pub fn pass(
         &mut self,
         pass: &Pass,
@@ -84,37 +88,54 @@ impl Healths {
         interfaces: &Interfaces,
         records: &mut Vec<Record>,
     ) -> Vec<BlindSpot> {
-        let (mut now, mut blind_spots) = (BTreeMap::new(), Vec::new());
         self.restarting.clear();
-        for device in devices {
-            let name = &device.name;
-            if let Ok(driver) = pass.readers.driver(device.module) {
-                let health = match driver.health(pass.memory, device.address) {
-                    Ok(health) => Some(self.weigh(name, health, pass)),
-                    // A failed read is no news of recovery.
-                    Err(error) => {
-                        let reason = format!("cannot read what its driver thinks of it: {error}");
-                        blind_spots.push(blind_spot(Some(name), reason));
-                        self.by_device.get(name).cloned()
-                    }
-                };
-                now.extend(health.map(|health| (name.clone(), health)));
-            }
-        }
         let were_virtual = std::mem::take(&mut self.unwell_virtual);
+        let mut now = BTreeMap::new();
+        let mut blind_spots = self.add_devices(pass, devices, &mut now);
         self.add_cards_with_no_device(pass, selection, interfaces, &mut now);
         self.add_cards_that_went(pass, &were_virtual, &mut now);
         for (device, health) in &now {
-            records_of(pass.t, device, health, self.by_device.get(device), records);
+            record_changes(pass.t, device, health, self.by_device.get(device), records);
         }
         self.by_device = now;
-        let restarting = self.restarting.iter();
-        blind_spots.extend(restarting.map(|name| blind_spot(Some(name), RESTARTING.to_owned())));
+        for device in &self.restarting {
+            blind_spots.push(blind_spot(Some(device), RESTARTING.to_owned()));
+        }
         blind_spots
     }
 
-    /// Takes away a fault that is none, and notes the device as restarting.
-    fn weigh(&mut self, device: &str, mut health: Health, pass: &Pass) -> Health {
+    /// Returns a blind spot for each device whose health cannot be read.
+    fn add_devices(
+        &mut self,
+        pass: &Pass,
+        devices: &[&Device],
+        now: &mut BTreeMap<String, Health>,
+    ) -> Vec<BlindSpot> {
+        let mut blind_spots = Vec::new();
+        for device in devices {
+            let name = &device.name;
+            let Ok(driver) = pass.readers.driver(device.module) else {
+                continue;
+            };
+            match driver.health(pass.memory, device.address) {
+                Ok(health) => {
+                    now.insert(name.clone(), self.excuse_restart(name, health, pass));
+                }
+                Err(error) => {
+                    let reason = format!("cannot read what its driver thinks of it: {error}");
+                    blind_spots.push(blind_spot(Some(name), reason));
+                    // A failed read is no news of recovery.
+                    if let Some(before) = self.by_device.get(name) {
+                        now.insert(name.clone(), before.clone());
+                    }
+                }
+            }
+        }
+        blind_spots
+    }
+
+    /// If the device is only restarting, notes that, and returns its health without the fault.
+    fn excuse_restart(&mut self, device: &str, mut health: Health, pass: &Pass) -> Health {
         if is_restarting(&health, self.by_device.get(device), &pass.jiffies) {
             self.restarting.insert(device.to_owned());
             health.fault = None;
@@ -122,7 +143,8 @@ impl Healths {
         health
     }
 
-    /// A bond's second function, and a card that its driver could not bring back.
+    /// Adds the PCI functions that a driver knows, and that have no RDMA device: a bond's second
+    /// function, and a card that its driver could not bring back.
     fn add_cards_with_no_device(
         &mut self,
         pass: &Pass,
@@ -132,31 +154,33 @@ impl Healths {
     ) {
         let drivers = pass.readers.verbs.values().flatten();
         for card in drivers.flat_map(|driver| driver.cards(pass.memory)) {
-            let (address, health) = (card.pci_address, card.health);
-            let name = interfaces.bond_of(&address).or(self.names.get(&address));
-            let name = name.unwrap_or(&address).clone();
+            let address = &card.pci_address;
+            let name = interfaces
+                .bond_of(address)
+                .or(self.device_of_function.get(address));
+            let name = name.unwrap_or(address).clone();
             if card.is_unwell_virtual {
                 self.unwell_virtual.insert(name.clone());
             }
-            let is_news = health.is_unwell() || self.by_device.contains_key(&name);
-            let has_other_device = || {
-                let mut others = pass.devices().iter().filter(|device| device.name != name);
-                others.any(|device| pass.bus_address(device).as_ref() == Some(&address))
-            };
-            if is_news
-                && selection.has_device(&name)
-                && (now.contains_key(&name) || !has_other_device())
-            {
-                let health = self.weigh(&name, health, pass);
-                let known = now.entry(name).or_default();
-                known.fault = known.fault.take().or(health.fault);
-                known.syndrome = known.syndrome.or(health.syndrome);
+            let matters = card.health.is_unwell() || self.by_device.contains_key(&name);
+            if !matters || !selection.has_device(&name) {
+                continue;
             }
+            let is_other_device_of_card = |device: &Device| {
+                device.name != name && pass.bus_address(device).as_ref() == Some(address)
+            };
+            if !now.contains_key(&name) && pass.devices().iter().any(is_other_device_of_card) {
+                continue;
+            }
+            let health = self.excuse_restart(&name, card.health, pass);
+            let known = now.entry(name).or_default();
+            known.fault = known.fault.take().or(health.fault);
+            known.syndrome = known.syndrome.or(health.syndrome);
         }
     }
 
-    /// A virtual function comes and goes, and takes its fault along. A physical one that was unbound
-    /// or has left the bus keeps its fault until it has a device again.
+    /// A virtual function comes and goes, and takes its fault along. A physical function that was
+    /// unbound, or has left the bus, keeps its fault until it has a device again.
     fn add_cards_that_went(
         &self,
         pass: &Pass,
@@ -167,10 +191,13 @@ impl Healths {
             if !health.is_unwell() || now.contains_key(name) {
                 continue;
             }
-            let named = self.names.iter().find(|(_, device)| *device == name);
-            let address = named.map_or(name, |(address, _)| address);
-            let is_its = |device: &Device| pass.bus_address(device).as_ref() == Some(address);
-            if were_virtual.contains(name) || pass.devices().iter().any(is_its) {
+            // A card that never had a device goes by its PCI address.
+            let function = self
+                .device_of_function
+                .iter()
+                .find(|(_, device)| *device == name);
+            let address = function.map_or(name, |(address, _)| address);
+            if were_virtual.contains(name) || pass.device_on_function(address).is_some() {
                 now.insert(name.clone(), Health::default());
             } else {
                 now.insert(name.clone(), health.clone());
@@ -180,17 +207,17 @@ impl Healths {
 
     pub fn frame(&self, t: BootTime, records: &mut Vec<Record>) {
         for (device, health) in &self.by_device {
-            records_of(t, device, health, None, records);
+            record_changes(t, device, health, None, records);
         }
     }
 
-    /// Whether its driver still sends it commands.
+    /// True if the device's driver still sends it commands.
     pub fn is_sound(&self, device: &str) -> bool {
         let health = self.by_device.get(device);
         health.is_none_or(|health| health.fault.is_none()) && !self.restarting.contains(device)
     }
 
-    /// Those whose drivers refuse every post.
+    /// Returns the devices whose drivers refuse every post.
     pub fn in_error_state(&self) -> impl Iterator<Item = &String> {
         let all = self.by_device.iter();
         let failed = all.filter(|(_, health)| health.fault == Some(DeviceFault::ErrorState));

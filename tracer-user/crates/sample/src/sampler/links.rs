@@ -1,4 +1,4 @@
-//! What host memory says of each port: its state, whether anybody means it to work, and whether it
+//! Reads what host memory says of each port: its state, whether anybody means it to work, and whether it
 //! ever did.
 
 use qptrace_target::{KernelAddress, ReadResult};
@@ -28,6 +28,14 @@ impl SeenPort {
     }
 }
 
+/// The interface that stands for an Ethernet port.
+struct PortInterface {
+    netdev: KernelAddress,
+    /// The legs, if that interface is a bond.
+    legs: Vec<KernelAddress>,
+}
+
+/// Reads the ports of one device.
 pub struct LinkReader<'a> {
     pass: &'a Pass<'a>,
     device: &'a Device,
@@ -50,7 +58,7 @@ impl<'a> LinkReader<'a> {
         })
     }
 
-    /// `was_active` says that an earlier pass has already found so.
+    /// `was_active` says that an earlier pass has already found that the port was once active.
     pub fn read(&self, port: &Port, was_active: bool) -> ReadResult<SeenPort> {
         let link = Link {
             device: self.device.name.clone(),
@@ -67,7 +75,9 @@ impl<'a> LinkReader<'a> {
 
     fn read_infiniband(&self, port: &Port, mut link: Link) -> ReadResult<SeenPort> {
         let interfaces = self.interfaces.on_port(&link.device, port.number);
-        let netdevs: Vec<_> = interfaces.map(|own| own.netdev.address).collect();
+        let netdevs: Vec<_> = interfaces
+            .map(|interface| interface.netdev.address)
+            .collect();
         link.configured = self.configured(&netdevs)?;
         if link.was_active.is_none() {
             link.was_active = self.was_infiniband_active(port, &netdevs);
@@ -75,7 +85,7 @@ impl<'a> LinkReader<'a> {
         Ok(SeenPort { link, netdevs })
     }
 
-    /// Of a port that is not active now.
+    /// Tells whether a port that is not active now ever was. `None` if memory does not show that.
     fn was_infiniband_active(&self, port: &Port, netdevs: &[KernelAddress]) -> Option<bool> {
         let memory = self.pass.memory;
         // IPoIB has a carrier only after it has joined a group through an active port.
@@ -88,33 +98,34 @@ impl<'a> LinkReader<'a> {
         match histories.read(memory, self.device.address, place)? {
             PortEvents::None => Some(false),
             PortEvents::OfManager => Some(true),
-            // It had a link, as when it was active before its driver was loaded, and has lost it.
+            // The port has lost a link, as when it was active before its driver was loaded.
             PortEvents::OfLinkOnly if port.state == PortState::Down => Some(true),
-            // It waits for a subnet manager. The events of a first link and of a link that came
+            // The port waits for a subnet manager. The events of a first link and of a link that came
             // back are the same.
             PortEvents::OfLinkOnly => None,
         }
     }
 
     fn read_ethernet(&self, port: &Port, mut link: Link) -> ReadResult<SeenPort> {
-        let (memory, states) = (self.pass.memory, self.states);
+        let memory = self.pass.memory;
+        let states = self.states;
         link.ethernet = true;
         link.bonded = self.interfaces.bond_legs_of(&link.device).next().is_some();
         let Some(netdev) = self
             .interfaces
             .of_ethernet_port(self.pass, self.device, port)
         else {
-            // Its interface was taken away. A port that needs none, such as EFA's, is active.
+            // The port's interface was taken away. A port that needs none, such as EFA's, is active.
             link.disabled = !port.is_active();
             link.was_active.get_or_insert(false);
             let netdevs = Vec::new();
             return Ok(SeenPort { link, netdevs });
         };
-        let (top, legs) = self.bond_of(netdev)?.unwrap_or((netdev, Vec::new()));
-        let mut legs_up = 0;
+        let PortInterface { netdev: top, legs } = self.port_interface(netdev)?;
+        let mut has_leg_up = false;
         for &leg in &legs {
             let state = states.read(memory, leg)?;
-            legs_up += usize::from(state.is_up);
+            has_leg_up |= state.is_up;
             if state.is_up && !state.has_link {
                 link.dead_legs.push(states.name(memory, leg)?);
             }
@@ -126,7 +137,7 @@ impl<'a> LinkReader<'a> {
         }
         // An iWARP port stays in this state until its interface is given an address.
         let lacks_address = link.state == PortState::Init;
-        link.disabled = !state.is_up || (!legs.is_empty() && legs_up == 0) || lacks_address;
+        link.disabled = !state.is_up || (!legs.is_empty() && !has_leg_up) || lacks_address;
         if link.was_active.is_none() {
             link.was_active = states.has_had_link(memory, top);
         }
@@ -141,33 +152,39 @@ impl<'a> LinkReader<'a> {
         Ok(SeenPort { link, netdevs })
     }
 
-    /// The bond that the port stands for, and its legs. A port whose interface is one leg of a bond
-    /// of several RDMA devices stands only for itself.
-    fn bond_of(
-        &self,
-        netdev: KernelAddress,
-    ) -> ReadResult<Option<(KernelAddress, Vec<KernelAddress>)>> {
-        let (memory, states) = (self.pass.memory, self.states);
+    /// Returns the bond that the port of `netdev` stands for, or else `netdev` alone. A port whose
+    /// interface is one leg of a bond of several RDMA devices stands only for itself.
+    fn port_interface(&self, netdev: KernelAddress) -> ReadResult<PortInterface> {
+        let memory = self.pass.memory;
+        let states = self.states;
         if states.read(memory, netdev)?.is_bond {
-            return Ok(Some((netdev, states.lowers(memory, netdev))));
+            let legs = states.lowers(memory, netdev);
+            return Ok(PortInterface { netdev, legs });
         }
         let legs = self.interfaces.bond_legs_of(&self.device.name);
         let mut legs: Vec<_> = legs.map(|leg| leg.netdev.address).collect();
-        if !legs.contains(&netdev) {
-            return Ok(None);
+        if legs.contains(&netdev)
+            && let Some(bond) = states.master(memory, netdev)
+        {
+            legs.retain(|leg| states.master(memory, *leg) == Some(bond));
+            if legs.len() >= 2 {
+                return Ok(PortInterface { netdev: bond, legs });
+            }
         }
-        let bond = states.master(memory, netdev);
-        legs.retain(|leg| states.master(memory, *leg) == bond);
-        if legs.len() < 2 {
-            return Ok(None);
-        }
-        Ok(bond.map(|bond| (bond, legs)))
+        Ok(PortInterface {
+            netdev,
+            legs: Vec::new(),
+        })
     }
 
+    /// Returns the name of the nearest configured interface, for each of `netdevs` that has one.
     fn configured(&self, netdevs: &[KernelAddress]) -> ReadResult<Vec<String>> {
-        let (memory, states) = (self.pass.memory, self.states);
+        let memory = self.pass.memory;
+        let states = self.states;
         let netdevs = netdevs.iter();
         let configured = netdevs.filter_map(|netdev| states.nearest_configured(memory, *netdev));
-        configured.map(|own| states.name(memory, own)).collect()
+        configured
+            .map(|netdev| states.name(memory, netdev))
+            .collect()
     }
 }

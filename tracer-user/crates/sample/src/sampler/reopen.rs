@@ -8,24 +8,23 @@ use super::table::QueueTable;
 use crate::drivers::Revision;
 use crate::rdma::ib_core::Qp;
 
-/// Lets go of the queues that were read wrongly, or can now be read, so that the next listing
-/// opens them anew. All others keep their counts and their clocks.
+/// Lets go of the queues that were read wrongly, or that can now be read, so that the next listing
+/// opens them anew. All other queues keep their counts and their clocks.
 pub fn qps(table: &mut QueueTable, pass: &Pass, revision: &Revision) {
-    let driver_of = |qp: &Qp| {
-        let device = pass.device_at(qp.identity.device)?;
-        pass.readers.driver(device.module).ok()
-    };
-    let stale = table.queues.values().filter(|queue| {
-        let unread = (queue.source.qp()).filter(|qp| queue.ring.is_err() && !qp.user);
-        !revision.is_only_netdev_indexes || unread.and_then(driver_of).is_some()
-    });
-    for address in stale.map(|queue| queue.address).collect::<Vec<_>>() {
+    let stale = table
+        .queues
+        .values()
+        .filter(|queue| !revision.is_only_netdev_indexes || has_become_readable(pass, queue));
+    let stale: Vec<_> = stale.map(|queue| queue.address).collect();
+    for address in stale {
         table.reopen(address);
     }
-    // No probe counts for a user QP, so one that can now be read goes on as the same queue.
+    // No probe counts for a user QP, so a user QP that can now be read goes on as the same queue.
     for queue in table.queues.values_mut() {
-        if let (Source::Qp(qp, _), Err(_)) = (&mut queue.source, &queue.ring)
-            && let Some((core, driver)) = pass.core().zip(driver_of(qp))
+        if queue.ring.is_err()
+            && let Source::Qp(qp, _) = &mut queue.source
+            && let Some(core) = pass.core()
+            && let Some(driver) = pass.driver_at(qp.identity.device)
             && let Ok(ring) = SampledRing::of_qp(pass.memory, core, driver, qp, &mut table.cqs)
         {
             *queue.ring_to_change() = Ok(ring);
@@ -33,19 +32,25 @@ pub fn qps(table: &mut QueueTable, pass: &Pass, revision: &Revision) {
     }
 }
 
+/// True for a kernel QP that has no ring, although its driver now has a reader.
+fn has_become_readable(pass: &Pass, queue: &Queue) -> bool {
+    let has_reader = |qp: &Qp| !qp.user && pass.driver_at(qp.identity.device).is_some();
+    queue.ring.is_err() && queue.source.qp().is_some_and(has_reader)
+}
+
+/// Gives the netdev queues readers with the corrected offsets. They go on as the same queues.
 pub fn netdev_queues(table: &mut QueueTable, pass: &Pass, interfaces: &Interfaces) {
     for interface in &interfaces.all {
         let Ok(Some((_, driver))) = interface.netdev_driver(pass) else {
             continue;
         };
-        let open = driver.send_queues(pass.memory, &interface.netdev, interface.ulp.is_some());
-        for open in open.into_iter().flatten() {
-            if let Some(Ok(ring)) = table
-                .queues
-                .get_mut(&open.address)
-                .map(Queue::ring_to_change)
+        let is_offloaded = interface.ulp.is_some();
+        let send_queues = driver.send_queues(pass.memory, &interface.netdev, is_offloaded);
+        for send_queue in send_queues.unwrap_or_default() {
+            if let Some(queue) = table.queues.get_mut(&send_queue.address)
+                && let Ok(ring) = queue.ring_to_change()
             {
-                ring.read_with(driver, open);
+                ring.read_with(driver, send_queue);
             }
         }
     }
