@@ -17,22 +17,23 @@ pub struct Scanned {
     pub log_clock: LogClock,
 }
 
-/// `None` if no message can be read. The scan then says why.
+/// Diagnoses the dump's log. Returns `None` if no message can be read, and the scan then says why.
 pub fn explain_log(dump: &Dump) -> Option<Explanation> {
-    let ((messages, _), mut explainer) = (dump.log(), Explainer::new());
+    let (messages, _) = dump.log();
+    let mut explainer = Explainer::new();
     for message in &messages {
         explainer.push_message(Duration::from_nanos(message.t.0), &message.text);
     }
     (!messages.is_empty()).then(|| explainer.finish())
 }
 
-/// `log` is the diagnosis of the dump's log.
+/// Opens a dump for a scan. `log` is the diagnosis of the dump's log.
 pub fn open(dump: Dump, log: Option<&Explanation>) -> anyhow::Result<DumpTarget> {
     let target = DumpTarget::open(dump, super::run::wanted())?;
     Ok(target.with_doubt(log.and_then(doubt_from).map(str::to_owned)))
 }
 
-/// Why clean queues do not clear this node. A driver that has given up on a queue, or has reset
+/// Returns why clean queues do not clear this node. A driver that has given up on a queue, or has reset
 /// its card, leaves nothing stuck behind, so the log may be the only sign of the fault.
 fn doubt_from(log: &Explanation) -> Option<&'static str> {
     match log.rdma_related {
@@ -59,7 +60,9 @@ pub fn scan(
     if let Some(lag_ns) = run.log_lag_ns() {
         log_clock.take(passed.t, lag_ns);
     }
-    let (detector, trace) = (run.detector, run.trace);
+    let Run {
+        detector, trace, ..
+    } = run;
     Ok(Scanned {
         ended: Ended { detector, trace },
         news: passed.news,

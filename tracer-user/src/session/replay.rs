@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use qptrace_detect::Detector;
 use qptrace_detect::fleet::{Chronicle, Digest, Node, gap};
-use qptrace_explain::Explainer;
+use qptrace_explain::{Explainer, Explanation};
 use qptrace_trace::Record;
 use qptrace_trace::runs::{Ending, Run};
 
@@ -22,7 +22,7 @@ use crate::redact::Redactor;
 use crate::render::view::{Replayed, View};
 use crate::render::{json, names, prose};
 
-/// A run that is being recorded has its last pass on the disk within an interval and this.
+/// A run that is being recorded has its last pass on the disk within an interval plus this.
 const WRITER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Given the digest of a replay, names what else the reader must know to be missing from it.
@@ -37,16 +37,16 @@ pub struct Surroundings<'a> {
 
 pub struct Player<'a> {
     pub redactor: Option<Redactor>,
-    /// Each file is read through what this makes of it.
+    /// Wraps each file that is read, so that the caller can show progress.
     pub track: &'a dyn Fn(File) -> Box<dyn Read>,
-    /// Told of each hole in a trace, since the view may go to a file.
+    /// This is told of each hole in a trace, since the view may go to a file.
     pub warn: &'a dyn Fn(&str),
     /// A run that is still being recorded must reach to this time.
     pub asked_at: Timestamp,
 }
 
 impl Player<'_> {
-    /// `text`, with aliases for the files' names if the report is redacted.
+    /// Returns `text`, with aliases for the files' names if the report is redacted.
     pub fn shown(&mut self, mut text: String) -> String {
         if let Some(redactor) = &mut self.redactor {
             redactor.scrub_paths(&mut text);
@@ -54,7 +54,8 @@ impl Player<'_> {
         text
     }
 
-    /// A message may name anything, so only the queue's device and number stay of it.
+    /// Redacts a digest, if the report is redacted. An entry's message may name anything, so it is
+    /// made anew from only the device, the queue's number and the duration.
     pub fn redact(&mut self, digest: &mut Digest) {
         let Some(redactor) = &mut self.redactor else {
             return;
@@ -65,18 +66,17 @@ impl Player<'_> {
         }
         for entry in digest.parts.iter_mut().flat_map(|part| &mut part.entries) {
             entry.device = entry.device.as_ref().map(|device| redactor.device(device));
-            let words = [
-                Some(entry.device.clone().unwrap_or("the node".to_owned())),
-                entry.lqpn.map(|lqpn| format!(" lqpn {lqpn}")),
-                entry
-                    .stalled_ms
-                    .map(|lasted| format!(", for {}", names::millis(lasted))),
-            ];
-            entry.message = words.into_iter().flatten().collect();
+            entry.message = entry.device.clone().unwrap_or("the node".to_owned());
+            if let Some(lqpn) = entry.lqpn {
+                entry.message += &format!(" lqpn {lqpn}");
+            }
+            if let Some(stalled_ms) = entry.stalled_ms {
+                entry.message += &format!(", for {}", names::millis(stalled_ms));
+            }
         }
     }
 
-    /// `index` is the run's place among those that are played.
+    /// Plays one run. `index` is the run's place among those that are played.
     pub fn play(
         &mut self,
         view: &mut dyn View,
@@ -88,124 +88,126 @@ impl Player<'_> {
             piece.name = self.shown(std::mem::take(&mut piece.name));
         }
         let (mut header, records) = run.open();
-        let is_masked = header.redacted;
+        let was_saved_redacted = header.redacted;
         if let Some(redactor) = &mut self.redactor {
             header = redactor.header(header)?;
         }
         view.begin(&header)?;
-        let mut chronicle = Chronicle::new(&header, prose::headline);
-        let mut tell_news = |view: &mut dyn View, detector: &mut Detector| {
-            let news = detector.take_news();
-            chronicle.take(&news, detector);
-            view.news(&news, detector)
+        let mut replay = Replay {
+            view,
+            chronicle: Chronicle::new(&header, prose::headline),
+            detector: Detector::new(header),
+            was_saved_redacted,
+            explainer: None,
+            log_clock: LogClock::default(),
+            holes: Holes::default(),
+            last_hole: String::new(),
         };
-        let (mut detector, mut explainer) = (Detector::new(header), None);
-        let (mut last_hole, mut log_clock) = (String::new(), LogClock::default());
-        let mut holes = Holes::default();
-        let ending = records.for_each(self.track, |mut record| {
-            // Its rules need the message as the kernel printed it.
-            if let Record::KernelMessage { t, text, .. } = &record
-                && !is_masked
-            {
-                explainer
-                    .get_or_insert_with(Explainer::new)
-                    .push_message(Duration::from_nanos(t.0), text);
-            }
-            holes.follow(&record, detector.now());
-            match &mut record {
-                Record::LogClock { t, lag_ns } => {
-                    log_clock.take(*t, *lag_ns);
-                    return Ok(());
-                }
-                Record::KernelMessage { t, .. } | Record::KernelMessagesLost { t, .. } => {
-                    *t = log_clock.boot_time(*t)
-                }
-                _ => {}
-            }
-            let is_tick = matches!(record, Record::Tick { .. });
-            self.take(view, record, &mut detector, &mut last_hole)?;
-            if is_tick {
-                tell_news(view, &mut detector)?;
-            }
-            Ok(())
-        })?;
-        let unfinished = why_unfinished(ending, &detector, self.asked_at);
-        let is_growing = ending == Ending::Growing && unfinished.is_none();
-        if let Some(reason) = unfinished {
-            self.take(
-                view,
-                Record::Missing { reason },
-                &mut detector,
-                &mut last_hole,
-            )?;
-        }
-        tell_news(view, &mut detector)?;
-        let mut digest = chronicle.digest(&detector);
-        digest.is_growing = is_growing;
-        digest.holes = holes.finish();
-        let further_holes = surroundings.further_holes.map(|name| name(&digest));
-        for reason in further_holes.unwrap_or_default() {
-            // These were made from what is redacted already.
-            let record = Record::Missing { reason };
-            detector.push(&record);
-            view.record(&record, &detector)?;
-        }
+        let ending =
+            records.for_each(self.track, |record| self.play_record(&mut replay, record))?;
+        let digest = self.end_records(&mut replay, ending, surroundings)?;
 
-        let crash = (surroundings.crash_log)
-            .map(|path| self.read_crash_log(path, explainer.get_or_insert_with(Explainer::new)));
-        let mut kernel_log = explainer.map(|explainer| match &mut self.redactor {
-            Some(redactor) => redactor.explain(explainer),
-            None => explainer.finish(),
-        });
-        if let Some(log) = &mut kernel_log {
-            log_clock.give_wall_times(log, detector.header());
-        }
-        let mut warnings = Vec::from_iter(kernel_log.iter().flat_map(|log| log.warnings.clone()));
+        let crash = surroundings
+            .crash_log
+            .map(|path| self.read_crash_log(path, replay.explainer()));
+        let kernel_log = self.diagnose_log(&mut replay);
+        let mut warnings = kernel_log
+            .as_ref()
+            .map(|log| log.warnings.clone())
+            .unwrap_or_default();
         if let Some(Err(error)) = &crash {
             warnings.push(self.shown(format!("{error:#}")));
         }
-        warnings.iter().for_each(|warning| (self.warn)(warning));
-        let is_related = (kernel_log.as_ref()).is_some_and(|log| log.rdma_related == Some(true));
+        for warning in &warnings {
+            (self.warn)(warning);
+        }
+        let is_about_rdma = kernel_log
+            .as_ref()
+            .is_some_and(|log| log.rdma_related == Some(true));
         let replayed = Replayed {
             digest,
-            has_crashed: matches!(crash, Some(Ok(()))) && is_related,
+            has_crashed: matches!(crash, Some(Ok(()))) && is_about_rdma,
             is_crash_log_unread: matches!(crash, Some(Err(_))),
-            node: Node::of(index, &detector, ending == Ending::Unclean),
-            detector,
+            node: Node::of(index, &replay.detector, ending == Ending::Unclean),
+            detector: replay.detector,
             kernel_log,
             warnings,
         };
-        view.end(&replayed)?;
+        replay.view.end(&replayed)?;
         Ok(replayed)
     }
 
-    fn take(
-        &mut self,
-        view: &mut dyn View,
-        mut record: Record,
-        detector: &mut Detector,
-        last_hole: &mut String,
-    ) -> Result<()> {
+    fn play_record(&mut self, replay: &mut Replay, mut record: Record) -> Result<()> {
+        // The explainer's rules need each message as the kernel printed it.
+        if let Record::KernelMessage { t, text, .. } = &record
+            && !replay.was_saved_redacted
+        {
+            replay
+                .explainer()
+                .push_message(Duration::from_nanos(t.0), text);
+        }
+        replay.holes.follow(&record, replay.detector.now());
+        match &mut record {
+            Record::LogClock { t, lag_ns } => {
+                replay.log_clock.take(*t, *lag_ns);
+                return Ok(());
+            }
+            Record::KernelMessage { t, .. } | Record::KernelMessagesLost { t, .. } => {
+                *t = replay.log_clock.boot_time(*t);
+            }
+            _ => {}
+        }
+        let is_tick = matches!(record, Record::Tick { .. });
+        self.show(replay, record)?;
+        if is_tick {
+            replay.tell_news()?;
+        }
+        Ok(())
+    }
+
+    /// Gives a record to the detector and the view, and warns if it tells of a hole.
+    fn show(&mut self, replay: &mut Replay, mut record: Record) -> Result<()> {
         if let Some(redactor) = &mut self.redactor {
             record = redactor.record(record)?;
         }
-        detector.push(&record);
-        view.record(&record, detector)?;
+        replay.push(&record)?;
         let hole = match record {
             Record::Missing { reason } => reason,
-            Record::Frame {
-                dropped: dropped @ 1..,
-                ..
-            } => {
+            Record::Frame { dropped, .. } if dropped > 0 => {
                 format!("the trace lacks up to {dropped} records, which its output did not take")
             }
             _ => return Ok(()),
         };
-        if hole != *last_hole {
-            (self.warn)(&format!("{}: {hole}", detector.header().host));
-            *last_hole = hole;
+        if hole != replay.last_hole {
+            (self.warn)(&format!("{}: {hole}", replay.detector.header().host));
+            replay.last_hole = hole;
         }
         Ok(())
+    }
+
+    /// States what is missing after the last record, and returns the run's digest.
+    fn end_records(
+        &mut self,
+        replay: &mut Replay,
+        ending: Ending,
+        surroundings: Surroundings,
+    ) -> Result<Digest> {
+        let unfinished = why_unfinished(ending, &replay.detector, self.asked_at);
+        let is_growing = ending == Ending::Growing && unfinished.is_none();
+        if let Some(reason) = unfinished {
+            self.show(replay, Record::Missing { reason })?;
+        }
+        replay.tell_news()?;
+        let mut digest = replay.chronicle.digest(&replay.detector);
+        digest.is_growing = is_growing;
+        digest.holes = std::mem::take(&mut replay.holes).finish();
+        if let Some(further_holes) = surroundings.further_holes {
+            // These reasons are made from what is redacted already.
+            for reason in further_holes(&digest) {
+                replay.push(&Record::Missing { reason })?;
+            }
+        }
+        Ok(digest)
     }
 
     fn read_crash_log(&self, path: &Path, explainer: &mut Explainer) -> Result<()> {
@@ -213,8 +215,55 @@ impl Player<'_> {
         let log = File::open(path).with_context(|| format!("cannot open {name}"))?;
         explainer.read_crash_log(&name, (self.track)(log))
     }
+
+    /// Returns `None` if the run has no kernel message and no crash log.
+    fn diagnose_log(&mut self, replay: &mut Replay) -> Option<Explanation> {
+        let explainer = replay.explainer.take()?;
+        let mut log = match &mut self.redactor {
+            Some(redactor) => redactor.explain(explainer),
+            None => explainer.finish(),
+        };
+        replay
+            .log_clock
+            .give_wall_times(&mut log, replay.detector.header());
+        Some(log)
+    }
 }
 
+/// The state of one run while it is played.
+struct Replay<'a> {
+    view: &'a mut dyn View,
+    detector: Detector,
+    chronicle: Chronicle,
+    was_saved_redacted: bool,
+    /// The explainer is made at the first kernel message.
+    explainer: Option<Explainer>,
+    log_clock: LogClock,
+    holes: Holes,
+    /// The last hole that the user was warned of.
+    last_hole: String,
+}
+
+impl Replay<'_> {
+    fn explainer(&mut self) -> &mut Explainer {
+        self.explainer.get_or_insert_with(Explainer::new)
+    }
+
+    fn push(&mut self, record: &Record) -> Result<()> {
+        self.detector.push(record);
+        self.view.record(record, &self.detector)?;
+        Ok(())
+    }
+
+    fn tell_news(&mut self) -> Result<()> {
+        let news = self.detector.take_news();
+        self.chronicle.take(&news, &self.detector);
+        self.view.news(&news, &self.detector)?;
+        Ok(())
+    }
+}
+
+/// Returns why the trace may lack the run's end, if it may.
 fn why_unfinished(ending: Ending, detector: &Detector, asked_at: Timestamp) -> Option<String> {
     let last = json::time(detector.header(), detector.now());
     match ending {

@@ -44,7 +44,8 @@ pub fn main() -> Result<()> {
         return write_trace(&mut adapter, args.busy, path, bytes);
     }
     let before = peak_megabytes()?;
-    let (mut watch, mut times) = (super::run(adapter.target()), Vec::new());
+    let mut watch = super::run(adapter.target());
+    let mut times = Vec::new();
     for _ in 0..PASSES {
         adapter.work(args.busy, POSTS_PER_PASS, 1);
         let start = clock::cpu_time();
@@ -58,10 +59,13 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
-/// A pass that skipped queues would be quick, too.
+/// Checks that every queue was followed, since a pass that skipped queues would be quick too.
 fn check(watch: &Run, args: &Args) -> Result<()> {
     let last_head = POSTS_PER_PASS * PASSES as u32;
-    let rings = (watch.detector.queues()).filter_map(|queue| queue.sample.ring);
+    let rings = watch
+        .detector
+        .queues()
+        .filter_map(|queue| queue.sample.ring);
     let heads: Vec<_> = rings.map(|ring| ring.head).collect();
     let moved = heads.iter().filter(|head| **head == last_head).count();
     ensure!(
@@ -78,8 +82,10 @@ fn check(watch: &Run, args: &Args) -> Result<()> {
 
 fn peak_megabytes() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status")?;
-    let mut words = status.split_whitespace();
-    let kib = (words.find(|word| *word == "VmHWM:")).and(words.next());
+    let mut words = status
+        .split_whitespace()
+        .skip_while(|word| *word != "VmHWM:");
+    let kib = words.nth(1);
     Ok(kib.context("no VmHWM")?.parse::<f64>()? * 1024.0 / 1e6)
 }
 

@@ -10,9 +10,10 @@ use qptrace_trace::*;
 
 use crate::session::outputs::Index;
 
+/// The passes of one day.
 const DAY: u64 = 4 * 86_400;
 const DAYS_OF_EACH_RUN: [u64; 4] = [7, 9, 7, 7];
-/// These are passes of each day. All queues are busy around the stall of one.
+/// These are passes of each day. All queues are busy around the day's stall, which stops one queue.
 const BUSY: std::ops::Range<u64> = 40_000..40_240;
 const STALL: std::ops::Range<u64> = 40_100..40_140;
 const MAX_SIZE: u64 = 256 << 20;
@@ -42,9 +43,12 @@ fn run(directory: &Path, queues: u32, passes: std::ops::Range<u64>) -> Result<()
     };
     let mut index = Index::start(destination.clone(), &header)?;
     let mut pieces = Pieces::new(destination, header.clone())?;
-    let (mut detector, mut tails) = (Detector::new(header), vec![0; queues as usize]);
+    let mut detector = Detector::new(header);
+    let mut tails = vec![0; queues as usize];
     for pass in passes {
-        let (t, mut records, of_day) = (time(pass), Vec::new(), pass % DAY);
+        let t = time(pass);
+        let of_day = pass % DAY;
+        let mut records = Vec::new();
         let begins_piece = !pieces.is_open() || (of_day == 0 && pieces.should_end());
         if begins_piece {
             pieces.start_next()?;
@@ -59,11 +63,10 @@ fn run(directory: &Path, queues: u32, passes: std::ops::Range<u64>) -> Result<()
         if begins_piece || (BUSY.start..=BUSY.end).contains(&of_day) {
             for (number, tail) in (0..).zip(&mut tails) {
                 let is_stalled = STALL.contains(&of_day) && u64::from(number) == pass / DAY;
-                *tail += if is_stalled {
-                    0
-                } else {
-                    1 + (number ^ pass as u32).wrapping_mul(0x9e37_79b9) % 61
-                };
+                if !is_stalled {
+                    // Steps that vary keep the trace from compressing better than a real one.
+                    *tail += 1 + (number ^ pass as u32).wrapping_mul(0x9e37_79b9) % 61;
+                }
                 records.push(sample(t, number, *tail, BUSY.contains(&of_day).into()));
             }
         }
@@ -71,7 +74,9 @@ fn run(directory: &Path, queues: u32, passes: std::ops::Range<u64>) -> Result<()
             t,
             took_us: 900 + pass * pass % 211,
         });
-        records.iter().for_each(|record| detector.push(record));
+        for record in &records {
+            detector.push(record);
+        }
         let news = detector.take_news();
         pieces.note_finding(news.iter().map(Finding::gravity).max());
         pieces.write(&records)?;
@@ -97,8 +102,11 @@ fn queue(t: BootTime, number: u32) -> Record {
         owner: Some("nvme_rdma".into()),
         ..QueueInfo::default()
     };
-    let (id, info) = (QueueId(number.into()), info.into());
-    Record::Queue { t, id, info }
+    Record::Queue {
+        t,
+        id: QueueId(number.into()),
+        info: info.into(),
+    }
 }
 
 fn sample(t: BootTime, number: u32, tail: u32, outstanding: u32) -> Record {
@@ -108,6 +116,9 @@ fn sample(t: BootTime, number: u32, tail: u32, outstanding: u32) -> Record {
         qp_state: Some(QpState::Rts),
         ..Sample::default()
     };
-    let (id, sample) = (QueueId(number.into()), sample.into());
-    Record::Sample { t, id, sample }
+    Record::Sample {
+        t,
+        id: QueueId(number.into()),
+        sample: sample.into(),
+    }
 }

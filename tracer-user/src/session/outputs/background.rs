@@ -7,11 +7,19 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-/// Memory is locked, so a stack that exists by then is resident whole.
+/// The stack is small, because one that exists when memory is locked becomes resident whole.
 const STACK_BYTES: usize = 256 << 10;
 
-/// Both ends hold one of these. The lock is never held across I/O, so a sender never waits.
-pub struct Background<M, R = ()>(Arc<(Mutex<State<M, R>>, Condvar)>);
+/// The sender and the thread each hold a clone of this. The thread takes messages `M`, and ends with
+/// a result `R`. The lock is never held across I/O, so a sender never waits.
+pub struct Background<M, R = ()> {
+    shared: Arc<Shared<M, R>>,
+}
+
+struct Shared<M, R> {
+    state: Mutex<State<M, R>>,
+    changed: Condvar,
+}
 
 struct State<M, R> {
     queue: VecDeque<M>,
@@ -21,36 +29,45 @@ struct State<M, R> {
 
 impl<M, R> Clone for Background<M, R> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self {
+            shared: self.shared.clone(),
+        }
     }
 }
 
 impl<M: Send + 'static, R: Send + 'static> Background<M, R> {
     pub fn spawn(name: &str, work: impl FnOnce(&Self) -> R + Send + 'static) -> io::Result<Self> {
-        let state = State {
+        let state = Mutex::new(State {
             queue: VecDeque::new(),
             is_closed: false,
             result: None,
-        };
-        let this = Self(Arc::new((Mutex::new(state), Condvar::new())));
-        let own = this.clone();
-        thread::Builder::new()
+        });
+        let shared = Arc::new(Shared {
+            state,
+            changed: Condvar::new(),
+        });
+        let sender = Self { shared };
+        let receiver = sender.clone();
+        let thread = thread::Builder::new()
             .name(name.into())
-            .stack_size(STACK_BYTES)
-            .spawn(move || {
-                let result = work(&own);
-                own.change(|state| state.result = Some(result));
-            })?;
-        Ok(this)
+            .stack_size(STACK_BYTES);
+        thread.spawn(move || {
+            let result = work(&receiver);
+            receiver.change(|state| state.result = Some(result));
+        })?;
+        Ok(sender)
     }
 
     fn lock(&self) -> MutexGuard<'_, State<M, R>> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared
+            .state
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State<M, R>) -> T) -> T {
         let result = change(&mut self.lock());
-        self.0.1.notify_all();
+        self.shared.changed.notify_all();
         result
     }
 
@@ -59,45 +76,48 @@ impl<M: Send + 'static, R: Send + 'static> Background<M, R> {
         patience: Duration,
         is_ready: impl Fn(&State<M, R>) -> bool,
     ) -> MutexGuard<'_, State<M, R>> {
-        let waited = (self.0.1).wait_timeout_while(self.lock(), patience, |state| !is_ready(state));
-        waited.unwrap_or_else(PoisonError::into_inner).0
+        let changed = &self.shared.changed;
+        let waited = changed.wait_timeout_while(self.lock(), patience, |state| !is_ready(state));
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state
     }
 
-    /// The sender bounds the queue, as it knows what may be dropped.
+    /// Lets `enqueue` add to the queue. The sender bounds the queue, as it knows what may be dropped.
     pub fn send<T>(&self, enqueue: impl FnOnce(&mut VecDeque<M>) -> T) -> T {
         self.change(|state| enqueue(&mut state.queue))
     }
 
-    /// For an output that needs only the latest.
+    /// Sends a message in place of all that wait, for an output that needs only the latest.
     pub fn replace(&self, message: M) {
         self.send(|queue| *queue = [message].into());
     }
 
-    /// The first message, once it is wanted. Disconnected means closed, with none that is.
+    /// Waits until the first message is wanted, and returns it. `Disconnected` means that the queue is
+    /// closed, and that its first message is not wanted or there is none.
     pub fn receive_if(
         &self,
         patience: Duration,
         is_wanted: impl Fn(&M) -> bool,
     ) -> Result<M, RecvTimeoutError> {
-        let has_one = |state: &State<M, R>| state.queue.front().is_some_and(&is_wanted);
-        let mut state = self.wait(patience, |state| state.is_closed || has_one(state));
-        let message = state.queue.pop_front_if(|message| is_wanted(message));
-        message.ok_or(match state.is_closed {
-            true => RecvTimeoutError::Disconnected,
-            false => RecvTimeoutError::Timeout,
-        })
+        let has_wanted = |state: &State<M, R>| state.queue.front().is_some_and(&is_wanted);
+        let mut state = self.wait(patience, |state| state.is_closed || has_wanted(state));
+        match state.queue.pop_front_if(|message| is_wanted(message)) {
+            Some(message) => Ok(message),
+            None if state.is_closed => Err(RecvTimeoutError::Disconnected),
+            None => Err(RecvTimeoutError::Timeout),
+        }
     }
 
     pub fn receive(&self, patience: Duration) -> Result<M, RecvTimeoutError> {
         self.receive_if(patience, |_| true)
     }
 
-    /// All messages, until the queue is closed and empty.
+    /// Returns each message as it comes, until the queue is closed and empty.
     pub fn messages(&self) -> impl Iterator<Item = M> {
         std::iter::from_fn(|| self.receive(Duration::MAX).ok())
     }
 
-    /// Closes the queue, and gives what the thread returns if it does in time.
+    /// Closes the queue, and returns the thread's result if the thread ends in time.
     pub fn finish(&self, patience: Duration) -> Option<R> {
         self.change(|state| state.is_closed = true);
         let mut state = self.wait(patience, |state| state.result.is_some());

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::Background;
 use crate::render::terminal::printable;
 
-/// Findings that are dropped beyond this are still in the summary and in the trace.
+/// Texts beyond this many are dropped. Their findings are still in the summary and in the trace.
 const WAITING_TEXTS: usize = 1024;
 
 #[derive(Clone)]
@@ -23,7 +23,8 @@ impl Console {
         let texts = Background::spawn("console", move |texts: &Background<Vec<u8>, _>| {
             let mut first_error = Ok(());
             for text in texts.messages() {
-                first_error = first_error.and(out.write_all(&text).and_then(|()| out.flush()));
+                let written = out.write_all(&text).and_then(|()| out.flush());
+                first_error = first_error.and(written);
             }
             first_error
         })?;
@@ -32,15 +33,19 @@ impl Console {
     }
 
     pub fn send(&self, text: Vec<u8>) {
-        if !text.is_empty() {
-            self.texts.send(|texts| match texts.len() < WAITING_TEXTS {
-                true => texts.push_back(text),
-                false => _ = self.dropped.fetch_add(1, Relaxed),
-            });
+        if text.is_empty() {
+            return;
         }
+        self.texts.send(|texts| {
+            if texts.len() < WAITING_TEXTS {
+                texts.push_back(text);
+            } else {
+                self.dropped.fetch_add(1, Relaxed);
+            }
+        });
     }
 
-    /// How many texts came while the reader was too far behind.
+    /// Returns how many texts came while the reader was too far behind.
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
@@ -53,7 +58,8 @@ impl Console {
         self.say(&format!("warning: {warning}"));
     }
 
-    /// `None` if this and all before it is not written in time. A reader that has left is no error.
+    /// Sends the last text, and returns `None` unless all texts are written in time.
+    /// A reader that has left is no error.
     pub fn finish(&self, last: Vec<u8>, patience: Duration) -> Option<io::Result<()>> {
         self.texts.send(|texts| texts.push_back(last));
         Some(match self.texts.finish(patience)? {

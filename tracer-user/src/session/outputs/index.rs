@@ -1,4 +1,4 @@
-//! Keeps the digest of a run beside its trace. It outlasts the pieces that are rotated away.
+//! Keeps the digest of a run beside its trace. The digest outlasts the pieces that are rotated away.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -24,7 +24,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// Only a directory gets one: whoever names a file expects no other.
+    /// Only a trace in a directory gets an index. Whoever names one file expects no other.
     pub fn start(destination: Destination, header: &Header) -> io::Result<Self> {
         let chronicle = Chronicle::new(header, prose::headline);
         let header = header.clone();
@@ -33,7 +33,9 @@ impl Index {
                 return;
             };
             let path = trace.with_extension("").with_extension("index");
-            digests.messages().for_each(|digest| save(&path, &digest));
+            for digest in digests.messages() {
+                save(&path, &digest);
+            }
         })?;
         Ok(Self {
             chronicle,
@@ -47,8 +49,13 @@ impl Index {
         self.chronicle.take(news, detector);
         self.has_news |= !news.is_empty();
         let period = if self.has_news { LEAST_PERIOD } else { PERIOD };
-        if (self.written).is_none_or(|written| detector.now().since(written) >= period) {
-            (self.written, self.has_news) = (Some(detector.now()), false);
+        let now = detector.now();
+        if self
+            .written
+            .is_none_or(|written| now.since(written) >= period)
+        {
+            self.written = Some(now);
+            self.has_news = false;
             self.digests.replace(self.chronicle.digest(detector));
         }
     }
@@ -69,5 +76,7 @@ fn save(path: &Path, digest: &Digest) {
         file.write_all(&[serde_json::to_vec(digest)?, vec![b'\n']].concat())?;
         file.sync_data()
     });
-    let _ = saved.and_then(|()| place.sync_name());
+    if saved.is_ok() {
+        let _ = place.sync_name();
+    }
 }

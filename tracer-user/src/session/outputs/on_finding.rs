@@ -20,21 +20,26 @@ use crate::render::{json, names, prose};
 /// How often a command that runs is looked at.
 const POLL: Duration = Duration::from_millis(50);
 
-pub struct Call(Header, Finding);
+/// One run of the command.
+pub struct Call {
+    header: Header,
+    finding: Finding,
+}
 
 impl Call {
     /// One call stands for all findings of its kind that come while it waits.
-    fn is_like(&self, other: &Finding) -> bool {
+    fn stands_for(&self, other: &Finding) -> bool {
         let kind = |finding: &Finding| (finding.gravity(), finding.verdict, finding.scope);
-        kind(&self.1) == kind(other) && self.1.device() == other.device()
+        kind(&self.finding) == kind(other) && self.finding.device() == other.device()
     }
 
     fn start(&self, command: &str) -> io::Result<Child> {
-        let Self(header, finding) = self;
-        // A file, since many commands do not read it, and a pipe might fill.
+        let finding = &self.finding;
+        // The input is a file, since many commands do not read it, and a pipe might fill.
         let mut input = File::from(memfd_create("finding", MFdFlags::MFD_CLOEXEC)?);
-        json::finding(&mut input, header, finding)?;
+        json::finding(&mut input, &self.header, finding)?;
         input.rewind()?;
+        let info = finding.info();
         let environment = [
             ("QPTRACE_VERDICT", Some(finding.verdict.name().to_owned())),
             ("QPTRACE_SEVERITY", Some(finding.severity.name().to_owned())),
@@ -42,122 +47,172 @@ impl Call {
             ("QPTRACE_DEVICE", finding.device().map(str::to_owned)),
             (
                 "QPTRACE_LQPN",
-                finding.info().and_then(|info| names::text(&info.lqpn)),
+                info.and_then(|info| names::text(&info.lqpn)),
             ),
-            (
-                "QPTRACE_NETDEV",
-                finding.info().and_then(|info| info.netdev.clone()),
-            ),
+            ("QPTRACE_NETDEV", info.and_then(|info| info.netdev.clone())),
             ("QPTRACE_MESSAGE", Some(prose::headline(finding))),
         ];
         let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", command]);
         for (name, value) in environment {
             shell.env(name, &*printable(&value.unwrap_or_default()));
         }
-        (shell
-            .args(["-c", command])
-            .stdin(input)
-            .stdout(io::stderr()))
-        .spawn()
+        shell.stdin(input).stdout(io::stderr()).spawn()
     }
 }
 
 #[derive(Clone)]
 pub struct OnFinding {
-    /// The gravest first.
+    /// The calls that wait, the gravest first.
     calls: Background<Call>,
-    /// The most gravity that each finding that goes on has had.
-    known: BTreeMap<FindingId, u8>,
+    /// The highest gravity that each ongoing finding has had.
+    highest_gravities: BTreeMap<FindingId, u8>,
     stderr: Console,
 }
 
 impl OnFinding {
+    /// `pause` is the least time between two calls, unless the second is graver.
     pub fn start(command: String, pause: Duration, stderr: Console) -> io::Result<Self> {
-        let errors = stderr.clone();
+        let caller = Caller {
+            command,
+            pause,
+            stderr: stderr.clone(),
+            running: Vec::new(),
+            last: None,
+        };
         Ok(Self {
-            calls: Background::spawn("on-finding", move |calls| {
-                serve(calls, &command, pause, &errors)
-            })?,
-            known: BTreeMap::new(),
+            calls: Background::spawn("on-finding", move |calls| caller.serve(calls))?,
+            highest_gravities: BTreeMap::new(),
             stderr,
         })
     }
 
-    /// Calls for the findings that are new, or graver than they were.
+    /// Calls the command for the findings that are new, or graver than they were.
     pub fn take<'a>(&mut self, header: &Header, news: impl Iterator<Item = &'a Finding>) {
-        let is_fresh = |finding: &&Finding| {
-            let (before, now) = (self.known.remove(&finding.id), Some(finding.gravity()));
+        let mut fresh = Vec::new();
+        for finding in news {
+            let before = self.highest_gravities.remove(&finding.id);
+            let gravity = finding.gravity();
             if finding.outcome == Outcome::Ongoing {
-                (self.known).extend(before.max(now).map(|most| (finding.id, most)));
+                self.highest_gravities
+                    .insert(finding.id, gravity.max(before.unwrap_or(0)));
             }
-            now > before
-        };
-        let fresh: Vec<_> = news.filter(is_fresh).collect();
+            if before.is_none_or(|before| gravity > before) {
+                fresh.push(finding);
+            }
+        }
         if fresh.is_empty() {
             return;
         }
-        let gravities: BTreeMap<_, _> = fresh.iter().map(|one| (one.id, one.gravity())).collect();
+        let gravities: BTreeMap<_, _> = fresh
+            .iter()
+            .map(|finding| (finding.id, finding.gravity()))
+            .collect();
+        // The call for the finding that explains another says more, if it is at least as grave.
+        fresh.retain(|finding| {
+            let of_parent = finding.parent.and_then(|parent| gravities.get(&parent));
+            of_parent.is_none_or(|of_parent| *of_parent < finding.gravity())
+        });
         self.calls.send(|calls| {
             for finding in fresh {
-                // The call for the finding that explains it says more.
-                let parent = finding.parent.and_then(|parent| gravities.get(&parent));
-                if parent < Some(&finding.gravity())
-                    && !calls.iter().any(|call| call.is_like(finding))
-                {
-                    calls.push_back(Call(header.clone(), finding.clone()));
+                if !calls.iter().any(|call| call.stands_for(finding)) {
+                    calls.push_back(Call {
+                        header: header.clone(),
+                        finding: finding.clone(),
+                    });
                 }
             }
-            (calls.make_contiguous()).sort_by_key(|call| Reverse(call.1.gravity()));
+            calls
+                .make_contiguous()
+                .sort_by_key(|call| Reverse(call.finding.gravity()));
         });
     }
 
     pub fn finish(self, patience: Duration) {
         if self.calls.finish(patience).is_none() {
-            (self.stderr).warn("the --on-finding command is still running");
+            self.stderr
+                .warn("the --on-finding command is still running");
         }
     }
 }
 
-fn serve(calls: &Background<Call>, command: &str, pause: Duration, errors: &Console) {
-    let (mut running, mut last) = (Vec::new(), None::<(Instant, Call)>);
-    let start = |call: &Call| {
-        let complain =
-            |error: &_| errors.warn(&format!("cannot run the --on-finding command: {error}"));
-        call.start(command).inspect_err(complain).ok()
-    };
-    let goes_on = |child: &mut Child| match child.try_wait() {
-        Ok(Some(status)) if !status.success() => {
-            errors.warn(&format!("the --on-finding command ended with {status}"));
-            false
-        }
-        status => matches!(status, Ok(None)),
-    };
-    loop {
-        running.retain_mut(goes_on);
-        // The call that others must wait behind, if there is one.
-        let ahead = (last.as_ref()).filter(|(at, _)| !running.is_empty() || at.elapsed() < pause);
-        let patience = match ahead {
-            Some(_) if !running.is_empty() => POLL,
-            Some((at, _)) => pause.saturating_sub(at.elapsed()),
-            None => Duration::MAX,
-        };
-        let may_run =
-            |call: &Call| ahead.is_none_or(|(_, ahead)| call.1.gravity() > ahead.1.gravity());
-        match calls.receive_if(patience, may_run) {
-            Ok(call) => {
-                running.extend(start(&call));
-                last = Some((Instant::now(), call));
+/// Starts the command and waits for it, in the background.
+struct Caller {
+    command: String,
+    pause: Duration,
+    stderr: Console,
+    running: Vec<Child>,
+    /// The last call, and when it was started.
+    last: Option<(Call, Instant)>,
+}
+
+impl Caller {
+    fn serve(mut self, calls: &Background<Call>) {
+        loop {
+            self.reap();
+            match self.next_call(calls) {
+                Ok(call) => {
+                    self.start(&call);
+                    self.last = Some((call, Instant::now()));
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
             }
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        // The run is over, so the calls that have waited get no later chance.
+        for call in calls.messages() {
+            let is_told = self
+                .last
+                .as_ref()
+                .is_some_and(|(last, _)| last.stands_for(&call.finding));
+            if !is_told {
+                self.start(&call);
+            }
+        }
+        while !self.running.is_empty() {
+            thread::sleep(POLL);
+            self.reap();
         }
     }
-    // The run is over, so what has waited has no later chance.
-    let is_told = |call: &Call| last.as_ref().is_some_and(|(_, last)| last.is_like(&call.1));
-    let untold = calls.messages().filter(|call| !is_told(call));
-    running.extend(untold.filter_map(|call| start(&call)));
-    while !running.is_empty() {
-        thread::sleep(POLL);
-        running.retain_mut(goes_on);
+
+    /// While the last call runs, or its pause lasts, only a graver call may follow.
+    fn next_call(&self, calls: &Background<Call>) -> Result<Call, RecvTimeoutError> {
+        let Some((last, started)) = &self.last else {
+            return calls.receive(Duration::MAX);
+        };
+        let holds_up_for = if self.running.is_empty() {
+            self.pause.saturating_sub(started.elapsed())
+        } else {
+            POLL
+        };
+        if holds_up_for.is_zero() {
+            return calls.receive(Duration::MAX);
+        }
+        calls.receive_if(holds_up_for, |call| {
+            call.finding.gravity() > last.finding.gravity()
+        })
+    }
+
+    fn start(&mut self, call: &Call) {
+        match call.start(&self.command) {
+            Ok(child) => self.running.push(child),
+            Err(error) => self
+                .stderr
+                .warn(&format!("cannot run the --on-finding command: {error}")),
+        }
+    }
+
+    /// Forgets the commands that have ended, and warns of each that has failed.
+    fn reap(&mut self) {
+        self.running.retain_mut(|child| {
+            let status = child.try_wait();
+            if let Ok(Some(status)) = status
+                && !status.success()
+            {
+                self.stderr
+                    .warn(&format!("the --on-finding command ended with {status}"));
+            }
+            matches!(status, Ok(None))
+        });
     }
 }

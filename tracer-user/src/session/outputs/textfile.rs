@@ -11,14 +11,14 @@ use qptrace_trace::{BootTime, OutputPath};
 use super::{Background, Console};
 use crate::render::metrics::Metrics;
 
-/// News is written at once.
+/// The file is written this often, and at once when there is news.
 const PERIOD: Duration = Duration::from_secs(5);
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Textfile {
     pages: Background<String>,
-    /// Shared with the clone that writes the last page.
+    /// The clone that writes the last page shares these.
     metrics: Arc<Mutex<Metrics>>,
     due: BootTime,
     stderr: Console,
@@ -45,7 +45,7 @@ impl Textfile {
             for page in pages.messages() {
                 let result =
                     OutputPath::resolve(&path).and_then(|place| place.publish(page.as_bytes()));
-                if let (Err(error), false) = (&result, was_failing) {
+                if !was_failing && let Err(error) = &result {
                     warnings.warn(&format!("{cannot_write}: {error}; still trying"));
                 }
                 was_failing = result.is_err();
@@ -76,7 +76,7 @@ impl Textfile {
     pub fn finish(self, detector: &Detector) {
         self.write(detector, &[]);
         if self.pages.finish(DISK_PATIENCE).is_none() {
-            (self.stderr)
+            self.stderr
                 .warn("the last metrics were not written, as their file system is blocked");
         }
     }

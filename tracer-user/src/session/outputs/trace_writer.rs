@@ -21,14 +21,16 @@ const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(3);
 
 struct Batch {
-    /// All that held before `records`, when the writer asked for it.
+    /// All that held before `records`. This is empty unless the writer asked for a frame.
     frame: Vec<Record>,
     records: Vec<Record>,
     gravity: Option<u8>,
 }
 
+/// What the sender and the writer's thread tell each other.
 #[derive(Default)]
 struct Shared {
+    /// How many records wait in the queue.
     queued: AtomicUsize,
     wants_frame: AtomicBool,
     dropped: AtomicU64,
@@ -52,11 +54,12 @@ impl Shared {
 pub struct TraceWriter {
     batches: Background<Batch, Vec<PathBuf>>,
     shared: Arc<Shared>,
-    /// What was dropped for want of room in the queue, since the last frame.
+    /// How many records were dropped since the last frame, because the queue had no room.
     unstated_drops: u64,
-    /// A finding is to be kept near even if its own batch was dropped.
+    /// The gravity of findings whose batches were dropped. The pieces around them are still kept.
     unsent_gravity: Option<u8>,
     largest_batch: usize,
+    /// True from a drop until the next frame.
     is_behind: bool,
 }
 
@@ -70,16 +73,18 @@ impl TraceWriter {
     pub fn start(destination: Destination, header: Header) -> Result<Self> {
         let (tell_opened, opened) = mpsc::sync_channel(0);
         let shared = Arc::<Shared>::default();
-        let (own, name) = (shared.clone(), destination.path.display().to_string());
+        let of_thread = shared.clone();
+        let name = destination.path.display().to_string();
         let batches = Background::spawn("trace-writer", move |batches| {
-            match Saver::open(destination, header, &own) {
+            match Saver::open(destination, header, &of_thread) {
                 Ok(saver) => {
                     let _ = tell_opened.send(Ok(()));
                     saver.save_all(batches)
                 }
                 Err(error) => {
+                    // If the start has stopped waiting, the error can only be a warning.
                     if let Err(mpsc::SendError(Err(error))) = tell_opened.send(Err(error)) {
-                        own.warn(format!("{error:#}; no trace is saved"));
+                        of_thread.warn(format!("{error:#}; no trace is saved"));
                     }
                     Vec::new()
                 }
@@ -101,10 +106,15 @@ impl TraceWriter {
         })
     }
 
-    /// If the next batch should come with a frame: how many records were dropped since the last.
+    /// Returns `Some` if the next batch should come with a frame. It holds how many records were dropped
+    /// since the last frame.
     pub fn take_frame_request(&mut self) -> Option<u64> {
-        let has_caught_up = self.is_behind && self.shared.queued.load(Relaxed) == 0;
-        if !(has_caught_up || (!self.is_behind && self.shared.wants_frame.swap(false, Relaxed))) {
+        let wants_frame = if self.is_behind {
+            self.shared.queued.load(Relaxed) == 0
+        } else {
+            self.shared.wants_frame.swap(false, Relaxed)
+        };
+        if !wants_frame {
             return None;
         }
         self.is_behind = false;
@@ -124,7 +134,8 @@ impl TraceWriter {
         // Samples are differences, so after one drop nothing but a frame can follow.
         if self.is_behind {
             self.unstated_drops += records.len() as u64;
-            return self.shared.drop_records(records.len());
+            self.shared.drop_records(records.len());
+            return;
         }
         let len = frame.len() + records.len();
         self.largest_batch = self.largest_batch.max(len);
@@ -148,7 +159,8 @@ impl TraceWriter {
             if let Some(paths) = self.batches.finish(PATIENCE) {
                 break paths;
             }
-            let before = std::mem::replace(&mut queued, self.shared.queued.load(Relaxed));
+            let before = queued;
+            queued = self.shared.queued.load(Relaxed);
             if queued >= before {
                 self.shared.warn(format!(
                     "the trace's output is blocked; {queued} records were not written"
@@ -156,7 +168,8 @@ impl TraceWriter {
                 break Vec::new();
             }
         };
-        if let dropped @ 1.. = self.shared.dropped.load(Relaxed) {
+        let dropped = self.shared.dropped.load(Relaxed);
+        if dropped > 0 {
             self.shared.warn(format!(
                 "up to {dropped} records are missing from the trace"
             ));
@@ -168,15 +181,15 @@ impl TraceWriter {
     }
 }
 
-/// The side that waits for the output.
+/// Writes the batches. This runs in the thread that may wait for the output.
 struct Saver<'a> {
     pieces: Pieces,
     shared: &'a Shared,
     synced_at: Instant,
     failed_at: Option<Instant>,
-    /// The records that a failure now may take with it.
+    /// How many records a failure now might take with it.
     unsynced: usize,
-    /// The drops that no frame on the disk has stated yet.
+    /// How many dropped records no frame on the disk has stated yet.
     unstated_drops: u64,
 }
 
@@ -199,9 +212,10 @@ impl<'a> Saver<'a> {
 
     fn save_all(mut self, batches: &Background<Batch, Vec<PathBuf>>) -> Vec<PathBuf> {
         loop {
-            let due_in = match self.unsynced {
-                0 => SYNC_PERIOD,
-                _ => SYNC_PERIOD.saturating_sub(self.synced_at.elapsed()),
+            let due_in = if self.unsynced == 0 {
+                SYNC_PERIOD
+            } else {
+                SYNC_PERIOD.saturating_sub(self.synced_at.elapsed())
             };
             let (len, saved) = match batches.receive(due_in) {
                 Ok(batch) => (batch.frame.len() + batch.records.len(), self.save(batch)),
@@ -234,10 +248,13 @@ impl<'a> Saver<'a> {
             self.unstated_drops += *dropped;
             *dropped = self.unstated_drops;
         }
-        let started = match has_frame && (self.pieces.should_end() || !self.pieces.is_open()) {
-            true => self.pieces.start_next(),
-            false => Ok(()),
+        let begins_piece = has_frame && (self.pieces.should_end() || !self.pieces.is_open());
+        let started = if begins_piece {
+            self.pieces.start_next()
+        } else {
+            Ok(())
         };
+        // The finding is noted even if its piece could not be started.
         self.pieces.note_finding(batch.gravity);
         started?;
         if !self.pieces.is_open() {
@@ -251,7 +268,8 @@ impl<'a> Saver<'a> {
         }
         if has_frame {
             self.unstated_drops = 0;
-            if self.failed_at.take().is_some() {
+            if self.failed_at.is_some() {
+                self.failed_at = None;
                 self.shared
                     .warn("the trace can be written again, and goes on in a new piece".into());
             }
@@ -261,17 +279,19 @@ impl<'a> Saver<'a> {
 
     fn sync(&mut self) -> Result<()> {
         self.pieces.sync()?;
-        (self.synced_at, self.unsynced) = (Instant::now(), 0);
+        self.synced_at = Instant::now();
+        self.unsynced = 0;
         self.pieces.trim();
         Ok(())
     }
 
     fn fail(&mut self, error: &anyhow::Error) {
-        if self.failed_at.replace(Instant::now()).is_none() {
+        if self.failed_at.is_none() {
             self.shared.warn(format!(
                 "cannot write the trace: {error:#}; what was written is kept, and detection goes on"
             ));
         }
+        self.failed_at = Some(Instant::now());
         self.drop_unsynced();
         let _ = self.pieces.close();
     }

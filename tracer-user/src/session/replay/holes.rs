@@ -1,14 +1,14 @@
-//! The times in which a trace lacks records.
+//! Collects the times in which a trace lacks records.
 
 use qptrace_trace::{BootTime, Record};
 
-/// Later holes are taken to be one.
+/// Holes beyond this many are merged into the last.
 const KEPT: usize = 256;
 
 #[derive(Default)]
 pub struct Holes {
     spans: Vec<(BootTime, BootTime)>,
-    /// The pass before a hole that no pass has followed yet.
+    /// The time of the pass before the latest hole, until another pass has followed that hole.
     open_since: Option<BootTime>,
 }
 
@@ -34,7 +34,9 @@ impl Holes {
     }
 
     pub fn finish(mut self) -> Vec<(BootTime, BootTime)> {
-        self.close(self.open_since.unwrap_or_default());
+        if let Some(since) = self.open_since {
+            self.close(since);
+        }
         self.spans
     }
 }

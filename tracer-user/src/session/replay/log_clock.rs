@@ -11,48 +11,51 @@ use crate::render::json;
 
 /// A smaller change of the lag is not worth keeping.
 const LEAST_CHANGE_NS: u64 = 10_000_000;
+/// Beyond this many readings of the lag, the oldest is dropped.
 const KEPT: usize = 4096;
 
-/// By the log's time, how far it was behind.
 #[derive(Default)]
-pub struct LogClock(BTreeMap<BootTime, i64>);
+pub struct LogClock {
+    /// How far the log's clock was behind, by the log's time.
+    lags_ns: BTreeMap<BootTime, i64>,
+}
 
 impl LogClock {
+    /// Notes that the log's clock was `lag_ns` behind when ours showed `t`.
     pub fn take(&mut self, t: BootTime, lag_ns: i64) {
-        if (self.0.last_key_value())
-            .is_some_and(|(_, last)| last.abs_diff(lag_ns) < LEAST_CHANGE_NS)
-        {
-            self.0.pop_last();
-        } else if self.0.len() == KEPT {
-            self.0.pop_first();
+        let last = self.lags_ns.last_key_value();
+        if last.is_some_and(|(_, last)| last.abs_diff(lag_ns) < LEAST_CHANGE_NS) {
+            self.lags_ns.pop_last();
+        } else if self.lags_ns.len() == KEPT {
+            self.lags_ns.pop_first();
         }
-        self.0.insert(
-            BootTime(t.0.saturating_add_signed(lag_ns.saturating_neg())),
-            lag_ns,
-        );
+        let logged = BootTime(t.0.saturating_add_signed(lag_ns.saturating_neg()));
+        self.lags_ns.insert(logged, lag_ns);
     }
 
-    /// The lag was none at the boot, and is taken to have grown evenly between two readings.
+    /// Turns a time of the log into ours. The lag was none at the boot, and is taken to have grown
+    /// evenly between two readings.
     pub fn boot_time(&self, logged: BootTime) -> BootTime {
         let point = |(t, lag): (&BootTime, &i64)| (t.0 as f64, *lag as f64);
-        let (from, earlier) = self.0.range(..logged).next_back().map_or((0.0, 0.0), point);
-        let lag = match self.0.range(logged..).next().map(point) {
-            Some((to, later)) => {
-                earlier + (later - earlier) * (logged.0 as f64 - from) / (to - from).max(1.0)
-            }
-            None => earlier,
-        };
+        let before = self.lags_ns.range(..logged).next_back();
+        let (from, earlier_lag) = before.map_or((0.0, 0.0), point);
+        let mut lag = earlier_lag;
+        if let Some((to, later_lag)) = self.lags_ns.range(logged..).next().map(point) {
+            lag += (later_lag - earlier_lag) * (logged.0 as f64 - from) / (to - from).max(1.0);
+        }
         BootTime(logged.0.saturating_add_signed(lag as i64))
     }
 
-    /// For the events of the boot that `header` is of, where the log has only the time since then.
+    /// Gives a wall time to each event of the header's boot for which the log has only an uptime.
     pub fn give_wall_times(&self, log: &mut Explanation, header: &Header) {
-        for event in log.events.iter_mut().filter(|event| event.boot == 0) {
-            let logged =
-                (event.uptime_s).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            let wall_time =
-                logged.map(|logged| json::time(header, self.boot_time(BootTime(0) + logged)));
-            event.time = event.time.take().or(wall_time);
+        for event in &mut log.events {
+            if event.boot == 0
+                && event.time.is_none()
+                && let Some(seconds) = event.uptime_s
+                && let Ok(uptime) = Duration::try_from_secs_f64(seconds)
+            {
+                event.time = Some(json::time(header, self.boot_time(BootTime(0) + uptime)));
+            }
         }
     }
 }
