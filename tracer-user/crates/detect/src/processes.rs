@@ -297,5 +297,8 @@ impl Detector {
 fn is_in_doubt(queue: &Queue) -> bool {
     let sample = &queue.sample;
     let has_failed_unasked = sample.failure.is_some() && sample.qp_state != Some(QpState::Err);
-    queue.waits().ring.is_some() || sample.unobserved.is_some() || has_failed_unasked
+    queue.waits().ring.is_some()
+        || sample.unobserved.is_some()
+        || queue.has_failed()
+        || has_failed_unasked
 }

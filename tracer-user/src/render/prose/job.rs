@@ -107,9 +107,18 @@ fn party(party: &Party) -> String {
     }
 }
 
+/// True if something is known to be wrong with one side. That says more than any hint.
+fn is_explained(wait: &Wait) -> bool {
+    trouble(&wait.to).is_some() || trouble(&wait.from).is_some()
+}
+
 pub fn wait(wait: &Wait) -> String {
     match wait.evidence {
         WaitEvidence::Inferred => inferred_wait(&wait.from, &wait.to),
+        WaitEvidence::Outstanding if wait.never_worked && !is_explained(wait) => format!(
+            "{}; no request has ever completed between them, so the connection probably never worked",
+            outstanding_wait(&wait.from, &wait.to)
+        ),
         WaitEvidence::Outstanding => outstanding_wait(&wait.from, &wait.to),
     }
 }
@@ -169,9 +178,25 @@ fn standstill(holdup: &Holdup, still_ms: u64) -> String {
     format!("this job made no progress for {time}, and the fabric cannot be cleared ({doubt})")
 }
 
+/// `None` too if the first wait says more, or is the only one and so names that host itself.
+fn common_host(holdup: &Holdup) -> Option<String> {
+    let [first, _, ..] = &holdup.waits[..] else {
+        return None;
+    };
+    if is_explained(first) {
+        return None;
+    }
+    let host = holdup.common_host.as_ref()?;
+    Some(format!(
+        "{host} is at one end of every stuck connection, so check its link first"
+    ))
+}
+
 /// What is said of a job, with no full stops. The first sentence says who holds the job up.
 pub fn sentences(holdup: &Holdup) -> Vec<String> {
-    let mut lines: Vec<_> = holdup.waits.iter().take(LISTED_WAITS).map(wait).collect();
+    let mut lines = Vec::new();
+    lines.extend(common_host(holdup));
+    lines.extend(holdup.waits.iter().take(LISTED_WAITS).map(wait));
     if holdup.waits.len() > LISTED_WAITS {
         let more = counted(holdup.waits.len() - LISTED_WAITS, "more wait");
         lines.push(format!("and {more}; --json lists them"));

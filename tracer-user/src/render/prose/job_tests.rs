@@ -19,6 +19,10 @@ struct Fate {
     knows_no_peer: bool,
     lid_offset: u32,
     job: u32,
+    /// No request has left any of its rings.
+    is_unused: bool,
+    /// The peer has rejected a request, and the QP is in the error state.
+    has_failed: bool,
 }
 
 fn node(rank: u32, fate: Fate) -> Arc<Connections> {
@@ -40,9 +44,13 @@ fn node(rank: u32, fate: Fate) -> Arc<Connections> {
                     "qp_type": "RC", "pid": 900, "user": true, "job": job, "peer": peer, "rqpn": 100 + rank}),
         );
         let stuck = u32::from(fate.stalled_to == Some(other));
-        let ring = json!({"head": 9 + stuck, "tail": 9, "capacity": 64, "unit": "wqebb", "outstanding": stuck, "full": false});
+        let tail = if fate.is_unused { 0 } else { 9 };
+        let failure = fate.has_failed.then(|| json!({"status": 9}));
+        let state = if fate.has_failed { "ERR" } else { "RTS" };
+        let ring = json!({"head": tail + stuck, "tail": tail, "capacity": 64, "unit": "wqebb", "outstanding": stuck, "full": false});
         push(
-            json!({"type": "sample", "t": 0, "id": other, "ring": ring, "signaled": stuck, "unconfirmed": fate.unconfirmed}),
+            json!({"type": "sample", "t": 0, "id": other, "ring": ring, "signaled": stuck, "unconfirmed": fate.unconfirmed,
+                    "failure": failure, "qp_state": state}),
         );
     }
     push(json!({"type": "process", "t": 0, "pid": 900, "state": fate.task}));
@@ -159,4 +167,53 @@ fn the_fabric_is_cleared_only_if_every_rank_is_seen_and_every_request_confirmed(
         },
     );
     assert!(told(&nodes)[0].ends_with("the fabric cannot be cleared (14 requests unconfirmed)."));
+}
+
+#[test]
+fn a_job_with_a_failed_qp_does_not_clear_the_fabric() {
+    let failed = Fate {
+        has_failed: true,
+        ..Fate::default()
+    };
+    let lines = told(&job(Fate::default(), failed));
+    assert!(
+        lines[0].ends_with("cannot be cleared (7 queues failed or could not be judged)."),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn a_connection_never_worked_only_if_nothing_has_completed_at_either_end() {
+    let never_worked = |near_is_unused, far_is_unused| {
+        let near = Fate {
+            is_unused: near_is_unused,
+            ..to(7)
+        };
+        let far = Fate {
+            is_unused: far_is_unused,
+            ..Fate::default()
+        };
+        told(&job(near, far))[0].ends_with("the connection probably never worked.")
+    };
+    assert!(never_worked(true, true));
+    assert!(!never_worked(true, false) && !never_worked(false, true));
+}
+
+#[test]
+fn the_host_at_one_end_of_every_stuck_connection_comes_first() {
+    let ring_of_three = |fates: [Fate; 3]| -> Vec<_> {
+        (0..)
+            .zip(fates)
+            .map(|(rank, fate)| node(rank, fate))
+            .collect()
+    };
+    let lines = told(&ring_of_three([to(2), Fate::default(), to(1)]));
+    assert_eq!(
+        lines[0],
+        "Slurm job 42: node7 is at one end of every stuck connection, so check its link first."
+    );
+    // One pair of hosts, and a whole ring, have no host of their own in common.
+    for fates in [[to(2), Fate::default(), to(0)], [to(1), to(2), to(0)]] {
+        assert_eq!(join(&ring_of_three(fates))[0].common_host, None);
+    }
 }

@@ -26,6 +26,9 @@ use self::waits::{Holdup, WaitGraph};
 use crate::Finding;
 use crate::incident::{self, GAP_IN_FLEET, Group, Onsets};
 
+/// The scans that one command starts on many nodes begin within this of each other.
+const SCANS_BEGIN_WITHIN: Duration = Duration::from_secs(60);
+
 pub struct Fleet {
     /// First the runs that stopped in the leading incident, in order. Then those that may have.
     pub nodes: Vec<Node>,
@@ -51,6 +54,8 @@ pub struct Incident {
     /// When the first finding began.
     pub since: Timestamp,
     onsets: Onsets<Timestamp>,
+    /// A run that begins no later than this still shows the incident's start, as far as any run does.
+    start_seen_until: Timestamp,
     pub first_host: String,
     pub hosts: BTreeSet<String>,
     pub gravest: Finding,
@@ -74,12 +79,13 @@ pub enum Doubt {
 impl Incident {
     fn of(group: &Group<Timestamp, (&Node, &Episode)>) -> Option<Self> {
         let members = || group.members.iter();
-        let (first_node, _) = members().next()?;
+        let (first_node, first) = members().next()?;
         let (gravest_node, gravest) =
             members().min_by_key(|(_, episode)| Reverse(episode.gravest.gravity()))?;
         Some(Self {
             since: group.onsets.first,
             onsets: group.onsets,
+            start_seen_until: start_seen_until(first),
             first_host: first_node.host.clone(),
             hosts: members().map(|(node, _)| node.host.clone()).collect(),
             gravest: gravest.gravest.clone(),
@@ -87,6 +93,19 @@ impl Incident {
             gravest_index: gravest_node.index,
         })
     }
+}
+
+/// A fault that was there at the first look began at no known moment. Scans of many nodes never
+/// begin quite together, so one that begins a little later, while that fault holds, sees as much.
+fn start_seen_until(first: &Episode) -> Timestamp {
+    if !first.first.age_is_lower_bound {
+        return first.since;
+    }
+    let latest = first
+        .since
+        .checked_add(SCANS_BEGIN_WITHIN)
+        .unwrap_or(Timestamp::MAX);
+    latest.min(first.until)
 }
 
 fn incidents(nodes: &[Node]) -> Vec<Incident> {
@@ -165,7 +184,7 @@ impl Fleet {
     fn covers_start(&self, node: &Node) -> bool {
         self.incidents
             .first()
-            .is_some_and(|lead| node.covers(lead.since))
+            .is_some_and(|lead| node.started <= lead.start_seen_until && lead.since <= node.ended)
     }
 
     /// Each run's [`Node::index`], in the order in which to tell the runs: the one whose fault
@@ -198,7 +217,7 @@ impl Fleet {
         let Some((first, onset)) = self.stopped().next() else {
             return doubts;
         };
-        let covering = self.nodes.iter().filter(|node| node.covers(onset.since));
+        let covering = self.nodes.iter().filter(|node| self.covers_start(node));
         let covered_hosts: BTreeSet<_> = covering.map(|node| &node.host).collect();
         for node in self.nodes.iter().filter(|node| node.host != first.host) {
             let is_host_covered = covered_hosts.contains(&node.host);
@@ -230,7 +249,7 @@ impl Fleet {
             Some(Doubt::BrokeOff)
         } else if !is_host_covered {
             Some(Doubt::NotCovered)
-        } else if other.covers(onset) && other.unobserved.is_some() {
+        } else if self.covers_start(other) && other.unobserved.is_some() {
             Some(Doubt::Unobserved)
         } else {
             None

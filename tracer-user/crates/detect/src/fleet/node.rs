@@ -70,10 +70,6 @@ impl Node {
             connections: Arc::new(Connections::of(&summary)),
         }
     }
-
-    pub(super) fn covers(&self, time: Timestamp) -> bool {
-        self.started <= time && time <= self.ended
-    }
 }
 
 fn episodes(mut findings: Vec<&Finding>, header: &Header, run_ended: Timestamp) -> Vec<Episode> {

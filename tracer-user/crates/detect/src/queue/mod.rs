@@ -44,6 +44,8 @@ pub struct Queue {
     pub(crate) life: Life,
     is_sampled: bool,
     was_ever_read: bool,
+    /// True if no request had left the ring when it was first read.
+    was_first_read_unused: bool,
     pub(crate) unreadable: Option<Box<UnreadableSpell>>,
     /// When anything last moved, as far as the samples show.
     last_activity: Option<BootTime>,
@@ -150,6 +152,12 @@ impl Queue {
     pub(crate) fn has_failed(&self) -> bool {
         let failure = self.sample.failure;
         self.error.is_open() || failure.is_some_and(|failure| failure.status != WcStatus::FLUSHED)
+    }
+
+    /// True if none of the queue's sends has ever completed well, also not before the run. A ring's
+    /// index that has wrapped to exactly 0 at the first look reads the same.
+    pub(crate) fn has_never_completed(&self) -> bool {
+        self.was_first_read_unused && self.last_completion.is_none()
     }
 
     pub(crate) fn subject(&self) -> Subject {
@@ -264,7 +272,16 @@ impl Queue {
     }
 
     fn follow_readability(&mut self, at: &Moment) {
-        self.was_ever_read |= self.sample.ring.is_some();
+        if !self.was_ever_read
+            && let Some(ring) = self.sample.ring
+        {
+            self.was_ever_read = true;
+            let is_at_start = match self.sample.progress {
+                Some(progress) => progress == 0,
+                None => !ring.hides_laps,
+            };
+            self.was_first_read_unused = ring.tail == 0 && is_at_start;
+        }
         if self.sample.unobserved.is_none() {
             self.unreadable = None;
         } else if self.unreadable.is_none() {

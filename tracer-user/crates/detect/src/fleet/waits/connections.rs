@@ -1,7 +1,7 @@
 //! What the graph of waits keeps of one run: its ports, its processes, the ends of their
 //! connections, and which of those wait.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -38,6 +38,8 @@ pub(super) struct End {
     pub port: u32,
     pub lqpn: Qpn,
     pub rqpn: Option<Qpn>,
+    /// True if no send from this end has ever completed.
+    pub has_never_completed: bool,
 }
 
 /// An end whose requests got no answer.
@@ -73,18 +75,23 @@ impl Connections {
         {
             waiting.extend(finding.queue().zip(finding.info()));
         }
+        let mut never_completed = BTreeSet::new();
         for (queue, _) in &summary.queues {
-            let end = builder.end(&queue.info);
+            let end = builder.end(&queue.info, queue.has_never_completed());
             builder.run.ends.extend(end);
+            let Some(info) = waiting.get_mut(&queue.id) else {
+                continue;
+            };
             // The far end may have become known after the finding was made.
-            if let Some(info) = waiting.get_mut(&queue.id)
-                && info.rqpn.is_none()
-            {
+            if info.rqpn.is_none() {
                 *info = &queue.info;
             }
+            if queue.has_never_completed() {
+                never_completed.insert(queue.id);
+            }
         }
-        for info in waiting.into_values() {
-            if let Some(end) = builder.end(info) {
+        for (id, info) in waiting {
+            if let Some(end) = builder.end(info, never_completed.contains(&id)) {
                 let peer = info.peer.clone();
                 builder.run.waiting.push(WaitingEnd { end, peer });
             }
@@ -191,7 +198,7 @@ impl<'a> Builder<'a> {
     }
 
     /// `None` for a queue that is no process's.
-    fn end(&mut self, info: &'a QueueInfo) -> Option<End> {
+    fn end(&mut self, info: &'a QueueInfo, has_never_completed: bool) -> Option<End> {
         let pid = info.pid?;
         let lqpn = info.lqpn?;
         // A process that has exited is known only by its queues.
@@ -212,6 +219,7 @@ impl<'a> Builder<'a> {
             port: self.port_index(&info.device, info.port, None),
             lqpn,
             rqpn: info.rqpn,
+            has_never_completed,
         })
     }
 }

@@ -37,6 +37,8 @@ pub(super) struct Edge {
     /// The far port is known whenever the far process is.
     pub far_port: Option<PortAt>,
     pub far_process: Option<ProcessAt>,
+    /// True if both ends are known, and no send has ever completed at either.
+    pub never_worked: bool,
 }
 
 struct Run {
@@ -230,6 +232,8 @@ impl WaitGraph {
             peer: waiting.peer.clone(),
             far_port: far.map(EndAt::port).or_else(|| only(ports.iter().copied())),
             far_process: far.map(EndAt::process),
+            never_worked: near.end.has_never_completed
+                && far.is_some_and(|far| far.end.has_never_completed),
         }
     }
 

@@ -28,6 +28,9 @@ pub struct Holdup {
     pub still_ms: Option<u64>,
     pub unconfirmed: u64,
     pub queues_in_doubt: usize,
+    /// The one host that is at an end of every connection that waits. It is stated only if it has
+    /// such connections to several other hosts.
+    pub common_host: Option<String>,
     /// The wait that explains most comes first.
     pub waits: Vec<Wait>,
 }
@@ -45,6 +48,8 @@ pub struct Wait {
     pub evidence: WaitEvidence,
     pub from: Party,
     pub to: Party,
+    /// True if no send has ever completed on these connections, at either end.
+    pub never_worked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -95,16 +100,26 @@ struct Side {
     ports: BTreeSet<Option<PortAt>>,
 }
 
-#[derive(Default)]
-struct Sides {
-    from: Side,
-    to: Side,
+impl Side {
+    fn near(edges: &[&Edge]) -> Self {
+        Self {
+            processes: edges.iter().map(|edge| edge.process).collect(),
+            ports: edges.iter().map(|edge| Some(edge.port)).collect(),
+        }
+    }
+
+    fn far(edges: &[&Edge]) -> Self {
+        Self {
+            processes: edges.iter().filter_map(|edge| edge.far_process).collect(),
+            ports: edges.iter().map(|edge| edge.far_port).collect(),
+        }
+    }
 }
 
 #[derive(Default)]
 struct JobEdges<'a> {
     processes: Vec<ProcessAt>,
-    waits: BTreeMap<Shared<'a>, Sides>,
+    waits: BTreeMap<Shared<'a>, Vec<&'a Edge>>,
 }
 
 /// The value of all items, if there are some and they are all the same.
@@ -125,11 +140,10 @@ impl WaitGraph {
         }
         for edge in &self.edges {
             let job = jobs.entry(self.job_of(edge.process)).or_default();
-            let sides = job.waits.entry(self.shared_by(edge)).or_default();
-            sides.from.processes.insert(edge.process);
-            sides.from.ports.insert(Some(edge.port));
-            sides.to.processes.extend(edge.far_process);
-            sides.to.ports.insert(edge.far_port);
+            job.waits
+                .entry(self.shared_by(edge))
+                .or_default()
+                .push(edge);
         }
         let mut holdups: Vec<_> = jobs
             .iter()
@@ -189,35 +203,59 @@ impl WaitGraph {
             still_ms,
             unconfirmed: processes().map(|process| process.unconfirmed).sum(),
             queues_in_doubt: processes().map(|process| process.queues_in_doubt).sum(),
+            common_host: self.common_host(edges),
             waits,
         })
     }
 
+    /// A link that silently loses its packets stops the connections to its node and those from it.
+    /// So that node is the far end of some waits, and the near end of the others.
+    fn common_host(&self, job: &JobEdges) -> Option<String> {
+        let mut pairs = BTreeSet::new();
+        for edge in job.waits.values().flatten() {
+            let near = edge.port.run;
+            let far = edge.far_port?.run;
+            pairs.insert([near.min(far), near.max(far)]);
+        }
+        // One pair of hosts does not tell which of the two is at fault.
+        if pairs.iter().filter(|[one, other]| one != other).count() < 2 {
+            return None;
+        }
+        let mut candidates = pairs.first()?.iter();
+        let run = candidates.find(|run| pairs.iter().all(|pair| pair.contains(run)))?;
+        Some(self.run(*run).host.clone())
+    }
+
     fn waits(&self, edges: &JobEdges, ranks: &[ProcessAt]) -> Vec<Wait> {
         let mut waits = Vec::new();
-        for (shared, sides) in &edges.waits {
-            let mut to = self.party(&sides.to);
+        for (shared, edges) in &edges.waits {
+            let mut to = self.party(&Side::far(edges));
             if let Shared::Peer(peer) = shared {
                 to.peer = Some((*peer).clone());
             }
             waits.push(Wait {
                 evidence: WaitEvidence::Outstanding,
-                from: self.party(&sides.from),
+                from: self.party(&Side::near(edges)),
                 to,
+                never_worked: edges.iter().all(|edge| edge.never_worked),
             });
         }
         waits.extend(self.inferred_wait(ranks, TaskState::Stopped));
         waits.extend(self.inferred_wait(ranks, TaskState::Blocked));
-        waits.sort_by_key(|Wait { evidence, from, to }| {
-            let is_explained = to.port.is_some() || from.port.is_some() || to.task.is_some();
-            let is_explained_by_far_port = to.port.is_some() && from.port.is_none();
-            (
-                !is_explained,
-                *evidence,
-                !is_explained_by_far_port,
-                Reverse(from.members.len()),
-            )
-        });
+        waits.sort_by_key(
+            |Wait {
+                 evidence, from, to, ..
+             }| {
+                let is_explained = to.port.is_some() || from.port.is_some() || to.task.is_some();
+                let is_explained_by_far_port = to.port.is_some() && from.port.is_none();
+                (
+                    !is_explained,
+                    *evidence,
+                    !is_explained_by_far_port,
+                    Reverse(from.members.len()),
+                )
+            },
+        );
         waits
     }
 
@@ -245,6 +283,7 @@ impl WaitGraph {
             evidence: WaitEvidence::Inferred,
             from: self.party(&others),
             to: self.party(&held),
+            never_worked: false,
         })
     }
 
