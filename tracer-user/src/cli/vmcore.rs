@@ -20,9 +20,9 @@ use crate::session::{self, Options, dump::Scanned};
 /// A dump that is cut short or damaged leaves the node unobserved. Any other file is bad input.
 fn open(path: &Path) -> Result<Dump> {
     Dump::open(path).map_err(|error| {
-        let is_of_contents = dump::is_of_contents(&error);
+        let is_damage = dump::is_damage(&error);
         let error = error.context(format!("cannot read {}", path.display()));
-        if is_of_contents {
+        if is_damage {
             Blind(error).into()
         } else {
             error

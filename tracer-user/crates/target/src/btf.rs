@@ -240,7 +240,7 @@ impl Btf {
 
     /// Like [`Self::field`], but only for a struct that the module itself defines. The kernel's types
     /// include the RDMA core's, which an out-of-tree module replaces under the same names.
-    pub fn own_field(&self, path: &str) -> Option<Field> {
+    pub fn module_field(&self, path: &str) -> Option<Field> {
         let id = self.struct_id(path.split('.').next()?)?;
         if id < self.first_id {
             return None;
@@ -251,7 +251,7 @@ impl Btf {
     /// The fields for those of `paths` that these types describe.
     pub fn layout<'a>(&self, paths: impl Iterator<Item = &'a str>, out_of_tree: bool) -> Layout {
         let lookup = if out_of_tree {
-            Self::own_field
+            Self::module_field
         } else {
             Self::field
         };
@@ -330,8 +330,8 @@ mod tests {
         let module = encode(&[13, STRUCT << 24 | 1, 24, 16, 3, 128], b"qp\0sq\0");
         assert!(Btf::is_split(&module) && !Btf::is_split(&kernel()));
         let btf = Btf::parse(&module, base).unwrap();
-        assert_eq!(btf.own_field("qp.sq"), Some(Field::new(16, 8)));
-        assert_eq!(btf.own_field("wq.head"), None);
+        assert_eq!(btf.module_field("qp.sq"), Some(Field::new(16, 8)));
+        assert_eq!(btf.module_field("wq.head"), None);
     }
 
     proptest! {

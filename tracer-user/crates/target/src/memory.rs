@@ -132,7 +132,7 @@ pub trait KernelMemory {
 
     /// Says that the next visit to this object will read an aligned word at this point, though the
     /// present visit does not.
-    fn expect_word(&self, _: KernelAddress) {}
+    fn announce_next_read(&self, _: KernelAddress) {}
 
     /// Reads the aligned word at each address. Returns the indexes of the words that are known not
     /// to have been read. An unmapped word may instead read as zero, as freed memory may.

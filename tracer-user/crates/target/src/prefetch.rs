@@ -328,7 +328,7 @@ impl KernelMemory for FetchedMemory<'_> {
         self.read_missed_fields(base, fields, into)
     }
 
-    fn expect_word(&self, address: KernelAddress) {
+    fn announce_next_read(&self, address: KernelAddress) {
         self.miss(1, [address.0].into_iter());
     }
 }

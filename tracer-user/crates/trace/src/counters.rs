@@ -42,7 +42,7 @@ impl PortReading {
 
 /// Every counter that was recorded before readings stated their signs. This table is frozen: a new
 /// counter belongs in its driver's folder.
-pub const COUNTERS: &[(&str, Sign)] = &[
+pub const COUNTERS_OF_OLDER_TRACES: &[(&str, Sign)] = &[
     // Every InfiniBand port
     ("symbol_error", Sign::BadLink),
     ("link_error_recovery", Sign::BadLink),
@@ -78,7 +78,9 @@ fn sign_in_older_traces(counter: &str) -> Option<Sign> {
     if counter.starts_with("rx_prio") && counter.ends_with("_pause") {
         return Some(Sign::Pause);
     }
-    let (_, sign) = COUNTERS.iter().find(|(name, _)| *name == counter)?;
+    let (_, sign) = COUNTERS_OF_OLDER_TRACES
+        .iter()
+        .find(|(name, _)| *name == counter)?;
     Some(*sign)
 }
 

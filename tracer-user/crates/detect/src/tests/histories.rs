@@ -71,7 +71,7 @@ fn step() -> impl Strategy<Value = Step> {
         any::<bool>().prop_map(Step::ServerIsGone),
         (0..8u64, any::<bool>()).prop_map(|(id, is_empty)| Step::BuffersRunOut(id, is_empty)),
         subsequence(
-            Vec::from_iter(counters::COUNTERS.iter().map(|own| own.0)),
+            Vec::from_iter(counters::COUNTERS_OF_OLDER_TRACES.iter().map(|own| own.0)),
             0..4
         )
         .prop_map(Step::PortCounts),

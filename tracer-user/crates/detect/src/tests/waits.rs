@@ -16,7 +16,7 @@ impl Run {
                 true => self.t.0 / 655_000_000,
                 false => 7,
             };
-            let counters = counters::COUNTERS
+            let counters = counters::COUNTERS_OF_OLDER_TRACES
                 .iter()
                 .map(|(name, _)| ((*name).to_owned(), count(name)));
             self.push(Record::Port(Box::new(PortReading {

@@ -59,13 +59,13 @@ pub fn read_qp_dump(dump: &[u8], qpn: Qpn, blocks: u32) -> Option<DumpedQp> {
 
 #[cfg(test)]
 mod tests {
-    use qptrace_trace::counters::COUNTERS;
+    use qptrace_trace::counters::COUNTERS_OF_OLDER_TRACES;
 
     use super::*;
 
     #[test]
     fn each_counter_of_older_traces_is_still_read_and_has_the_same_sign() {
-        for old in COUNTERS {
+        for old in COUNTERS_OF_OLDER_TRACES {
             assert!(counters().any(|new| new == *old), "{old:?}");
         }
         assert_eq!(sign_of("rx_prio3_pause"), Some(Sign::Pause));

@@ -79,7 +79,7 @@ pub fn is_dump(path: &Path) -> bool {
 }
 
 /// Whether the error says that a dump is cut short or damaged, and not that the file is no dump.
-pub fn is_of_contents(error: &anyhow::Error) -> bool {
+pub fn is_damage(error: &anyhow::Error) -> bool {
     error.is::<ReadError>()
 }
 

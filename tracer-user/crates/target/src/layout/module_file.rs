@@ -152,7 +152,7 @@ fn btf_fields(
     };
     let btf = Btf::parse(bytes, base);
     // The module's structs can be found by name only through the right kernel's strings.
-    let btf = btf.filter(|btf| paths.iter().any(|path| btf.own_field(path).is_some()));
+    let btf = btf.filter(|btf| paths.iter().any(|path| btf.module_field(path).is_some()));
     let btf = btf.context("its BTF is damaged, or does not go on from that kernel's")?;
     Ok(btf.layout(paths.iter().copied(), modinfo(file, "intree").is_none()))
 }

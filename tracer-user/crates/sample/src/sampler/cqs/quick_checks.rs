@@ -61,7 +61,7 @@ impl QuickChecks {
             return false;
         };
         // If the CQ stays where it is, the next pass reads this word to see that nothing waits.
-        memory.expect_word(KernelAddress(next_entry));
+        memory.announce_next_read(KernelAddress(next_entry));
         self.checks.push(QuickCheck {
             first_index,
             taken,
