@@ -3,6 +3,7 @@
 //! `docs/testing.md` describes the card, the load module and the guest's helpers.
 
 pub mod added;
+pub mod campaign;
 mod compiler;
 pub mod consumers;
 pub mod debian;

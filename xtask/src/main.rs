@@ -1,6 +1,7 @@
 //! The project's own tasks, one file each. Every task installs what it lacks, and says so.
 
 mod bench;
+mod campaign;
 mod demo;
 mod dist;
 mod ebpf;
@@ -41,6 +42,8 @@ enum Task {
     Kernel(kernel::Task),
     /// Run a bash script in a VM that has the virtual card and qptrace
     Vm(vm::Args),
+    /// Play drawn faults and harmless events in VMs, and score every answer
+    Campaign(campaign::Args),
     /// Make a static binary, and put it in dist/ as a tarball, a .deb and an .rpm
     Dist,
     /// Measure speed and memory
@@ -53,6 +56,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::BuildEbpf => ebpf::update()?,
         Task::Test(args) => test::run(&args)?,
         Task::Quick => test::quick()?,
+        Task::Campaign(args) => campaign::run(&args)?,
         Task::Dist => dist::run()?,
         Task::Demo => demo::run()?,
         Task::Soak(args) => soak::run(&args)?,
