@@ -10,6 +10,14 @@ done
 
 if [[ $CAPTURE ]]; then capture_and_reboot; fi
 
+# On a node of the cluster, systemd may take over as process 1. It then starts this script anew.
+if [[ $NODE && $$ == 1 ]]; then
+  set -e
+  join_cluster
+  if [[ $WITH_SYSTEMD ]]; then become_systemd; fi
+  set +e
+fi
+
 # The card and the load need this module if they were built with MLNX_OFED's headers.
 if grep -q mlx_compat "$MODULES/vhca.mod.c"; then modprobe mlx_compat; fi
 

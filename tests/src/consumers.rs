@@ -1,13 +1,12 @@
 //! The programs that users give qptrace's outputs to, and an iSER client for the guests. Each is fetched when it is first needed.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
 use crate::debian::Archive;
-use crate::host::{self, Checked};
+use crate::host::{self, Checked, cached};
 
 /// Fetches them all ahead of time.
 pub fn fetch() -> Result<()> {
@@ -15,20 +14,6 @@ pub fn fetch() -> Result<()> {
     promtool()?;
     open_iscsi()?;
     perfetto_python().map(drop)
-}
-
-/// A directory of the cache, filled once.
-fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let _lock = host::lock(name)?;
-    let dir = host::cache_dir()?.join(name);
-    let stamp = dir.join("complete");
-    if !stamp.exists() {
-        eprintln!("Downloading {name} into {}", dir.display());
-        host::empty_dir(&dir)?;
-        fill(&dir)?;
-        fs::write(stamp, "")?;
-    }
-    Ok(dir)
 }
 
 pub fn chromium() -> Result<&'static str> {

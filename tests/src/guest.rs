@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-const POLL: Duration = Duration::from_millis(20);
+pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 /// How a script ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,29 +58,39 @@ impl Guest {
         timeout: Duration,
         output: &mut dyn Write,
     ) -> Result<Ending> {
-        self.jobs += 1;
-        let staged = self.dir.join("jobs/next");
-        fs::create_dir_all(staged.join("out"))?;
-        fs::write(staged.join("script"), script)?;
-        fs::write(staged.join("output"), "")?;
-        let mut printed = File::open(staged.join("output"))?;
-        fs::rename(staged, self.job_dir())?;
-
-        self.tell_monitor("cont");
+        let mut printed = self.begin(script)?;
         let deadline = Instant::now() + timeout;
         loop {
             let ending = self.ending(deadline)?;
             io::copy(&mut printed, output)?;
             output.flush()?;
             if let Some(ending) = ending {
-                self.tell_monitor("stop");
+                self.pause();
                 return Ok(ending);
             }
             thread::sleep(POLL);
         }
     }
 
-    fn ending(&mut self, deadline: Instant) -> Result<Option<Ending>> {
+    /// Lets the guest go on with this script. Returns the file that the script's output grows.
+    pub(crate) fn begin(&mut self, script: &str) -> Result<File> {
+        self.jobs += 1;
+        let staged = self.dir.join("jobs/next");
+        fs::create_dir_all(staged.join("out"))?;
+        fs::write(staged.join("script"), script)?;
+        fs::write(staged.join("output"), "")?;
+        let printed = File::open(staged.join("output"))?;
+        fs::rename(staged, self.job_dir())?;
+        self.tell_monitor("cont");
+        Ok(printed)
+    }
+
+    pub(crate) fn pause(&mut self) {
+        self.tell_monitor("stop");
+    }
+
+    /// How the last script ended; `None` while it runs.
+    pub(crate) fn ending(&mut self, deadline: Instant) -> Result<Option<Ending>> {
         let status = fs::read_to_string(self.job_dir().join("status")).unwrap_or_default();
         Ok(if let Some(status) = status.strip_suffix('\n') {
             Some(Ending::Exited(status.parse()?))
@@ -97,7 +107,7 @@ impl Guest {
         self.tell_monitor(&format!("dump-guest-memory {flags} disk/{name}"));
     }
 
-    fn tell_monitor(&mut self, command: &str) {
+    pub(crate) fn tell_monitor(&mut self, command: &str) {
         if let Some(monitor) = &mut self.qemu.stdin {
             // This fails only once QEMU has gone, which `ending` reports.
             let _ = writeln!(monitor, "{command}");
@@ -118,10 +128,15 @@ impl Guest {
         self.dir.join("disk")
     }
 
+    /// What the kernel wrote to its console.
+    pub fn console_log(&self) -> PathBuf {
+        self.dir.join("console.log")
+    }
+
     /// The last words of QEMU and of the kernel, to explain a crash or a timeout.
     pub fn last_words(&self) -> String {
-        let logs =
-            ["qemu.log", "console.log"].map(|log| fs::read(self.dir.join(log)).unwrap_or_default());
+        let logs = [self.dir.join("qemu.log"), self.console_log()];
+        let logs = logs.map(|log| fs::read(log).unwrap_or_default());
         let text = String::from_utf8_lossy(&logs.concat()).into_owned();
         let lines: Vec<_> = text.lines().collect();
         lines[lines.len().saturating_sub(60)..].join("\n")

@@ -37,6 +37,20 @@ pub fn lock(name: &str) -> Result<File> {
     Ok(file)
 }
 
+/// A directory of the cache, filled once.
+pub(crate) fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let _lock = lock(name)?;
+    let dir = cache_dir()?.join(name);
+    let stamp = dir.join("complete");
+    if !stamp.exists() {
+        eprintln!("Downloading {name} into {}", dir.display());
+        empty_dir(&dir)?;
+        fill(&dir)?;
+        fs::write(stamp, "")?;
+    }
+    Ok(dir)
+}
+
 /// Makes `dir` exist and hold nothing.
 pub fn empty_dir(dir: &Path) -> Result<()> {
     match fs::remove_dir_all(dir) {

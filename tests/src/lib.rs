@@ -4,6 +4,7 @@
 
 pub mod added;
 pub mod campaign;
+pub mod cluster;
 mod compiler;
 pub mod consumers;
 pub mod debian;
@@ -14,6 +15,7 @@ mod headers;
 pub mod host;
 mod index;
 mod initramfs;
+pub mod jobs;
 pub mod kdump;
 mod kernel;
 mod machine;

@@ -38,6 +38,30 @@ pub enum Clock {
     Real,
     /// One nanosecond per instruction, with idle time skipped: the host's load does not show.
     Instructions,
+    /// Four nanoseconds per instruction, and the host's clock while the guest is idle. The host's
+    /// load does not show in the guest's own work, and a wait for another guest is not skipped.
+    Paced,
+}
+
+impl Clock {
+    fn qemu_args(self) -> &'static [&'static str] {
+        match self {
+            Self::Real => &[],
+            Self::Instructions => &["-icount", "shift=0,sleep=off"],
+            Self::Paced => &["-icount", "shift=2,sleep=on"],
+        }
+    }
+}
+
+/// What a node of the cluster has beyond a lone machine.
+#[derive(Default)]
+pub(crate) struct Extras {
+    /// QEMU's arguments for more devices.
+    pub devices: Vec<String>,
+    /// QEMU's arguments for what those devices lead to.
+    pub backends: Vec<String>,
+    /// These take the place of `backends` while the snapshot is made, which all nodes share.
+    pub idle_backends: Vec<String>,
 }
 
 /// A machine to boot.
@@ -49,8 +73,12 @@ pub struct Machine {
     pub memory_gib: u32,
     /// Programs to put on the guest's `PATH`.
     pub programs: Vec<PathBuf>,
+    /// Variables for the guest's scripts.
+    pub variables: Vec<(&'static str, String)>,
     /// Added to the kernel's command line.
     pub kernel_args: String,
+    /// Whether Intel's IOMMU translates the card's DMA addresses.
+    pub iommu: bool,
 }
 
 impl Machine {
@@ -62,13 +90,19 @@ impl Machine {
             cpus: 2,
             memory_gib: 2,
             programs: Vec::new(),
+            variables: Vec::new(),
             kernel_args: String::new(),
+            iommu: false,
         }
     }
 
     /// Starts the machine, fetching and building what it lacks. `dir` is emptied, and then holds
     /// the console's log and all that the guest writes.
     pub fn boot(&self, dir: &Path) -> Result<Guest> {
+        self.boot_with(&Extras::default(), dir)
+    }
+
+    pub(crate) fn boot_with(&self, extras: &Extras, dir: &Path) -> Result<Guest> {
         host::install(PACKAGES)?;
         // The guest mounts its kernel's modules here, on a root that it cannot write to.
         if !Path::new("/lib/modules").exists() {
@@ -91,9 +125,14 @@ impl Machine {
         }
         let sharing = Sharing::of(&kernel)?.context("the kernel has neither 9p nor virtiofs")?;
         let mut qemu = self.qemu(sharing)?;
+        qemu.args(&extras.backends).args(&extras.devices);
         let initramfs = match sharing {
             Sharing::NineP => {
-                let snapshot = Snapshot::take(&kernel, self.qemu(sharing)?)?;
+                let mut unconnected = self.qemu(sharing)?;
+                unconnected
+                    .args(&extras.idle_backends)
+                    .args(&extras.devices);
+                let snapshot = Snapshot::take(&kernel, unconnected)?;
                 snapshot.restore(&mut qemu, dir)?;
                 snapshot.initramfs()
             }
@@ -113,8 +152,12 @@ impl Machine {
             ("MODULES", rig_modules),
             ("WORKSPACE", host::workspace().to_owned()),
         ];
-        let exports = environment.map(|(name, path)| format!("export {name}={}\n", quoted(&path)));
-        fs::write(dir.join("jobs/environment"), exports.concat())?;
+        let paths = environment.map(|(name, path)| (name, path.display().to_string()));
+        let mut exports = String::new();
+        for (name, value) in paths.iter().chain(&self.variables) {
+            exports += &format!("export {name}={}\n", quoted(value));
+        }
+        fs::write(dir.join("jobs/environment"), exports)?;
         Guest::start(qemu, dir)
     }
 
@@ -141,8 +184,10 @@ impl Machine {
         );
         qemu.args(["-object", &memory, "-machine", "memory-backend=ram"]);
         qemu.args(["-smp", &self.cpus.to_string()]);
-        if self.clock == Clock::Instructions {
-            qemu.args(["-icount", "shift=0,sleep=off"]);
+        qemu.args(self.clock.qemu_args());
+        if self.iommu {
+            // QEMU wants the IOMMU made before the devices behind it.
+            qemu.args(["-machine", "q35", "-device", "intel-iommu,intremap=off"]);
         }
         qemu.args([
             "-display",
@@ -164,7 +209,10 @@ impl Machine {
         // The log is large, as a scan gives 3 if it has wrapped within `--recent`.
         let args = "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable cryptomgr.notests \
                     log_buf_len=2M";
-        let args = [args, sharing.kernel_args(), &self.kernel_args].join(" ");
+        let mut args = [args, sharing.kernel_args(), &self.kernel_args].join(" ");
+        if self.iommu {
+            args += " intel_iommu=on iommu.passthrough=0";
+        }
         qemu.args(["-append", &args]);
         Ok(qemu)
     }
@@ -175,6 +223,7 @@ pub fn fetch_qemu() -> Result<Sysroot> {
     Sysroot::fetch(&["qemu-system-x86"])
 }
 
-fn quoted(path: &Path) -> String {
-    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+/// The text as one word of a shell.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

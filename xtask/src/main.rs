@@ -2,6 +2,7 @@
 
 mod bench;
 mod campaign;
+mod cluster;
 mod demo;
 mod dist;
 mod ebpf;
@@ -44,6 +45,8 @@ enum Task {
     Vm(vm::Args),
     /// Play drawn faults and harmless events in VMs, and score every answer
     Campaign(campaign::Args),
+    /// Boot three VMs on one wire, and run the cluster's scenarios or a script of your own
+    Cluster(cluster::Args),
     /// Make a static binary, and put it in dist/ as a tarball, a .deb and an .rpm
     Dist,
     /// Measure speed and memory
@@ -63,6 +66,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Bench(args) => bench::run(&args)?,
         Task::Layouts(args) => layouts::run(&args)?,
         Task::Kernel(task) => kernel::run(&task)?,
+        Task::Cluster(args) => return cluster::run(&args),
         Task::Vm(args) => return vm::run(&args),
     }
     Ok(ExitCode::SUCCESS)

@@ -20,6 +20,7 @@ pub fn scenarios() -> Result<()> {
     rig()?;
     guests_programs()?;
     Kernel::V5_10.debuginfo()?;
+    vm_tests::cluster::fetch_system()?;
     vm_tests::consumers::fetch()
 }
 

@@ -7,10 +7,10 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use vm_tests::host::{self, Checked};
-use vm_tests::{Clock, Ending, Kernel, Machine};
+use vm_tests::{Clock, Ending, Guest, Kernel, Machine};
 
 /// What `timeout` exits with.
-const NEVER_FINISHED: u8 = 124;
+pub const NEVER_FINISHED: u8 = 124;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,21 +31,29 @@ pub struct Args {
     /// How many CPUs the guest has
     #[arg(long, default_value_t = 2)]
     cpus: u32,
+    /// Have Intel's IOMMU translate the card's DMA addresses
+    #[arg(long)]
+    iommu: bool,
     /// Neither build qptrace nor put it in the guest
     #[arg(long)]
     no_qptrace: bool,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let script = if args.script == Path::new("-") {
+/// The text of a file, or for `-` of standard input.
+pub fn read_script(file: &Path) -> Result<String> {
+    if file == Path::new("-") {
         io::read_to_string(io::stdin())
     } else {
-        fs::read_to_string(&args.script)
+        fs::read_to_string(file)
     }
-    .with_context(|| format!("cannot read {}", args.script.display()))?;
+    .with_context(|| format!("cannot read {}", file.display()))
+}
 
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let script = read_script(&args.script)?;
     let mut machine = Machine::new(args.kernel);
     machine.cpus = args.cpus;
+    machine.iommu = args.iommu;
     if args.icount {
         machine.clock = Clock::Instructions;
     }
@@ -79,20 +87,21 @@ pub fn run_script(
             NEVER_FINISHED
         }
     };
-    let results = [
-        guest.out_dir().join("."),
-        guest.disk_dir().join("."),
-        dir.join("console.log"),
-    ];
-    drop(guest);
     if let Some(out) = out {
-        fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-        Command::new("cp")
-            .arg("-r")
-            .args(results)
-            .arg(out)
-            .check()?;
+        keep_files(&guest, out)?;
     }
+    drop(guest);
     fs::remove_dir_all(dir)?;
     Ok(status)
+}
+
+/// Copies what the last script wrote to `$OUT` and `$DISK`, and the console's log, into `out`.
+pub fn keep_files(guest: &Guest, out: &Path) -> Result<()> {
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    Command::new("cp")
+        .arg("-r")
+        .args([guest.out_dir().join("."), guest.disk_dir().join(".")])
+        .arg(guest.console_log())
+        .arg(out)
+        .check()
 }

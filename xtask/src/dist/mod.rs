@@ -108,6 +108,14 @@ fn package(binary: &Path, out: &Path) -> Result<Packages> {
     })
 }
 
+/// Empties `out`, and makes only the .deb there.
+pub fn deb_of(binary: &Path, out: &Path) -> Result<PathBuf> {
+    host::empty_dir(out)?;
+    let root = out.join("root");
+    stage(binary, &root.join("usr"))?;
+    deb(&root, out)
+}
+
 fn install(from: &Path, to: &Path, mode: &str) -> Result<()> {
     Command::new("install")
         .args(["-D", "--mode", mode])
