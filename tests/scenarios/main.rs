@@ -18,6 +18,7 @@ mod drivers;
 mod generic;
 mod harm;
 mod healthy;
+mod iommu;
 mod ipoib;
 mod layout_files;
 mod links;

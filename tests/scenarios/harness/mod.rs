@@ -25,7 +25,8 @@ pub mod prelude {
     pub use vm_tests::{Feature, Kernel};
 
     pub use super::pool::{
-        ENHANCED, ETHERNET, FRESH_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup, card_and_soft_roce,
+        ENHANCED, ETHERNET, FRESH_BOOT, IOMMU_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup,
+        card_and_soft_roce,
     };
     pub use super::report::Report;
     pub use super::run::Run;

@@ -22,6 +22,7 @@ pub struct Setup {
     /// The command that makes the devices; `None` is a boot in which nothing has run.
     devices: Option<&'static str>,
     spoils: Spoils,
+    has_iommu: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,6 +49,12 @@ pub const SOFT_ROCE: Setup = Setup::with("start_rxe");
 pub const FRESH_BOOT: Setup = Setup {
     devices: None,
     spoils: Spoils::Boot,
+    has_iommu: false,
+};
+/// The same, on a machine whose IOMMU translates the card's DMA addresses.
+pub const IOMMU_BOOT: Setup = Setup {
+    has_iommu: true,
+    ..FRESH_BOOT
 };
 
 /// The card, and soft-RoCE if the kernel has it.
@@ -75,6 +82,7 @@ impl Setup {
         Self {
             devices: Some(devices),
             spoils: Spoils::Nothing,
+            has_iommu: false,
         }
     }
 
@@ -156,12 +164,12 @@ impl Setup {
 
     fn take_guest(self, kernel: Kernel) -> Result<Guest> {
         let Some(devices) = self.devices else {
-            return boot(kernel);
+            return boot(kernel, self.has_iommu);
         };
         let mut guest = match take_idle(kernel, devices) {
             Some(idle) if idle.devices == Some(devices) => return Ok(idle.guest),
             Some(idle) => idle.guest,
-            None => boot(kernel)?,
+            None => boot(kernel, false)?,
         };
         prepare(&mut guest, &format!("remove_devices\n{devices}"))?;
         Ok(guest)
@@ -202,7 +210,7 @@ pub(super) fn qptrace() -> &'static PathBuf {
     &BUILT
 }
 
-fn boot(kernel: Kernel) -> Result<Guest> {
+fn boot(kernel: Kernel, has_iommu: bool) -> Result<Guest> {
     static BOOTS: AtomicU32 = AtomicU32::new(0);
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
         let root = host::target_dir().join("vm/scenarios");
@@ -212,6 +220,7 @@ fn boot(kernel: Kernel) -> Result<Guest> {
     let mut machine = Machine::new(kernel);
     machine.clock = Clock::Instructions;
     machine.programs.push(qptrace().clone());
+    machine.iommu = has_iommu;
     machine.kernel_args = "oops=panic".into();
     let number = BOOTS.fetch_add(1, Ordering::Relaxed);
     machine.boot(&ROOT.join(format!("{kernel}-{number}")))

@@ -36,6 +36,7 @@ const NEEDS: &[(&str, &[Feature])] = &[
     ("generic::", &[Siw, Nvme]),
     ("healthy::nvme_", &[Nvme]),
     ("healthy::scan_lists_nvme", &[Nvme]),
+    ("iommu::", &[UserVerbs]),
     ("layout_files::every_form", &[Dwarf]),
     ("layout_files::file_for_another_build", &[Dwarf]),
     ("layout_files::file_from_btf", &[ModuleBtf]),
