@@ -4,6 +4,7 @@
 
 pub mod added;
 pub mod campaign;
+pub mod clients;
 pub mod cluster;
 mod compiler;
 pub mod consumers;

@@ -31,6 +31,9 @@ pub struct Args {
     /// Boot Debian's systemd and install qptrace's .deb, as start_slurm needs
     #[arg(long, requires = "script")]
     systemd: bool,
+    /// Add current UCX, Open MPI, MPICH and libfabric from conda-forge, which takes micromamba
+    #[arg(long, requires = "script")]
+    clients: bool,
     /// Keep $SHARED, and what each node wrote to $OUT and $DISK, here
     #[arg(long, value_name = "DIR", requires = "script")]
     out: Option<PathBuf>,
@@ -92,6 +95,9 @@ fn scripts(args: &Args) -> Result<u8> {
     };
     let mut plan = Plan::new(args.kernel, software);
     plan.nodes = args.nodes;
+    if args.clients {
+        plan.machine.add_clients()?;
+    }
     let dir = host::target_dir().join(format!("vm/cluster-{}", process::id()));
     let mut cluster = plan.boot(&dir)?;
 

@@ -34,6 +34,9 @@ pub struct Args {
     /// Have Intel's IOMMU translate the card's DMA addresses
     #[arg(long)]
     iommu: bool,
+    /// Add current UCX, Open MPI, MPICH and libfabric from conda-forge, which takes micromamba
+    #[arg(long)]
+    clients: bool,
     /// Neither build qptrace nor put it in the guest
     #[arg(long)]
     no_qptrace: bool,
@@ -56,6 +59,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     machine.iommu = args.iommu;
     if args.icount {
         machine.clock = Clock::Instructions;
+    }
+    if args.clients {
+        machine.add_clients()?;
     }
     if !args.no_qptrace {
         machine.programs.push(host::build_qptrace()?);
