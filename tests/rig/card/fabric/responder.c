@@ -159,6 +159,9 @@ void take_request(struct qp *qp, const struct packet *request)
 	struct responder *responder = qp->is_dc ? responder_for_initiator(qp, request) : &qp->responder;
 	int ahead = psn_distance(request->psn, responder->expected_psn);
 
+	/* The initiator's first packet was lost, so the expected PSN is still that of an earlier one. */
+	if (qp->is_dc && responder->connection != request->connection)
+		return;
 	if (ahead > 0) {
 		if (responder->has_sent_nak)
 			return;
