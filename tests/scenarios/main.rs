@@ -33,6 +33,7 @@ mod past;
 mod probe_kinds;
 mod probe_latency;
 mod probe_pace;
+mod production_node;
 mod recording;
 #[cfg(feature = "chosen-kernel")]
 mod rhel;

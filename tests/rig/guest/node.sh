@@ -86,5 +86,37 @@ in_pod() {
   ip netns exec "$1" bash -c 'for helpers in "$WORKSPACE"/tests/rig/guest/*.sh; do . "$helpers"; done; "$@"' - "${@:2}"
 }
 
+# connect_ends NAME POD ADDRESS PROGRAM SERVER_ARGUMENTS CLIENT_ARGUMENTS: runs a verbs benchmark's server,
+# in the pod unless that is "-", and records its client as NAME. The server is at this address.
+connect_ends() {
+  local enter=() server port=$((benchmark_port = ${benchmark_port:-18600} + 1))
+  [[ $2 == - ]] || enter=(ip netns exec "$2")
+  # shellcheck disable=SC2086 # The arguments are lists of words.
+  "${enter[@]}" nice -19 "$4" -p $port $5 >"$OUT/$1.server" 2>&1 &
+  server=$!
+  await 30 listens_on $server $port || return
+  # shellcheck disable=SC2086
+  record "$1" nice -19 timeout 20 "$4" -p $port $6 "$3"
+  kill $server 2>/dev/null || true
+  wait $server || true
+}
+
+# listens_on PID PORT: whether a TCP socket listens in that process's namespace.
+listens_on() {
+  local socket
+  printf -v socket ':%04X 0+:0+ 0A' "$2"
+  holds "/proc/$1/net/tcp" "$socket" || holds "/proc/$1/net/tcp6" "$socket"
+}
+
+# counter DEVICE/PORT NAME: one of the port's counters, as its driver gives it.
+counter() {
+  local port=/sys/class/infiniband/${1%/*}/ports/${1#*/} file
+  file=$port/counters/$2
+  [[ -e $file ]] || file=$port/hw_counters/$2
+  # The RDMA core keeps a reading for 12 ms.
+  nap 0.02
+  printf '%s\n' "$(<"$file")"
+}
+
 # remove_pod NAME: the kernel gives its interface and its RDMA device back in its own time.
 remove_pod() { ip netns delete "$1"; }

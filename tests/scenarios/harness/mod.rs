@@ -25,8 +25,8 @@ pub mod prelude {
     pub use vm_tests::{Feature, Kernel};
 
     pub use super::pool::{
-        ENHANCED, ETHERNET, FRESH_BOOT, IOMMU_BOOT, MLX4, MLX5, MTHCA, SOFT_ROCE, Setup,
-        card_and_soft_roce,
+        EIGHT_CARDS, ENHANCED, ETHERNET, FRESH_BOOT, IOMMU_BOOT, MLX4, MLX5, MTHCA, ROCE,
+        SOFT_ROCE, Setup, WIRED, card_and_soft_roce,
     };
     pub use super::report::Report;
     pub use super::run::Run;

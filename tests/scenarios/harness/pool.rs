@@ -43,6 +43,12 @@ pub const ETHERNET: Setup = Setup::with("start_ethernet");
 /// The same card as a ConnectX-3, and as an InfiniHost III.
 pub const MLX4: Setup = Setup::with("start_mlx4");
 pub const MTHCA: Setup = Setup::with("start_mthca");
+/// Eight InfiniBand cards on one fabric, with ib0 to ib7 up.
+pub const EIGHT_CARDS: Setup = Setup::with("start_mlx5 cards=8");
+/// Node 3's two InfiniBand cards with two ports each, whose packets go over a wire.
+pub const WIRED: Setup = Setup::with("start_mlx5 cards=2 ports=2 wire=lo node=3");
+/// Two RoCE cards with two functions each, as eth0 to eth3. Each function offers one VF.
+pub const ROCE: Setup = Setup::with("start_roce cards=2 ports=2 vfs=1");
 /// rxe0, and no card.
 pub const SOFT_ROCE: Setup = Setup::with("start_rxe");
 /// A boot of the script's own, with no RDMA module loaded.

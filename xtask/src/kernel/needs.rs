@@ -54,6 +54,11 @@ const NEEDS: &[(&str, &[Feature])] = &[
     ("past::a_second_card", &[SoftRoce]),
     ("probe_kinds::", &[Fentry]),
     ("probe_pace::", &[Fentry]),
+    ("production_node::fabric::", &[UserVerbs]),
+    (
+        "production_node::roce::",
+        &[UserVerbs, UpperInterfaces, TrueLayouts],
+    ),
     ("rhel::", &[Rhel8]),
     ("small_rights::under_lockdown", &[Lockdown]),
     ("soft_roce::", &[SoftRoce, Nvme]),
