@@ -19,7 +19,7 @@ const IN_AN_EXCLUSIVE_POD: &str = r#"
     start_load device="$vf_device" gid_index="$far"
     on_card 1.2 stall_qpn "$(load qpn)"; load post 3
     look exclusive
-    mend_card; stop_load
+    mend_card; settle; load_counts >mended.counts; stop_load
 
     on_card 0.0 port_up 0; nap 1.2
     pingpong failed_over "$near"
@@ -71,6 +71,7 @@ scenarios! {
         assert_has!(run.report("exclusive").only_finding(), {
             "verdict": "no-completions", "device": vf_device(&run), "owner": "qpload",
         });
+        assert_has!(run.json_lines("mended.counts")[0], {"send": {"completed": 3, "completion_errors": 0}});
     }
 
     fn a_bond_that_has_lost_a_leg_still_works_and_is_at_fault(kernel) {
