@@ -7,6 +7,7 @@ mod cli;
 mod redact;
 mod render;
 mod session;
+mod setup;
 #[cfg(any(test, feature = "synthetic"))]
 #[allow(clippy::unwrap_used)]
 mod synthetic;

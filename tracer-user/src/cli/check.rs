@@ -1,6 +1,7 @@
 //! `qptrace check`: what can be traced on this node, and how to fix what cannot.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use qptrace_detect::Scope;
@@ -10,10 +11,11 @@ use super::Status;
 use super::arguments::{Probing, Sampling};
 use crate::render::check::{self, Checked};
 use crate::session::{Run, helper};
+use crate::setup::Setup;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print JSON Lines: each module's layout, then the summary that "watch --json" would end with
+    /// Print JSON Lines: each module's layout, the node's settings, then the summary that "watch --json" would end with
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -25,6 +27,7 @@ pub struct Args {
 /// The check really attaches the probes and samples the queues: nothing less shows that qptrace can.
 pub fn run(args: Args) -> Result<Status> {
     super::check_node()?;
+    let setup = Setup::read(Path::new("/"));
     let options = args.sampling.options(&args.probing, false);
     let interval = options.settings.interval();
     let mut run = Run::live(options, None).map_err(super::live::start_error)?;
@@ -41,6 +44,7 @@ pub fn run(args: Args) -> Result<Status> {
         summary: &summary,
         layouts: &layouts,
         storage: &storage,
+        setup: &setup,
     };
     print(&checked, args.json).context("cannot write the result")?;
     if summary.covers(Scope::Node) {

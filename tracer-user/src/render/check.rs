@@ -1,4 +1,4 @@
-//! The result of `check`: devices, hooks, layouts, and the verdicts that those allow.
+//! The result of `check`: devices, hooks, layouts, the verdicts that those allow, and the node's settings.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -13,7 +13,8 @@ use serde::Serialize;
 use super::names::counted;
 use super::table::table;
 use super::terminal::printable;
-use super::{json, text};
+use super::{json, setup, text};
+use crate::setup::Setup;
 
 const VERDICTS_PER_LINE: usize = 5;
 
@@ -22,6 +23,7 @@ pub struct Checked<'a> {
     pub summary: &'a Summary<'a>,
     pub layouts: &'a [LayoutReport],
     pub storage: &'a [StorageLayout],
+    pub setup: &'a Setup,
 }
 
 pub fn text(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
@@ -31,15 +33,24 @@ pub fn text(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
     devices(out, summary)?;
     modules(out, checked)?;
     storage_clients(out, checked)?;
-    let layout_lines = layout_lines(checked);
-    if !layout_lines.is_empty() {
-        writeln!(out, "{}\n", layout_lines.join("\n"))?;
-    }
+    paragraph(out, &layout_lines(checked))?;
     hooks(out, summary)?;
+    paragraph(out, &setup::lines(checked.setup))?;
     for line in closing_lines(summary) {
         writeln!(out, "{}", printable(&line))?;
     }
     Ok(())
+}
+
+/// Writes the lines and a blank line, or nothing if there are no lines.
+fn paragraph(out: &mut impl Write, lines: &[String]) -> io::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    for line in lines {
+        writeln!(out, "{}", printable(line))?;
+    }
+    writeln!(out)
 }
 
 fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
@@ -309,7 +320,14 @@ struct StorageLine<'a> {
     report: &'a StorageLayout,
 }
 
-/// Writes a line for each layout, and then the summary.
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "setup")]
+struct SetupLine<'a> {
+    #[serde(flatten)]
+    setup: &'a Setup,
+}
+
+/// Writes a line for each layout, a line for the node's settings, and then the summary.
 pub fn json(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
     for report in checked.layouts {
         let verdicts = report.queues.map(|queues| reach(queues).within);
@@ -318,5 +336,7 @@ pub fn json(out: &mut impl Write, checked: &Checked) -> io::Result<()> {
     for report in checked.storage {
         json::line(out, &StorageLine { report })?;
     }
+    let setup = checked.setup;
+    json::line(out, &SetupLine { setup })?;
     json::summary(out, checked.summary, None)
 }

@@ -15,6 +15,7 @@ pub(crate) mod perfetto;
 pub(crate) mod prose;
 pub(crate) mod recorder;
 pub(crate) mod report;
+pub(crate) mod setup;
 pub(crate) mod story;
 pub(crate) mod table;
 pub(crate) mod terminal;
