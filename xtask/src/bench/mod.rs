@@ -49,7 +49,7 @@ enum Part {
 pub fn run(args: &Args) -> Result<()> {
     let mut targets = Targets::default();
     match &args.part {
-        Some(Part::Explain(args)) => return explain::run(args),
+        Some(Part::Explain(args)) => explain::run(args, &mut targets)?,
         Some(Part::Probes) => probes::run(args.kernel, &mut targets)?,
         Some(Part::Queues) => queues::run(args.kernel, &mut targets)?,
         Some(Part::Caches) => queues::compare_caches(args.kernel)?,
