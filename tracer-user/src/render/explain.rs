@@ -194,6 +194,10 @@ fn episode(
             start += &format!("; it began about {:.0} s earlier", first.lead_s);
         }
         paragraph(out, "  First:      ", &start)?;
+        let details = first.facts_missing_from(&diagnosis.summary);
+        if !details.is_empty() {
+            paragraph(out, "  Details:    ", &details.join(", "))?;
+        }
         writeln!(out, "  Adapter:    {}", role(diagnosis.adapter_role))?;
         writeln!(out, "  Confidence: {}", diagnosis.confidence)?;
     }

@@ -1,5 +1,6 @@
 //! Input that is missing, damaged, huge or hostile.
 
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use crate::forms::gzip;
@@ -159,4 +160,21 @@ fn a_closed_pipe_is_no_error() {
         (output.status.code(), output.stderr.as_slice()),
         (Some(1), &b""[..])
     );
+}
+
+#[test]
+fn a_line_with_no_end_is_refused() {
+    let mut child = Command::new(env!("CARGO_BIN_EXE_qptrace"))
+        .arg("explain")
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut input = child.stdin.take().unwrap();
+    let chunk = vec![b'x'; 1 << 20];
+    let is_refused = (0..100).any(|_| input.write_all(&chunk).is_err());
+    drop(input);
+    let output = child.wait_with_output().unwrap();
+    assert!(is_refused && output.status.code() == Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("has no end"));
 }

@@ -9,7 +9,7 @@ use crate::{explain, first};
 pub struct Case {
     pub kind: &'static str,
     related: Value,
-    values: Map<String, Value>,
+    pub values: Map<String, Value>,
     pub lines: Vec<&'static str>,
 }
 

@@ -1,11 +1,14 @@
 //! `qptrace explain` as its users run it. Every log here is written from the kernel's formats.
 
+mod advice;
+mod collectives;
 mod diagnosis;
 mod doubt;
 mod floods;
 mod forms;
 mod input;
 mod kinds;
+mod own_end;
 mod ranks;
 mod redaction;
 

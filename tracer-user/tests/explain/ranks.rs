@@ -109,13 +109,14 @@ fn a_name_and_an_address_are_not_called_one_host_without_evidence() {
 }
 
 #[test]
-fn a_rank_s_own_failure_accounts_for_the_others_losing_it_only_if_it_came_first() {
+fn a_rank_s_own_failure_accounts_for_the_others_losing_it_in_either_order() {
     let died = "gpu1:40:77 [0] alloc.h:90 NCCL WARN Cuda failure 'out of memory'\n";
     let lost = "gpu2:40:77 [0] socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer gpu1<4000>\n";
-    let explanation = explain([died, lost].concat());
-    assert_eq!(explanation["rdma_related"], false);
-    assert_eq!(explanation["diagnosis"]["host"], "gpu1");
-    assert!(explain([lost, died].concat())["rdma_related"].is_null());
+    for log in [[died, lost], [lost, died]] {
+        let explanation = explain(log.concat());
+        assert_eq!(explanation["rdma_related"], false);
+        assert_eq!(explanation["diagnosis"]["host"], "gpu1");
+    }
 }
 
 #[test]
@@ -124,9 +125,12 @@ fn a_rank_that_died_first_is_told_of() {
     let log = job(&[(1, 3), (2, 3), (4, 3)], |rank, text| {
         format!("{rank}: {text}")
     }) + died;
+    let shown = text(&log);
     assert!(
-        text(&log)
-            .contains("The lines of gpu3 itself: the job failed outside RDMA: CUDA out of memory")
+        shown.starts_with(
+            "Not an RDMA incident: rank 24 on gpu3 failed outside RDMA: CUDA out of memory"
+        ),
+        "{shown}"
     );
 }
 
@@ -166,5 +170,22 @@ fn one_host_s_log_names_nothing_in_common() {
                 .join("\n")
         )["in_common"],
         Value::Null
+    );
+}
+
+#[test]
+fn one_host_s_adapters_that_all_fail_toward_one_peer_have_it_in_common() {
+    let slice = |adapter: u32, peer: u32| {
+        format!(
+            "E0304 01:00:00.000100 900 worker_pool.cpp:200] Worker: Process failed for slice (opcode: 1, source_addr: 0x7f00, length: 4096, dest_addr: 0x7e00, local_nic: mlx5_{adapter}, peer_nic: 192.0.2.{peer}:1500{adapter}@mlx5_1, dest_rkey: 77, retry_cnt: 0): transport retry counter exceeded\n"
+        )
+    };
+    assert_eq!(
+        in_common(slice(0, 8) + &slice(1, 8)),
+        json!(["host", ["192.0.2.8"], "possible"])
+    );
+    assert_eq!(
+        in_common(slice(0, 8) + &slice(1, 9)),
+        json!([null, null, null])
     );
 }

@@ -127,6 +127,8 @@ impl LineMasker {
             times: _,
             wait_s: _,
             is_quoted: _,
+            is_kernels: _,
+            rank: _,
         } = seen;
         *text = self.fields(text, mask);
         *wall_text = wall_text.as_deref().map(only_time);
@@ -136,6 +138,7 @@ impl LineMasker {
         for boot in &mut log.hosts.boots {
             boot.mask(mask);
         }
+        log.ranks.mask(mask);
         for event in &mut log.table.events {
             event.facts.mask(mask);
             self.mask_occurrence(&mut event.first, mask);

@@ -38,6 +38,12 @@ impl<'a> Scanner<'a> {
         let has_text = self.framer.advance(text, is_new);
         if has_text {
             let has_anchor = self.has_anchor(text);
+            if !has_anchor
+                && self.unwrapper.awaits_continuation()
+                && framing::surely_starts_message(text)
+            {
+                self.record_waiting_messages();
+            }
             if !has_anchor && !self.is_needed(text) {
                 self.framer.pass_over(text);
                 return;

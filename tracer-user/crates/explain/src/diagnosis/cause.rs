@@ -1,7 +1,7 @@
 //! Finds what came first in an incident, and what followed from it.
 
 use super::explanation::Relation;
-use super::reading::{Concern, Reading};
+use super::reading::{Concern, JobRole, Reading};
 use crate::terms::Layer;
 
 /// A failed connection or a platform error further back than this did not start the rest.
@@ -70,6 +70,8 @@ impl Chain {
 /// How bad an event is. More is worse.
 pub fn weight(reading: &Reading) -> u8 {
     match reading.layer {
+        _ if reading.job_role == JobRole::Effect => 0,
+        _ if reading.job_role == JobRole::Origin => 5,
         Layer::Crash => 6,
         Layer::Adapter => 5,
         Layer::Platform | Layer::Environment | Layer::Link | Layer::Transmit => 4,
@@ -214,6 +216,7 @@ fn relation(reading: &Reading, first: &Reading, concern: Concern) -> Relation {
     let shares_concern = reading.concern == concern || reading.concern == Concern::Unknown;
     match reading.layer {
         Layer::Minor => Relation::Nearby,
+        _ if reading.job_role == JobRole::Effect => Relation::Followed,
         Layer::Consumer if may_be_victim => Relation::Victim,
         Layer::Aftermath | Layer::Crash if is_later => Relation::Followed,
         _ if is_later && shares_concern => Relation::Followed,

@@ -27,7 +27,13 @@ pub fn reason(log: &EventLog, is_complete: bool) -> Option<&'static str> {
     }
 }
 
-pub fn without_incident(doubt: Option<&str>) -> Diagnosis {
+pub fn without_incident(doubt: Option<&str>, is_system_log: bool) -> Diagnosis {
+    // A job's output is mostly read once the job is gone, and a scan would find none of its queues.
+    let step = if is_system_log {
+        "If something is stuck now, look at the queues themselves: qptrace scan"
+    } else {
+        "On the job's nodes, see what the kernel says: dmesg | qptrace explain"
+    };
     let cleared = Diagnosis {
         summary: "The log holds no failure that qptrace knows.".to_owned(),
         first_event: None,
@@ -37,9 +43,7 @@ pub fn without_incident(doubt: Option<&str>) -> Diagnosis {
         host: None,
         boot: 0,
         notes: vec!["A queue can stall without a word in the log.".to_owned()],
-        next_steps: vec![Step::read_only(
-            "If something is stuck now, look at the queues themselves: qptrace scan",
-        )],
+        next_steps: vec![Step::read_only(step)],
         events: Vec::new(),
     };
     match doubt {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::terms::{Facts, Kind};
+use crate::terms::{Fact, Facts, Kind};
 
 #[derive(Debug, Serialize)]
 pub struct Explanation {
@@ -10,7 +10,7 @@ pub struct Explanation {
     pub rdma_related: Option<bool>,
     /// The gravest episode.
     pub diagnosis: Diagnosis,
-    /// What the errors of several hosts share. `None` for one host's log.
+    /// What the errors of several hosts, or of one host's several adapters, share.
     pub in_common: Option<InCommon>,
     /// Other hosts, other boots, and trouble at other times.
     pub other_diagnoses: Vec<Diagnosis>,
@@ -174,6 +174,40 @@ pub struct Event {
     pub facts: Facts,
     /// The values that were decoded from the facts.
     pub derived: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Event {
+    /// The facts that say where the event happened and how, and that `text` does not mention.
+    pub fn facts_missing_from(&self, text: &str) -> Vec<String> {
+        const LABELS: [(Fact, &str); 9] = [
+            (Fact::Rank, "rank"),
+            (Fact::Ibdev, "device"),
+            (Fact::LocalGid, "local GID"),
+            (Fact::Peer, "peer"),
+            (Fact::RemoteIbdev, "peer's device"),
+            (Fact::RemoteGid, "remote GID"),
+            (Fact::RemoteLid, "remote LID"),
+            (Fact::Errno, "errno"),
+            (Fact::ErrorText, "error"),
+        ];
+        let mut missing = Vec::new();
+        for (fact, label) in LABELS {
+            let Some(value) = self.facts.get(fact) else {
+                continue;
+            };
+            let labelled = format!("{label} {value}");
+            let is_mentioned = match fact {
+                // A small number or a device's name may be in the text for another reason.
+                Fact::Rank => text.contains(&labelled) || text.contains(&format!("ranks {value}")),
+                Fact::RemoteIbdev => text.contains(&labelled),
+                _ => text.contains(&value.to_string()),
+            };
+            if !is_mentioned {
+                missing.push(labelled);
+            }
+        }
+        missing
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize)]

@@ -1,6 +1,6 @@
 //! The two ends of each request that failed, with addresses turned into hosts' names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::names::Names;
@@ -10,7 +10,8 @@ use crate::terms::{Fact, Facts};
 
 /// A request from one host to another that failed.
 pub struct Failure {
-    pub from: String,
+    /// `None` if nothing names the host that printed the message.
+    pub from: Option<String>,
     pub device: Option<String>,
     /// `None` if the message names no peer.
     pub to: Option<FarEnd>,
@@ -38,11 +39,15 @@ pub fn canonical(name: &str) -> String {
 }
 
 /// The host of each address that a host has given as its own.
-pub struct Addresses(BTreeMap<String, String>);
+#[derive(Default)]
+pub struct Addresses {
+    host_by_address: BTreeMap<String, String>,
+    hosts: BTreeSet<String>,
+}
 
 impl Addresses {
     pub fn new(boots: &[Boot], events: &[FoldedEvent], names: &Names) -> Self {
-        let mut addresses = Self(BTreeMap::new());
+        let mut addresses = Self::default();
         for boot in boots {
             for address in boot.general.texts(Fact::Address) {
                 addresses.learn(address, names.host(boot));
@@ -60,7 +65,11 @@ impl Addresses {
         let Some(host) = host.as_deref().map(canonical) else {
             return;
         };
-        let known = self.0.entry(canonical(address)).or_insert(host.clone());
+        self.hosts.insert(host.clone());
+        let known = self
+            .host_by_address
+            .entry(canonical(address))
+            .or_insert(host.clone());
         // Containers' addresses repeat from host to host. Such an address stands only for itself.
         if *known != host {
             *known = canonical(address);
@@ -68,11 +77,24 @@ impl Addresses {
     }
 
     fn host(&self, address: &str) -> Option<String> {
-        self.0.get(&canonical(address)).cloned()
+        self.host_by_address.get(&canonical(address)).cloned()
     }
 
     fn host_or_address(&self, address: &str) -> String {
         self.host(address).unwrap_or_else(|| canonical(address))
+    }
+
+    /// Whether this is a host that has given its address, as against an address of an unknown host.
+    pub fn is_known_host(&self, name: &str) -> bool {
+        self.hosts.contains(name)
+    }
+
+    /// The hosts, or else the addresses, that an event's requests went to.
+    pub fn peers(&self, facts: &Facts) -> Vec<String> {
+        self.far_ends(facts)
+            .into_iter()
+            .map(|end| end.host)
+            .collect()
     }
 
     /// The failed requests that an event of `host` reports: one for each peer.
@@ -81,11 +103,9 @@ impl Addresses {
             return Vec::new();
         }
         let facts = &reading.facts;
-        let from = match (host, facts.text(Fact::LocalGid)) {
-            (Some(host), _) => canonical(host),
-            (None, Some(gid)) => self.host_or_address(gid),
-            (None, None) => return Vec::new(),
-        };
+        let from = host
+            .map(canonical)
+            .or_else(|| Some(self.host_or_address(facts.text(Fact::LocalGid)?)));
         let failure = |to| Failure {
             from: from.clone(),
             device: facts.text(Fact::Ibdev).map(str::to_owned),

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::explanation::{AdapterRole, Confidence, InCommon, Shared, Step};
 use super::failures::{Failure, canonical};
 use super::incident::Incident;
+use super::names::listed;
 use crate::events::QUIET_S;
 
 /// `incidents` begins with the gravest. Those far from it in time have no say.
@@ -24,8 +25,37 @@ pub fn find(incidents: &[Incident]) -> Option<InCommon> {
     Some(found)
 }
 
+/// For one host's log: finds the peer toward which several of the host's adapters all fail.
+pub fn find_peer(incidents: &[Incident]) -> Option<InCommon> {
+    let gravest = incidents.first()?;
+    let failures = &gravest.failures;
+    let peers = failures
+        .iter()
+        .map(|failure| Some(failure.to.as_ref()?.host.clone()));
+    let peer = the_only(peers)?;
+    let devices: BTreeSet<_> = failures
+        .iter()
+        .filter_map(|failure| failure.device.clone())
+        .collect();
+    if devices.len() < 2 || gravest.has_local_fault {
+        return None;
+    }
+    Some(InCommon {
+        shared: Shared::Host,
+        summary: format!(
+            "The errors on {} adapters ({}) have {peer} in common: all were sending to it.",
+            devices.len(),
+            listed(&devices)
+        ),
+        ends: vec![peer],
+        device: None,
+        hosts: 1,
+        confidence: Confidence::Possible,
+    })
+}
+
 /// Whether two incidents may have happened together. Without wall times, they may.
-pub fn is_near(one: &Incident, other: &Incident) -> bool {
+fn is_near(one: &Incident, other: &Incident) -> bool {
     match (one.wall_span, other.wall_span) {
         (Some(one), Some(other)) => {
             one.start <= other.end + QUIET_S && one.end >= other.start - QUIET_S
@@ -64,19 +94,14 @@ impl<'a> Graph<'a> {
                 graph.reporters.insert(canonical(host));
             }
             for failure in &incident.failures {
+                let Some(from) = &failure.from else {
+                    continue;
+                };
                 graph.failures.push(failure);
-                graph.reporters.insert(failure.from.clone());
+                graph.reporters.insert(from.clone());
                 if let Some(to) = &failure.to {
-                    graph
-                        .partners
-                        .entry(&failure.from)
-                        .or_default()
-                        .insert(&to.host);
-                    graph
-                        .partners
-                        .entry(&to.host)
-                        .or_default()
-                        .insert(&failure.from);
+                    graph.partners.entry(from).or_default().insert(&to.host);
+                    graph.partners.entry(&to.host).or_default().insert(from);
                 }
             }
         }
@@ -230,7 +255,7 @@ impl<'a> Graph<'a> {
         let reported = self
             .failures
             .iter()
-            .filter(|failure| host.is_none_or(|host| failure.from == *host));
+            .filter(|failure| host.is_none_or(|host| failure.from.as_ref() == Some(host)));
         found.device = the_only(reported.map(|failure| failure.device.clone()));
         let far_ends = self
             .failures

@@ -6,6 +6,7 @@ use super::failures::{Addresses, Failure};
 use super::names::Names;
 use super::reading::{Concern, Reading};
 use super::summary;
+use crate::events::WallSpan;
 use crate::terms::Fact;
 
 /// Orders incidents: the greatest is the one to tell about.
@@ -13,20 +14,6 @@ use crate::terms::Fact;
 pub struct Gravity {
     concern: Concern,
     weight: u8,
-}
-
-impl Gravity {
-    pub const LEAST: Self = Self {
-        concern: Concern::Other,
-        weight: 0,
-    };
-}
-
-/// A span of time by the wall clock, which is the only clock that hosts share.
-#[derive(Clone, Copy)]
-pub struct WallSpan {
-    pub start: f64,
-    pub end: f64,
 }
 
 pub struct Incident {
@@ -54,7 +41,7 @@ impl Incident {
             readings[chain.first()].derive(Fact::RdmaIsVictim, true);
         }
         let first = &readings[chain.first()];
-        let host = names.host(first.boot);
+        let host = names.host_of(first);
         let has_local_fault = diagnosis.adapter_role == AdapterRole::Cause
             || first.layer.hits_whole_adapter() && chain.concern == Concern::Rdma;
         let mut failures = Vec::new();
@@ -87,10 +74,6 @@ impl Incident {
             wall_span,
         }
     }
-
-    pub fn first_event(&self) -> &Event {
-        &self.events[self.first]
-    }
 }
 
 fn gravity(readings: &[Reading], chain: &Chain) -> Gravity {
@@ -108,12 +91,9 @@ fn gravity(readings: &[Reading], chain: &Chain) -> Gravity {
 }
 
 fn wall_span(readings: &[Reading]) -> Option<WallSpan> {
-    let spans = readings.iter().filter_map(|reading| {
-        let event = reading.event;
-        let start = event.first.moment.wall?;
-        let end = start + (event.last_at - event.first.moment.at);
-        Some(WallSpan { start, end })
-    });
+    let spans = readings
+        .iter()
+        .filter_map(|reading| reading.event.wall_span());
     spans.reduce(|all, span| WallSpan {
         start: all.start.min(span.start),
         end: all.end.max(span.end),
@@ -130,10 +110,6 @@ fn event(reading: Reading, relation: Relation, names: &Names, first_onset: Optio
     if moment.is_measured {
         onset_offset_s = first_onset.map(|origin| round_to_microseconds(folded.onset - origin));
     }
-    let mut facts = reading.facts;
-    if let Some(host) = &reading.boot.host {
-        facts.add(Fact::Host, host.as_str());
-    }
     Event {
         kind: reading.kind,
         line: first_line.line,
@@ -141,7 +117,7 @@ fn event(reading: Reading, relation: Relation, names: &Names, first_onset: Optio
         count: folded.count(),
         suppressed: folded.suppressed,
         file: names.file(first_line.input),
-        host: reading.boot.host.clone(),
+        host: reading.facts.text(Fact::Host).map(str::to_owned),
         boot: reading.boot.number,
         time: first_line.wall_text.clone(),
         uptime_s: moment.uptime.map(round_to_microseconds),
@@ -155,7 +131,7 @@ fn event(reading: Reading, relation: Relation, names: &Names, first_onset: Optio
         summary: reading.headline,
         notes: reading.notes,
         message: first_line.text.clone(),
-        facts,
+        facts: reading.facts,
         derived: reading.derived,
     }
 }

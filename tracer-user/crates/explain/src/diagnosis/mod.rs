@@ -1,23 +1,27 @@
 //! The fourth layer: turns the events into the explanation.
 //!
 //! Events are grouped into episodes (`episode`), and each event is read in the light of its episode
-//! (`reading`). An episode is one incident, or a few (`separate`). Each incident gets its first cause
-//! (`cause`) and its words (`summary`). Then the incidents of different hosts are weighed against one
-//! another (`job`, `in_common`). What each kind of event means comes from the caller.
+//! (`reading`). An episode is one incident, or a few (`separate`). The ranks of a job are weighed against
+//! one another (`own_end`, `collectives`). Each incident then gets its first cause (`cause`) and its
+//! words (`summary`), and what many hosts' incidents share leads the answer (`in_common`).
+//!
+//! What each kind of event means comes from the caller.
 
 mod cause;
+mod collectives;
 mod doubt;
 mod episode;
 pub mod explanation;
 mod failures;
 mod in_common;
 mod incident;
-mod job;
 mod names;
+mod own_end;
 pub mod reading;
 mod separate;
 mod summary;
 pub mod template;
+mod timing;
 
 use std::cmp::Reverse;
 
@@ -45,15 +49,16 @@ pub struct Totals {
 
 pub fn conclude(mut log: EventLog, totals: Totals, interpret: Interpreter) -> Explanation {
     log.end_input();
+    log.name_hosts_of_ranks();
     episode::put_in_order(&mut log.table.events);
     let names = Names::new(&totals.names, &log.hosts.boots);
     let mut incidents = find_incidents(&log, &names, interpret);
-    job::put_ranks_after_the_one_that_failed(&mut incidents);
     sort_gravest_first(&mut incidents, &names);
-    let mut in_common = None;
-    if shows_several_hosts(&log, &names) {
-        in_common = in_common::find(&incidents);
-    }
+    let in_common = if shows_several_hosts(&log, &names) {
+        in_common::find(&incidents)
+    } else {
+        in_common::find_peer(&incidents)
+    };
     if let Some(in_common) = &in_common {
         in_common::lead_with(in_common, &mut incidents);
     }
@@ -65,7 +70,7 @@ pub fn conclude(mut log: EventLog, totals: Totals, interpret: Interpreter) -> Ex
     let clears_despite_doubt =
         |gravest: &Diagnosis| gravest.rdma_related == Some(false) && doubt.is_some();
     let diagnosis = if diagnoses.first().is_none_or(clears_despite_doubt) {
-        doubt::without_incident(doubt)
+        doubt::without_incident(doubt, log.is_system_log)
     } else {
         diagnoses.remove(0)
     };
@@ -97,22 +102,30 @@ pub fn conclude(mut log: EventLog, totals: Totals, interpret: Interpreter) -> Ex
 
 fn find_incidents(log: &EventLog, names: &Names, interpret: Interpreter) -> Vec<Incident> {
     let boots = &log.hosts.boots;
-    let addresses = Addresses::new(boots, &log.table.events, names);
+    let episodes = episode::split(&log.table.events);
+    let read_episodes: Vec<_> = episodes
+        .iter()
+        .map(|episode| read(episode, boots, interpret))
+        .collect();
+    let parts: Vec<_> = read_episodes
+        .iter()
+        .map(|readings| separate::into_incidents(readings))
+        .collect();
     let mut incidents = Vec::new();
-    for episode in episode::split(&log.table.events) {
-        let readings = read(&episode, boots, interpret);
-        let parts = separate::into_incidents(&readings);
+    for (readings, parts) in read_episodes.into_iter().zip(&parts) {
         if parts.len() == 1 {
-            incidents.push(Incident::new(readings, names, &addresses));
-            continue;
-        }
-        // What an event means depends on its neighbours, and in a part it has fewer.
-        for part in parts {
-            let readings = read(&part, boots, interpret);
-            incidents.push(Incident::new(readings, names, &addresses));
+            incidents.push(readings);
+        } else {
+            // What an event means depends on its neighbours, and in a part it has fewer.
+            incidents.extend(parts.iter().map(|part| read(part, boots, interpret)));
         }
     }
-    incidents
+    let addresses = Addresses::new(boots, &log.table.events, names);
+    let mut all: Vec<_> = incidents.iter_mut().flatten().collect();
+    own_end::explain_effects(&mut all, names, &addresses);
+    collectives::compare_ranks(&mut all, &log.ranks);
+    let diagnose = |readings| Incident::new(readings, names, &addresses);
+    incidents.into_iter().map(diagnose).collect()
 }
 
 fn read<'a>(

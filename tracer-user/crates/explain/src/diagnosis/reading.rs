@@ -35,6 +35,18 @@ impl Concern {
     }
 }
 
+/// An event's place in the failure of a whole job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum JobRole {
+    None,
+    /// A program says that it has lost another, as it would if that one had simply ended.
+    LostPeer,
+    /// The event tells why the job failed.
+    Origin,
+    /// The event only follows from the origin.
+    Effect,
+}
+
 /// Fills in a reading, with what the event's family knows of its kind.
 pub type Interpreter = fn(&mut Reading);
 
@@ -60,6 +72,7 @@ pub struct Reading<'a> {
     pub peer_answered: bool,
     /// The trouble is over: had it lasted, the driver would have gone on complaining.
     pub has_passed: bool,
+    pub job_role: JobRole,
     pub role: AdapterRole,
     pub confidence: Confidence,
     pub headline: String,
@@ -88,6 +101,7 @@ impl<'a> Reading<'a> {
             waits_on_peer: false,
             peer_answered: false,
             has_passed: false,
+            job_role: JobRole::None,
             role: AdapterRole::Unknown,
             confidence: Confidence::Possible,
             headline: String::new(),
@@ -99,6 +113,9 @@ impl<'a> Reading<'a> {
             for fact in [Fact::Driver, Fact::Ibdev, Fact::FwVersion] {
                 reading.facts.adopt(fact, adapter);
             }
+        }
+        if let Some(host) = &boot.host {
+            reading.facts.add(Fact::Host, host.as_str());
         }
         if let Some(name) = reading.facts.number(Fact::Errno).and_then(codes::errno) {
             reading.derive(Fact::ErrnoName, name);
@@ -112,6 +129,11 @@ impl<'a> Reading<'a> {
         self.episode().find(|other| {
             other.kind == kind && !other.facts.contradicts(&self.facts, &DEVICE_NAMES)
         })
+    }
+
+    /// Whether a program printed the event, and not the kernel.
+    pub fn is_programs(&self) -> bool {
+        !self.event.first.is_kernels
     }
 
     pub fn episode(&self) -> impl Iterator<Item = &'a FoldedEvent> + use<'a> {
@@ -186,6 +208,22 @@ impl<'a> Reading<'a> {
     pub fn rule_out_rdma(&mut self, confidence: Confidence) {
         self.concern = Concern::Other;
         self.blame(AdapterRole::NotInvolved, confidence);
+    }
+
+    /// Notes that a program would print the same if its peer had simply ended.
+    pub fn may_have_lost_peer(&mut self) {
+        if self.is_programs() {
+            self.job_role = JobRole::LostPeer;
+        }
+    }
+
+    /// Marks the event as the effect of a job's failure outside RDMA. Its own advice no longer holds.
+    pub(super) fn make_effect(&mut self, note: &str) {
+        self.job_role = JobRole::Effect;
+        self.is_secondary = true;
+        self.rule_out_rdma(Confidence::Likely);
+        self.notes = vec![note.to_owned()];
+        self.steps.clear();
     }
 
     /// Marks the event as routine, or as another device's small trouble.

@@ -3,7 +3,7 @@
 use super::cause::{Chain, SLACK_S};
 use super::explanation::{AdapterRole, Confidence, Diagnosis, Relation, Step};
 use super::reading::{Concern, Reading};
-use crate::terms::{Kind, Layer};
+use crate::terms::{Fact, Kind, Layer};
 
 const MAX_STEPS: usize = 5;
 
@@ -16,7 +16,7 @@ pub fn diagnose(events: &[Reading], chain: &Chain) -> Diagnosis {
         confidence: first.confidence,
         adapter_role: first.role,
         rdma_related: chain.concern.as_answer(),
-        host: first.boot.host.clone(),
+        host: first.facts.text(Fact::Host).map(str::to_owned),
         boot: first.boot.number,
         notes: Vec::new(),
         next_steps: Vec::new(),
@@ -115,13 +115,16 @@ fn tell_victims(diagnosis: &mut Diagnosis, events: &[Reading], chain: &Chain) {
         .collect();
     names.sort_unstable();
     names.dedup();
-    let uses_rdma = victims.iter().any(|victim| victim.concern == Concern::Rdma);
+    let first = &events[chain.first()];
+    // An RDMA error that the job printed itself shows that the job uses RDMA.
+    let uses_rdma = victims.iter().any(|victim| {
+        victim.concern == Concern::Rdma || victim.is_programs() && first.is_programs()
+    });
     diagnosis.summary += &match names[..] {
         [name] if uses_rdma => format!(" {name} is a victim."),
         [name] => format!(" {name} is a victim, if it runs over this adapter."),
         _ => format!(" {} are victims.", names.join(" and ")),
     };
-    let first = &events[chain.first()];
     let ahead_s = first.event.onset - earliest.onset;
     let doubt_s = first.event.first.moment.doubt(&earliest.first.moment);
     if ahead_s > SLACK_S + doubt_s && first.layer.hits_whole_adapter() {

@@ -29,6 +29,10 @@ pub enum Phrase {
     FarEnd,
     /// The errno and its name, or else the fact `error`.
     Error,
+    /// The words of `strerror` and the errno, as far as the message has them.
+    Why,
+    /// The rank and the host of a job's process.
+    Who,
 }
 
 /// `None` if the template needs a value that the reading lacks.
@@ -100,6 +104,12 @@ fn words(phrase: Phrase, reading: &Reading) -> Option<String> {
             "{device|a consumer}",
         ],
         Phrase::FarEnd => &["{peer*}", "{remote_gid*}", "LID {remote_lid*}"],
+        Phrase::Why => &["{error_text}[ (errno {errno})]", "error {error}"],
+        Phrase::Who if reading.facts.all(Fact::Rank).count() > 1 => match reading.boot.host {
+            Some(_) => &["ranks {rank*} on {host}"],
+            None => &["ranks {rank*}[ (the first on {host})]"],
+        },
+        Phrase::Who => &["rank {rank}[ on {host}]", "a process on {host}", "the job"],
         Phrase::Error if reading.facts.has(Fact::Errno) => &["{errno}[ ({errno_name})]"],
         Phrase::Error => return first_value(Fact::Error, reading),
     };

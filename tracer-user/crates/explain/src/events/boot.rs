@@ -83,8 +83,10 @@ impl Boot {
         } else if is_context {
             self.general.merge(facts);
         }
-        if let Some(cable) = facts.get(Fact::Cable) {
-            self.general.add(Fact::Cable, cable.clone());
+        for fact in [Fact::Cable, Fact::JobNetwork] {
+            if let Some(value) = facts.get(fact) {
+                self.general.add(fact, value.clone());
+            }
         }
     }
 

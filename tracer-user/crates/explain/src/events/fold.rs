@@ -16,7 +16,7 @@ const MAX_RECENT: usize = 64;
 const MAX_TEXT_BYTES: usize = 240;
 
 /// Events that differ in one of these facts are different events.
-const IDENTITY: [Fact; 18] = [
+const IDENTITY: [Fact; 20] = [
     Fact::Netdev,
     Fact::Pci,
     Fact::Ibdev,
@@ -35,6 +35,8 @@ const IDENTITY: [Fact; 18] = [
     Fact::WcStatusName,
     Fact::ProviderError,
     Fact::LocalGid,
+    Fact::Ending,
+    Fact::Exception,
 ];
 /// Facts that say how long the trouble had lasted, and their units in seconds.
 const DURATIONS: [(Fact, f64); 9] = [
@@ -64,6 +66,9 @@ pub struct Occurrence {
     /// How long the kernel waits before it prints the message.
     pub wait_s: f64,
     pub is_quoted: bool,
+    /// The kernel printed the message, and not a program.
+    pub is_kernels: bool,
+    pub rank: Option<i64>,
     /// The start of the message, if [`Self::keep_text`] was called.
     pub text: String,
     pub wall_text: Option<String>,
@@ -74,6 +79,13 @@ impl Occurrence {
         self.text = message.text[..message.text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned();
         self.wall_text.clone_from(&message.stamp.wall_text);
     }
+}
+
+/// A span of time by the wall clock, which is the only clock that hosts share.
+#[derive(Clone, Copy)]
+pub struct WallSpan {
+    pub start: f64,
+    pub end: f64,
 }
 
 /// One event, with all its repeats.
@@ -99,6 +111,13 @@ impl FoldedEvent {
             .max(1)
     }
 
+    /// From the event's first line to its last.
+    pub fn wall_span(&self) -> Option<WallSpan> {
+        let start = self.first.moment.wall?;
+        let end = start + (self.last_at - self.first.moment.at);
+        Some(WallSpan { start, end })
+    }
+
     fn add(&mut self, action: Action, facts: &Facts, seen: &Occurrence) {
         match action {
             Action::Event(_) => self.occurrences = self.occurrences.saturating_add(seen.times),
@@ -110,6 +129,9 @@ impl FoldedEvent {
             self.move_onset_back(facts, seen);
         }
         self.facts.merge(facts);
+        if let Some(rank) = seen.rank {
+            self.facts.add(Fact::Rank, rank);
+        }
         self.extend_to(seen);
     }
 

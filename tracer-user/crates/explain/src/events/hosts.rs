@@ -1,6 +1,6 @@
 //! Keeps the hosts of a log apart, and each host's boots.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::boot::Boot;
 use super::clock::Clock;
@@ -45,7 +45,7 @@ impl Host {
 pub struct Hosts {
     pub all: Vec<Host>,
     pub boots: Vec<Boot>,
-    by_name: HashMap<Option<String>, usize>,
+    by_name: FxHashMap<Option<String>, usize>,
     /// The host of the previous message, which is nearly always the host of the next.
     current: Option<usize>,
 }
@@ -64,7 +64,7 @@ impl Hosts {
 
     pub fn find(&self, message: &Message) -> Option<usize> {
         // A line with no prefix at all belongs to the lines around it.
-        let is_bare = message.host.is_none() && !message.framed && message.rank.is_none();
+        let is_bare = message.host.is_none() && !message.framed && message.label.is_none();
         if let Some(current) = self.current
             && (is_bare || self.boots[self.all[current].boot].host == message.host)
         {

@@ -7,12 +7,14 @@ mod clock;
 mod fold;
 mod frame;
 mod hosts;
+mod ranks;
 mod stack_report;
 mod unknown;
 
 pub use self::boot::Boot;
-pub use self::fold::{FoldedEvent, MAX_EVENTS, Occurrence, QUIET_S};
+pub use self::fold::{FoldedEvent, MAX_EVENTS, Occurrence, QUIET_S, WallSpan};
 pub use self::frame::StackFormats;
+pub use self::ranks::{DEFAULT_GROUP, Ranks, Timeout};
 
 use self::fold::EventTable;
 use self::hosts::Hosts;
@@ -43,6 +45,7 @@ pub struct EventLog {
     pub is_system_log: bool,
     pub table: EventTable,
     pub hosts: Hosts,
+    pub ranks: Ranks,
     pub recognized_lines: u64,
     pub unknown: UnknownLines,
     /// The index of the input that is being read.
@@ -92,6 +95,19 @@ impl EventLog {
         }
     }
 
+    /// Gives each event whose lines name only a rank the host that other lines show for that rank.
+    pub fn name_hosts_of_ranks(&mut self) {
+        let boots = &self.hosts.boots;
+        for event in &mut self.table.events {
+            if boots[event.first.boot].host.is_none()
+                && let Some(boot) = event.first.rank.and_then(|rank| self.ranks.boot_of(rank))
+                && let Some(host) = &boots[boot].host
+            {
+                event.facts.add(Fact::Host, host.as_str());
+            }
+        }
+    }
+
     fn unpark(&mut self) {
         if let Some(parked) = self.parked.take() {
             self.close_report(TRACED_HOST);
@@ -114,7 +130,12 @@ impl EventLog {
         let found = matcher.find_from(message.source, text);
         self.unknown.learn(message, found.as_deref());
         let mut is_understood = false;
-        if found.is_some() || self.needs_unknown_message(message) {
+        if let Some(placed) = found
+            .as_ref()
+            .and_then(|found| with_its_true_host(message, found))
+        {
+            is_understood = self.give_to_host(&placed, found.as_deref(), times);
+        } else if found.is_some() || self.needs_unknown_message(message) {
             is_understood = self.give_to_host(message, found.as_deref(), times);
         }
         if is_understood {
@@ -141,6 +162,7 @@ impl EventLog {
             line: message.line,
             moment: host.clock.read(&message.stamp),
             times,
+            is_kernels: found.is_none_or(|found| found.is_kernels),
             ..Occurrence::default()
         };
         let mut is_understood = false;
@@ -190,7 +212,19 @@ impl EventLog {
         message: &Message,
         mut seen: Occurrence,
     ) -> bool {
-        let action = found.rule.action;
+        let mut action = found.rule.action;
+        if !found.is_kernels {
+            seen.rank = found
+                .facts
+                .number(Fact::Rank)
+                .or(message.rank.map(i64::from));
+            let has_named_host = self.hosts.boots[seen.boot].host.is_some();
+            self.ranks.learn(&found.facts, &seen, has_named_host);
+        }
+        // Whatever its words, an exception that a rank prints has ended that rank.
+        if action == Action::UnknownFatal && seen.rank.is_some() && found.facts.has(Fact::Ending) {
+            action = Action::Event(Kind::JobFailure);
+        }
         if action == Action::Event(Kind::KernelPanic) {
             self.note_panic(host_index);
         }
@@ -220,6 +254,7 @@ impl EventLog {
                 return true;
             }
             Action::Boot => return true,
+            Action::Hint => return false,
             Action::Context => return found.is_specific(),
             Action::Unknown => {
                 self.unknown.rdma_errors.add(message, seen);
@@ -331,6 +366,19 @@ impl EventLog {
                 .fold(&mut host.recent, action, &facts, &report.start, None);
         }
     }
+}
+
+/// A copy of a message that is about another host than its place in the log suggests.
+fn with_its_true_host(message: &Message, found: &Found) -> Option<Message> {
+    // A launcher speaks of other hosts than its own.
+    let named = found.facts.text(Fact::Host).map(str::to_owned);
+    // A line with no prefix goes with the lines around it, but that is too weak to say whose rank ended.
+    let is_bare_end = !found.is_kernels && message.host.is_none() && found.facts.has(Fact::Ending);
+    (named.is_some() || is_bare_end).then(|| Message {
+        host: named,
+        framed: true,
+        ..message.clone()
+    })
 }
 
 /// Reads rsyslog's `message repeated 3 times: [ text]`, and returns the text and the count.

@@ -69,7 +69,7 @@ impl UnknownLines {
         let Some(found) = found else { return };
         // With no prefix, as from `dmesg -t`, only its words show that a line is the kernel's.
         self.input.has_system_lines |= found.is_kernels || found.facts.has(Fact::Pci);
-        if found.rule.action.kind().is_some_and(Kind::is_job_level) {
+        if !found.is_kernels && found.rule.action.kind().is_some_and(Kind::is_job_level) {
             self.has_job_failure = true;
             self.input.has_job_failure = true;
         }

@@ -17,6 +17,8 @@ const COMMAND_TIMEOUT_S: f64 = 60.0;
 const SENSOR_PCI_OFFLINE: i64 = 2;
 /// mlx5's statuses for an internal error, a bad state of the system, and firmware that is not ready.
 const MLX5_SICK_STATUSES: [i64; 3] = [0x1, 0x4, 0x7];
+/// mlx5's statuses for a limit that is exceeded, and for a lack of resources.
+const MLX5_EXHAUSTED_STATUSES: [i64; 2] = [0x8, 0xf];
 const MLX4_INTERNAL_ERROR: i64 = 0x1;
 
 #[rustfmt::skip]
@@ -60,10 +62,12 @@ pub static RULES: &[Rule] = &[
     event(Mlx5CmdTimeout, "leak", r"(cmd\[{command_slot:d}\]: )?{command=\w+|unknown command opcode}\({opcode:x}\) (Async, )?timeout\. Will cause a leak").after_waiting(COMMAND_TIMEOUT_S),
     echo(Mlx5CmdTimeout, "wait_func", r"cmd\[{command_slot:d}\]: {command=\w+|unknown command opcode}\({opcode:x}\) No done completion").after_waiting(COMMAND_TIMEOUT_S),
     event(Mlx5CmdTimeout, "mlx5_", r"{command:w}\({opcode:x}\) (canceled on out of queue timeout|timed? ?out while waiting for)").after_waiting(COMMAND_TIMEOUT_S),
-    aside(Mlx5CmdTimeout, "mlx5_", r"failed to allocate command entry"),
     detail(Mlx5CmdTimeout, "arrived", r"Command completion arrived after timeout \(entry idx = {late_slot:d}\)"),
 
     event(Mlx5CmdFailed, "op_mod", r"{command=\w+|unknown command opcode}\({opcode:x}\) op_mod\(%x\) failed, status {fw_status_text=[\w \x28\x29]{1,40}?}\({fw_status=0x%x}\), syndrome \({syndrome:x}\)(, err\({errno:d}\))?"),
+    event(Mlx5CmdFailed, "command~entry", r"failed to allocate command entry").with(Fact::Problem, "no command slot was free"),
+    detail(Mlx5CmdFailed, "mlx5_", r"{step=async reg mr|alloc (td|pd)|create mkey} failed(\. status|,) {errno:d}").on_rdma_device(),
+    detail(Mlx5CmdFailed, "ipoib_intf_alloc", r"{ibdev=mlx5_\w+}, {port:d}: {step=ipoib_intf_alloc} failed {errno:d}"),
 
     event(Mlx4CmdTimeout, "mlx4_ mthca", r"command {timed_out_command:x} (\(op=%x\) )?timed out").on_device().after_waiting(COMMAND_TIMEOUT_S),
     event(Mlx4CmdTimeout, "mlx4_", r"mlx4_cmd_post:cmd_pending failed|Communication channel is not idle"),
@@ -182,12 +186,20 @@ pub fn mlx5_failed(reading: &mut Reading) {
         "QP", "MKEY", "CQ", "SRQ", "DCT", "_PD", "UAR", "XRC", "ROCE", "MAD_IFC",
     ];
     const ROUTINE_COMMANDS: [&str; 3] = ["ACCESS_REG", "QUERY_", "FLOW_"];
+    if !reading.facts.has(Fact::Command) {
+        unsent_command(reading);
+        return;
+    }
     reading.say(
         "{adapter|mlx5}: the firmware refused {command*}: {fw_status_text} (syndrome {syndrome})",
     );
     let is_for = |parts: &[&str]| {
         let mut commands = reading.facts.texts(Fact::Command);
-        commands.any(|command| parts.iter().any(|part| command.contains(part)))
+        commands.any(|command| {
+            parts
+                .iter()
+                .any(|part| command.to_uppercase().contains(part))
+        })
     };
     let is_rdma = is_for(&RDMA_OBJECTS);
     let is_routine = is_for(&ROUTINE_COMMANDS);
@@ -206,8 +218,45 @@ pub fn mlx5_failed(reading: &mut Reading) {
     if !is_rdma && reading.near(ProbeFailed).is_none() {
         reading.concern = Concern::Unknown;
     }
+    if status.is_some_and(|status| MLX5_EXHAUSTED_STATUSES.contains(&status)) {
+        reading.blame(Victim, Likely);
+        reading.note("The firmware has no more of these objects to give. Too many are in use, or programs have leaked them. Its limit can be lower than the one that the device states.");
+        advice::count_resources(reading);
+        return;
+    }
     reading.note("The firmware answered, and refused. Only the vendor can read the syndrome; a limit or a bad parameter is the usual reason.");
+    let connect = reading.near(RdmaConnectFailed);
+    let step = connect
+        .and_then(|connect| connect.facts.text(Fact::Step))
+        .unwrap_or_default();
+    if step.to_uppercase().contains("PI MR") {
+        reading.note("The refused memory keys are for NVMe's protection information (T10-PI). This node's firmware does not offer what its driver asks for; the target took no part.");
+    }
+    if reading.facts.is(Fact::FwStatusText, "bad parameter") {
+        reading.blame(Victim, Possible);
+    }
+    reading.derive(Fact::LookAt, "this node's firmware and driver");
     advice::compare_versions(reading);
+    reading.suggest("Search the driver's release notes and known issues for syndrome {syndrome}.");
+}
+
+/// Reads the failure of a command that no line shows the firmware to have seen.
+fn unsent_command(reading: &mut Reading) {
+    reading.say("{adapter|mlx5}: the driver could not run a firmware command[: {problem}][; then {step*} failed][ with {error}]");
+    if reading.near(Mlx5CmdTimeout).is_some() {
+        reading.layer = Layer::Aftermath;
+        reading.is_secondary = true;
+        reading.note("Each command that times out keeps its slot.");
+    } else if reading.facts.has(Fact::Problem) {
+        reading.blame(Victim, Possible);
+        reading.derive(Fact::LookAt, "the driver's version");
+        reading.note("No command timed out, so nothing shows that the firmware is stuck. Some drivers have a race over their command slots, which strikes when many commands come at once, as at loading.");
+        reading.suggest("See whether this began with an update of the kernel or the driver, and look for later fixes to mlx5's command interface: uname -r");
+        reading.suggest_disruptive("Boot the last kernel that worked, or a later one.");
+    } else {
+        reading.suggest("Look for the firmware's own error before this line.");
+        advice::compare_versions(reading);
+    }
 }
 
 pub fn mlx4_timeout(reading: &mut Reading) {

@@ -27,3 +27,9 @@ pub fn lost_card(reading: &mut Reading) {
         "Power the node off and on. If it recurs, reseat the card or try another slot.",
     );
 }
+
+/// For a device that may have run out of queues or memory keys.
+pub fn count_resources(reading: &mut Reading) {
+    reading
+        .suggest("See how many queues and memory regions the device holds now: rdma resource show");
+}

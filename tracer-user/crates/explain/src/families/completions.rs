@@ -1,5 +1,6 @@
 //! Work that completed with an error, as consumers and drivers report it.
 
+use super::job_completions;
 use crate::diagnosis::explanation::{AdapterRole, Confidence};
 use crate::diagnosis::explanation::{AdapterRole::*, Confidence::*};
 use crate::diagnosis::reading::Reading;
@@ -28,17 +29,17 @@ pub static RULES: &[Rule] = &[
     event(WcError, "iser", r"{ulp=isert?}: (\w+: )?{operation:t} failure: {wc_status_text:t} \({wc_status:d}\)( vend_err {vendor_err:x})?"),
     event(WcError, "vend_err", r"{ulp=isert?}: ?(\w+: ?)?({operation:t} failure: |wr id %x )?{wc_status_text=[A-Za-z ]{1,40}} \({wc_status:d}\):? (wr id %x )?vend_err {vendor_err:x}"),
     event(WcError, "vend_err", r"{ulp=isert?}: ?(\w+: ?)?wr id %x status {wc_status:d} vend_err {vendor_err:x}"),
-    event(WcError, "vend_err", r"{netdev:w}: (\w+: )?(failed {operation=(cm )?(send|recv)} event|{operation=cm recv} error) \(status={wc_status:d}, wrid=%d vend_err {vendor_err:x}\)").with(Fact::Ulp, "ib_ipoib"),
+    event(WcError, "vend_err", r"{netdev:w}: (\w+: )?(failed {operation=(cm )?(send|recv)} event|{operation=cm recv} error) \(status={wc_status:d}, wrid=%d vend_err {vendor_err:x}\)").by("ib_ipoib"),
 
     event(WcError, "rpcrdma svcrdma", r"{ulp=rpcrdma|svcrdma}: {operation:t}: {wc_status_text:t} \({wc_status:d}/{vendor_err:x}\)"),
     event(WcError, "rpcrdma_", r"RPC: {ulp=rpcrdma}_\w+: .{0,50}(status|error) {wc_status_text=[A-Za-z ]{1,40}} \({wc_status:d}\)"),
     event(WcError, "rpcrdma_", r"RPC: {ulp=rpcrdma}_\w+: .{0,50}status {wc_status:d}"),
-    event(WcError, "RDS/ disconnecting", r"{operation=send|recv|frmr} completion (on )?(<%s?,{peer:a}(, ?%d)*>|<?\S+( %d>)?) (had )?status {wc_status:d}( ?\({wc_status_text:t}\))?(,? vendor.err {vendor_err:x})?").with(Fact::Ulp, "rds"),
+    event(WcError, "RDS/ disconnecting", r"{operation=send|recv|frmr} completion (on )?(<%s?,{peer:a}(, ?%d)*>|<?\S+( %d>)?) (had )?status {wc_status:d}( ?\({wc_status_text:t}\))?(,? vendor.err {vendor_err:x})?").by("rds"),
     event(WcError, "rtrs_", r"{ulp=rtrs}_(client|server)\b.{0,120}?[Ff]ailed( IB_WR_{operation=\w+})?: {wc_status_text=WR flushed|[A-Za-z ]{1,40}(error|exceeded)}"),
     event(WcError, "rtrs_", r"{ulp=rtrs}_server\b.{0,120}?: {wc_status_text=[A-Za-z ]{1,40}} \(wr_cqe: %s type: %d, vendor_err: {vendor_err:x}"),
     event(WcError, "smb_direct:", r"{ulp=ksmbd}: smb_direct: {operation=Send|Recv|read/write} error\. (opcode = %d, )?status ?= ?'?{wc_status_text=[A-Za-z ]{1,40}?} ?\({wc_status:d}\)"),
     aside(WcError, "ksmbd:", r"{ulp=ksmbd}: (smb_direct: (Send|Recv) completed\.|Failed to send message: {errno:d})"),
-    event(WcError, "wc->status=", r"{operation=send|recv}_done:%d wc->status={wc_status=[1-9]\d*}").with(Fact::Ulp, "cifs"),
+    event(WcError, "wc->status=", r"{operation=send|recv}_done:%d wc->status={wc_status=[1-9]\d*}").by("cifs"),
     event(WcError, "(wc_status:", r"{ulp=beegfs}: .{0,100}Connection error \(wc_status: {wc_status:d};"),
 
     event(WcError, "syndrome", r"CQE (completed in )?error - (cqn {cqn:x}, ci {ci:x}, )?vendor syndrome: ?{vendor_syndrome=0x%x} syndrome: ?{syndrome:x}"),
@@ -59,6 +60,13 @@ fn printed_status(facts: &Facts) -> Option<i64> {
 }
 
 pub fn wc_error(reading: &mut Reading) {
+    // MPICH names the rank in the heading of its report, and the error many lines below.
+    if let Some(heading) = reading
+        .near(JobCommError)
+        .filter(|heading| heading.facts.has(Fact::Operation))
+    {
+        reading.facts.adopt(Fact::Rank, &heading.facts);
+    }
     let status = printed_status(&reading.facts);
     if let Some(status) = status {
         reading.derive(Fact::WcStatus, status);
@@ -68,7 +76,7 @@ pub fn wc_error(reading: &mut Reading) {
     let provider_status = reading
         .facts
         .text(Fact::ProviderError)
-        .and_then(codes::efa_wc_status);
+        .and_then(codes::provider_wc_status);
     explain_status(reading, status.or(provider_status));
     reading.note("Vendor error {vendor_err*} has no public meaning.");
 }
@@ -186,6 +194,7 @@ fn explain_status(reading: &mut Reading, status: Option<i64>) {
     let is_for_status =
         |meaning: &&Meaning| status.is_some_and(|status| meaning.statuses.contains(&status));
     let Some(meaning) = MEANINGS.iter().find(is_for_status) else {
+        reading.may_have_lost_peer();
         reading.suggest(
             "Catch the next one with its queue and history: qptrace watch -o errors.jsonl",
         );
@@ -205,5 +214,16 @@ fn explain_status(reading: &mut Reading, status: Option<i64>) {
     reading.derive(Fact::Meaning, meaning.note);
     reading.blame(meaning.role, meaning.confidence);
     reading.note(meaning.note);
-    reading.suggest(meaning.step);
+    if meaning.waits_on_peer || status == Some(WC_FLUSHED) {
+        reading.may_have_lost_peer();
+    }
+    let mut has_steps = false;
+    if reading.is_programs()
+        && let Some(status) = status
+    {
+        has_steps = job_completions::advise(reading, status);
+    }
+    if !has_steps {
+        reading.suggest(meaning.step);
+    }
 }

@@ -1,5 +1,6 @@
 //! Connections that could not be made.
 
+use super::calls;
 use crate::diagnosis::explanation::{AdapterRole::*, Confidence::*};
 use crate::diagnosis::reading::Reading;
 use crate::matching::rule::{Rule, aside, detail, echo, event};
@@ -20,8 +21,9 @@ pub static RULES: &[Rule] = &[
     event(RdmaConnectFailed, "ib_srp", r"{ulp=ib_srp}: (REJ received|SRP LOGIN .{0,100}REJECTED, reason {reject_reason:x}|Resolving address {peer=\S+} failed \({errno:d}\))"),
     aside(RdmaConnectFailed, "REJ", r"REJ reason:? {reject_reason=[\w ]{1,40}}"),
     event(RdmaConnectFailed, "ib_srpt", r"{ulp=ib_srpt}:? (Rejected login|Received CM REJ)"),
-    event(RdmaConnectFailed, "SRP_LOGIN_REQ", r"rejected SRP_LOGIN_REQ because {reject_text:t}").with(Fact::Ulp, "ib_srpt"),
+    event(RdmaConnectFailed, "SRP_LOGIN_REQ", r"rejected SRP_LOGIN_REQ because {reject_text:t}").by("ib_srpt"),
     event(RdmaConnectFailed, "isert", r"{ulp=isert}: \w+: failed handle connect request {errno:d}"),
+    detail(RdmaConnectFailed, "pool~sized", r"(?i:failed to {step=initialize (PI )?MR pool} sized)").with(Fact::Transport, "rdma"),
     aside(RdmaConnectFailed, "nvme", r"failed to connect queue: %d ret=|Connect command failed"),
     event(RdmaConnectFailed, "iser", r"{ulp=isert?}: .{0,40}(Connection rejected: {reject_text:t}|(addr|route|connect) (error|failed)|failure (connecting|resolving))"),
     event(RdmaConnectFailed, "rpcrdma", r"{ulp=rpcrdma}: connection to {peer=\S+} (rejected: {reject_text:t}|closed \(-(111|113|101|110)\))"),
@@ -40,7 +42,6 @@ pub static RULES: &[Rule] = &[
 
 pub fn connect(reading: &mut Reading) {
     reading.decode(Fact::RejectText, Fact::RejectStatus, codes::cm_reject);
-    reading.waits_on_peer = !reading.facts.has(Fact::Group);
     if reading.facts.is(Fact::Step, "multicast join") {
         reading.say("{consumer}: joining a multicast group");
     } else {
@@ -52,6 +53,16 @@ pub fn connect(reading: &mut Reading) {
             .facts
             .has_any(&[Fact::RejectStatus, Fact::RejectText, Fact::RejectReason])
             || reading.facts.is(Fact::CmEvent, "REJECTED");
+    if reading.facts.is(Fact::Step, "ibv_create_ah") {
+        calls::unreachable_gid(reading);
+        return;
+    }
+    if !is_rejected && is_refused_here(reading) {
+        refused_here(reading);
+        return;
+    }
+    reading.waits_on_peer = !reading.facts.has(Fact::Group);
+    reading.may_have_lost_peer();
     if is_rejected {
         // A stale connection is one that this node lost without a word, as in a reset.
         reading.peer_answered = reading.facts.number(Fact::RejectStatus) != Some(STALE_CONNECTION);
@@ -65,6 +76,38 @@ pub fn connect(reading: &mut Reading) {
         reading
             .suggest("Check that this node's port is active and that the peer answers: rdma link");
         reading.suggest("On InfiniBand, check that a subnet manager runs: sminfo");
+    }
+}
+
+/// Whether this node gave the error before anything was sent.
+fn is_refused_here(reading: &Reading) -> bool {
+    use codes::{EACCES, EADDRNOTAVAIL, EINVAL, ENODEV, ENOMEM, EOPNOTSUPP, EPERM};
+    // The subnet manager's refusal of a multicast group or a path is also given as EINVAL.
+    let may_be_subnet_managers =
+        reading.facts.has(Fact::Group) || reading.facts.is(Fact::Ulp, "ib_srp");
+    let is_local_errno = matches!(
+        reading.facts.errno(),
+        Some(EINVAL | ENOMEM | EPERM | EACCES | ENODEV | EOPNOTSUPP | EADDRNOTAVAIL)
+    );
+    is_local_errno && !may_be_subnet_managers || reading.facts.has(Fact::Problem)
+}
+
+fn refused_here(reading: &mut Reading) {
+    reading.blame(Victim, Possible);
+    reading.derive(Fact::LookAt, "this node");
+    if reading.facts.has(Fact::Problem) {
+        reading.say_more(": {problem}[, such as {remote_ibdev}]");
+        reading.note("One port is InfiniBand and the other RoCE.");
+        reading.suggest("See each port's link layer, and name only those of one kind in NCCL_IB_HCA: ibv_devinfo");
+    } else if matches!(
+        reading.facts.errno(),
+        Some(codes::ENODEV | codes::EADDRNOTAVAIL)
+    ) {
+        reading.note("This node found no RDMA device for the address. The peer took no part.");
+        reading.suggest("See which addresses have a GID, and whether the route to the peer uses one of them: qptrace check");
+    } else {
+        reading.note("This node refused to set the connection up[, at \"{step}\"]. That is no sign of a fault of the peer or the path.");
+        reading.suggest("Look for the driver's own error just before this line, and compare the queues' sizes with the device's limits: ibv_devinfo -v");
     }
 }
 

@@ -8,10 +8,10 @@ use crate::terms::Kind::*;
 
 #[rustfmt::skip]
 pub static RULES: &[Rule] = &[
-    event(SrpErrorRecovery, "SRP", r"SRP {action=abort|reset_device|reset_host} called").with(Fact::Ulp, "ib_srp"),
+    event(SrpErrorRecovery, "SRP", r"SRP {action=abort|reset_device|reset_host} called").by("ib_srp"),
     detail(SrpErrorRecovery, "ib_srp", r"{ulp=ib_srp}: reconnect {outcome=failed|succeeded}( \({errno:d}\))?"),
     detail(SrpErrorRecovery, "ib_srp", r"{ulp=ib_srp}: (connection closed|DREQ received|received DREQ)"),
-    detail(SrpErrorRecovery, "_tmo", r"(fast_io_fail_tmo|dev_loss_tmo) expired for SRP").with(Fact::Ulp, "ib_srp"),
+    detail(SrpErrorRecovery, "_tmo", r"(fast_io_fail_tmo|dev_loss_tmo) expired for SRP").by("ib_srp"),
     aside(SrpErrorRecovery, "offlined", r"{scsi_device=\d+:\d+:\d+:\d+}: (scsi: )?Device offlined"),
 
     event(IscsiConnError, "(100 (101 (102", r"connection{connection=\d+:\d+}: detected conn error \({iscsi_error:d}\)"),

@@ -2,7 +2,7 @@
 
 use crate::diagnosis::explanation::{AdapterRole::*, Confidence::*};
 use crate::diagnosis::reading::{Concern, Reading};
-use crate::matching::rule::{Action, Heading, Rule, event};
+use crate::matching::rule::{Action, Heading, Rule, detail, event};
 use crate::terms::Fact;
 use crate::terms::Kind::*;
 
@@ -26,6 +26,7 @@ pub static RULES: &[Rule] = &[
     report(Heading::Oops, "opcode: divide segment:", r"{fault=invalid opcode|divide error|stack segment}: [0-9a-f]{4} \[#?%d\]"),
     report(Heading::Warning, "WARNING:~CPU WARNING:~at", r"WARNING: (CPU: {cpu:d} PID: {pid:d} )?at {source=\S+}( {function=[\w.]+}(\S* \[{module:w}\])?)?"),
     report(Heading::Warning, "WARNING:~drivers WARNING:~include WARNING:~kernel WARNING:~lib WARNING:~mm/ WARNING:~net/ WARNING:~fs/ WARNING:~block WARNING:~./ WARNING:~/", r"WARNING: {source=\S+:\d+} at {function=[\w.]+}(\S* \[{module:w}\])?"),
+    detail(RdmaWarning, "field-spanning", r#"detected {problem=field-spanning write} \(size %d\) of single field "({field=eseg->inline_hdr\.start}|[^"]+)" at \S*(infiniband|mellanox/mlx[45])/"#),
     report(Heading::Warning, "BUG:", r"BUG: {problem=sleeping function called from invalid context|scheduling while atomic|using smp_processor_id\(\) in preemptible}"),
     report(Heading::Warning, "locking inconsistent suspicious UBSAN:", r"(WARNING|INFO): {problem=possible (circular|recursive) locking|inconsistent lock state|suspicious RCU usage}|{problem=UBSAN}: [\w -]+ in {source=\S+:\d+}"),
     report(Heading::HungTask, "blocked", r"task {task=.{1,40}}:{pid:d} blocked (in I/O wait )?for more than {blocked_s:d} seconds"),
@@ -121,7 +122,14 @@ pub fn warning(reading: &mut Reading) {
         return;
     }
     reading.say("kernel warning[ in {warn_function}][ ({module})][ at {source}][: {problem}]");
-    reading.note("A check in the kernel failed on the RDMA path, and the kernel carried on.");
+    if reading.facts.is(Fact::Problem, "field-spanning write") {
+        reading.blame(NotInvolved, Likely);
+        reading.note("This is the compiler's bounds check, which warns once and lets the copy go on. In drivers it is usually a false alarm about how a field is declared.");
+        reading.note("For {field} it is one: mlx5 lets a header run on into the next segment on purpose. Nothing was overwritten, and later kernels declare the field otherwise.");
+        reading.suggest("To be sure, see that the queues still move: qptrace scan");
+    } else {
+        reading.note("A check in the kernel failed on the RDMA path, and the kernel carried on.");
+    }
     reading.suggest("Search the kernel's and the vendor's fixes for {warn_function|this warning}.");
 }
 

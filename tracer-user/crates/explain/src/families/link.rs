@@ -1,8 +1,8 @@
-//! Ports that went down, their cables, and the adapter's warnings about heat and power.
+//! Ports that went down, their cables and addresses, and the adapter's warnings about heat and power.
 
 use crate::diagnosis::explanation::{AdapterRole::*, Confidence::*};
 use crate::diagnosis::reading::Reading;
-use crate::events::Boot;
+use crate::events::{Boot, FoldedEvent};
 use crate::matching::rule::{Rule, aside, context, event};
 use crate::terms::Kind::*;
 use crate::terms::{Fact, device};
@@ -92,4 +92,29 @@ pub fn temperature(reading: &mut Reading) {
     reading.derive(Fact::LookAt, "cooling");
     reading.note("The firmware shuts the adapter down if it gets much hotter.");
     reading.suggest("Check the airflow over the adapter.");
+}
+
+pub fn gid_change(reading: &mut Reading) {
+    /// A connection that has lost its address runs out of retries within this time.
+    const RETRIES_END_S: f64 = 300.0;
+    reading.say("the GID table[ of {ibdev*}] changed");
+    let change = reading.event;
+    let follows = |event: &FoldedEvent| {
+        matches!(event.kind, WcError | Mlx5ErrorCqe | QpModifyFailed)
+            && event.first.line > change.first.line
+            && event.onset - change.last_at <= RETRIES_END_S
+            && !event.facts.contradicts(&change.facts, &[Fact::Ibdev])
+    };
+    reading.note("An address of the adapter's interface came or went. A connection that uses a GID that is gone gets no more answers.");
+    if !reading.episode().any(follows) {
+        reading.dismiss();
+        return;
+    }
+    reading.say_more(", and then the job's requests failed");
+    // A port that goes down takes its addresses with it.
+    reading.is_secondary = reading.near(PortDown).is_some();
+    reading.blame(Victim, Likely);
+    reading.derive(Fact::LookAt, "what changes this node's addresses");
+    reading.suggest("Find what changed an address at that time, such as DHCP, a network manager, a container's start or a link that bounced: journalctl --since TIME");
+    reading.suggest("See which GIDs the port has now, and at which indexes: qptrace check");
 }

@@ -3,28 +3,44 @@
 //! To cover a new format, add a row to its family's `RULES`. The first rule that fits wins.
 //! A new kind of event also needs its variant of [`Kind`], and the compiler then asks for the rest.
 
-/// A format for the words of `strerror`, if they follow soon.
+/// A format for the words of `strerror`, and the errno that may follow them.
+macro_rules! error_words {
+    () => {
+        r"{error_text=Cannot allocate memory|Invalid argument|Bad address|Connection (timed out|refused)|No such (device|file or directory)|Network is unreachable|No route to host|(Operation|Protocol) not (supported|permitted)|Permission denied|(Remote I/O|Input/output) error|Resource temporarily unavailable|Device or resource busy|No data available|No space left on device|Cannot assign requested address}( \[{errno:d}\]| \({errno:d}\)| errno {errno:d})?"
+    };
+}
+
+/// The same, for words that may follow soon.
 macro_rules! strerror {
     () => {
-        r"(.{0,80}?\b{error_text=Cannot allocate memory|Invalid argument|Bad address|Connection (timed out|refused)|No such (device|file or directory)|Network is unreachable|No route to host|(Operation|Protocol) not (supported|permitted)|Permission denied|(Remote I/O|Input/output) error|Resource temporarily unavailable|Device or resource busy|No data available|No space left on device})?"
+        concat!(r"(.{0,80}?\b", error_words!(), ")?")
     };
 }
 
 mod adapter;
 mod advice;
+mod calls;
 mod cards;
 mod completions;
 mod connections;
 mod consumers;
 mod fabrics;
+mod job_comm;
+mod job_completions;
+mod job_ends;
 mod kernel;
+mod library;
 mod link;
 mod lustre;
+mod modules;
 mod nccl;
 mod nvme;
+mod nvshmem;
 mod platform;
+mod pytorch;
 mod queues;
 mod spdk;
+mod transfer_engines;
 mod transmit;
 mod unknown;
 mod verbs;
@@ -50,6 +66,8 @@ pub fn kernel_rules() -> impl Iterator<Item = &'static Rule> {
         connections::RULES,
         nvme::RULES,
         consumers::RULES,
+        modules::RULES,
+        job_ends::KERNEL_RULES,
         kernel::RULES,
     ];
     tables.into_iter().flatten()
@@ -59,10 +77,16 @@ pub fn kernel_rules() -> impl Iterator<Item = &'static Rule> {
 fn program_rules() -> impl Iterator<Item = &'static Rule> {
     let tables = [
         nccl::RULES,
+        pytorch::RULES,
+        job_ends::RULES,
+        transfer_engines::RULES,
+        nvshmem::RULES,
         fabrics::RULES,
         spdk::RULES,
         verbs::RULES,
         unknown::RULES,
+        job_ends::EXCEPTION_RULES,
+        unknown::FATAL_RULES,
     ];
     tables.into_iter().flatten()
 }
@@ -118,8 +142,11 @@ pub fn interpret(reading: &mut Reading) {
         LustreO2ibTimeout => lustre::timeout,
         LustreO2ibError => lustre::error,
         LustreRpcFailure => lustre::rpc,
-        JobCommError => nccl::comm_error,
-        JobFailure => nccl::failure,
+        JobCommError => job_comm::comm_error,
+        JobFailure => job_ends::failure,
+        SocketFallback => nccl::socket_fallback,
+        GidChange => link::gid_change,
+        ModuleLoadFailed => modules::load_failed,
         NvmeTimeout => nvme::timeout,
         NvmeKeepaliveFailure => nvme::keepalive,
         NvmeErrorRecovery => nvme::recovery,
@@ -131,6 +158,7 @@ pub fn interpret(reading: &mut Reading) {
         PostRecvFailed => queues::post_recv,
         CqOverrun => queues::cq_overrun,
         QpAsyncError => queues::qp_async,
+        QpModifyFailed if reading.is_programs() => calls::qp_modify,
         QpModifyFailed => queues::qp_modify,
         NetdevWatchdog => transmit::watchdog,
         IpoibTxTimeout => transmit::ipoib_timeout,
@@ -139,7 +167,7 @@ pub fn interpret(reading: &mut Reading) {
         Mlx5RxTimeout => transmit::mlx5_rx_timeout,
         Mlx5LostInterrupt => transmit::lost_interrupt,
         NicTxHang => transmit::nic_hang,
-        VerbsCallFailed => verbs::call_failed,
+        VerbsCallFailed => calls::call_failed,
         DeviceFatal => verbs::device_fatal,
     };
     read(reading);

@@ -20,7 +20,7 @@ pub static RULES: &[Rule] = &[
     event(PostRecvFailed, "nvmet_rdma", r"{ulp=nvmet_rdma}: post_recv cmd failed"),
     event(PostSendFailed, "post_send", r"{netdev:w}: (IPoIB/CM: ?)?post_send(_rss)? failed(, error {errno:d})?").on_rdma_device(),
     // People quote IPoIB's message without its interface.
-    event(PostSendFailed, "post_send", r#"(^|")post_send failed\W*$|"post_send failed""#).with(Fact::Ulp, "ib_ipoib"),
+    event(PostSendFailed, "post_send", r#"(^|")post_send failed\W*$|"post_send failed""#).by("ib_ipoib"),
     event(PostSendFailed, "smb_direct:", r"{ulp=ksmbd}: smb_direct: failed to post send( wr for RDMA R/W)?: {errno:d}"),
     event(PostRecvFailed, "smb_direct:", r"{ulp=ksmbd}: smb_direct: Can't post recv: {errno:d}"),
     event(PostSendFailed, "beegfs:", r"{ulp=beegfs}: .{0,100}ib_post_send(\(\))? failed\. ErrCode: {errno:d}"),
@@ -34,7 +34,7 @@ pub static RULES: &[Rule] = &[
     event(PostSendFailed, "svcrdma", r"{ulp=svcrdma}: failed to post (Send|Read|Write) (WR|chunk) \({errno:d}\)"),
     event(PostSendFailed, "svcrdma", r"{ulp=svcrdma}: Error {errno:d} posting RDMA_\w+"),
     event(PostRecvFailed, "svcrdma", r"{ulp=svcrdma}: (failure posting (a )?receive buffers?|could not post a receive buffer)(, err={errno:d})?"),
-    event(PostRecvFailed, "disconnecting", r"recv post on {peer=\S+} returned {errno:d}").with(Fact::Ulp, "rds"),
+    event(PostRecvFailed, "disconnecting", r"recv post on {peer=\S+} returned {errno:d}").by("rds"),
     event(PostSendFailed, "post_send", r"post_send failed op:%x qps = %x rc = {errno:d}"),
     event(PostSendFailed, "drain", r"failed to drain send queue: {errno:d}"),
     event(PostRecvFailed, "drain", r"failed to drain (shared )?recv queue: {errno:d}"),
@@ -74,9 +74,11 @@ pub fn post_send(reading: &mut Reading) {
         full_queue(reading);
         reading.note("A slot is freed when a later signaled request completes. Either the consumer posts or signals wrongly for this queue's size, or completions stopped; the log alone cannot tell which.");
         reading.suggest("While it is stuck, tell the two apart (unsignaled-full or no-completions): qptrace scan");
-        reading.suggest_disruptive(
-            "Reconnect with a deeper queue, or move to a kernel with the consumer's fix.",
-        );
+        if !reading.is_programs() {
+            reading.suggest_disruptive(
+                "Reconnect with a deeper queue, or move to a kernel with the consumer's fix.",
+            );
+        }
     } else {
         reading.say("{consumer}: posting a send failed[ with {error}][: {error_text}]");
         refused_post(reading);
@@ -95,18 +97,8 @@ pub fn post_recv(reading: &mut Reading) {
     suggest_catching_the_next(reading);
 }
 
-/// The errno with the kernel's sign. libibverbs' errnos are positive.
-fn errno(facts: &Facts) -> Option<i64> {
-    match facts.number(Fact::Errno) {
-        Some(errno) => Some(-errno.saturating_abs()),
-        None => facts
-            .is(Fact::ErrorText, "Cannot allocate memory")
-            .then_some(codes::ENOMEM),
-    }
-}
-
 fn was_full(facts: &Facts) -> bool {
-    errno(facts) == Some(codes::ENOMEM) || facts.is(Fact::Queue, "full")
+    facts.errno() == Some(codes::ENOMEM) || facts.is(Fact::Queue, "full")
 }
 
 fn full_queue(reading: &mut Reading) {
@@ -116,7 +108,7 @@ fn full_queue(reading: &mut Reading) {
 }
 
 fn refused_post(reading: &mut Reading) {
-    reading.note(match errno(&reading.facts) {
+    reading.note(match reading.facts.errno() {
         Some(codes::EIO) => "The drivers return -5 once the adapter is in its error state. Look for what put it there.",
         Some(codes::EINVAL) => "The driver found the request invalid, or the queue pair was not ready for it.",
         _ => "The message does not say why. A full queue is the usual reason.",
@@ -146,19 +138,19 @@ pub fn qp_async(reading: &mut Reading) {
 }
 
 pub fn qp_modify(reading: &mut Reading) {
-    reading.say("{device|an adapter}: a queue pair could not change state[ to {qp_state*}][ in {command*}][: {error}][: {error_text}]");
-    reading.waits_on_peer = reading.facts.has(Fact::RemoteGid);
-    if reading.facts.is(Fact::ErrorText, "Connection timed out") {
-        reading.note("On RoCE, the kernel looks up the peer's MAC address at this step, and this is how an unanswered look-up ends.");
-        reading.suggest("Check that both ends use a GID of the same network, and that the peer answers at that address[: ping {remote_gid}]");
-    } else if reading
-        .facts
-        .number(Fact::Errno)
-        .is_some_and(codes::is_unanswered_command)
-    {
+    reading.say("{device|an adapter}: a queue pair could not change state[ to {qp_state*}][ in {command*}][: {error}]");
+    let errno = reading.facts.errno();
+    if errno.is_some_and(codes::is_unanswered_command) {
         reading.blame(Cause, Likely);
         reading.note("A change of state is a firmware command, and {error} means that the firmware did not carry it out.");
         advice::failed_firmware(reading);
+    } else if errno == Some(codes::EINVAL) || reading.facts.is(Fact::FwStatusText, "bad parameter")
+    {
+        reading.blame(Victim, Possible);
+        reading.note("The driver or the firmware refused a parameter, such as a stale address, an empty GID index or a missing P_Key. That is no sign of a sick adapter.");
+        reading.suggest(
+            "See the port's GIDs, and whether its address or partition has changed: qptrace check",
+        );
     } else {
         reading.note("A change of state is a firmware command. It fails on bad parameters, such as a stale address, and on a sick adapter.");
         reading.suggest(

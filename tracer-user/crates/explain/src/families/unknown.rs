@@ -29,13 +29,18 @@ pub static RULES: &[Rule] = &[
     context("mlx5_", r"Failed to get (valid vendor specific ID|max space size)|mlx5_(crdump_enable|hwmon_dev_register) failed|query_mcia_reg failed|mlx5_query_module_eeprom\w* failed"),
     Rule::new(Action::Unknown, DRIVERS, COMPLAINT).on_rdma_device(),
     Rule::new(Action::Unknown, RDMA_WORDS, SPEAKS_OF_RDMA).if_it_complains(),
-    detail(JobCommError, "NCCL~WARN", r"NCCL WARN ").with(Fact::Problem, "NCCL warned of an error").if_it_complains(),
+    detail(JobCommError, "NCCL~WARN", r"NCCL WARN ").by("NCCL").with(Fact::Problem, "NCCL warned of an error").if_it_complains(),
     // This is a frame of a stack that belongs to no report.
     Rule::new(Action::Unknown, "[ib_ [rdma [mlx5_ib [mlx4_ib _rdma]", r"(^|[^?] )[\w.]+\+0x%x/0x%x \[(ib_|rdma|mlx[45]_ib|\w+_rdma\])"),
     // The empty match at the end lets the whole message show which adapter is at an address.
     context(DRIVERS, r"$").on_rdma_device(),
     // Whatever else Lustre says, a "Skipped" line after it is not about the event before it.
     context("Lustre LNet", r"$"),
+];
+
+/// These come last of all.
+#[rustfmt::skip]
+pub static FATAL_RULES: &[Rule] = &[
     // sshd calls it fatal when a client goes away.
     context("fatal:", r"^fatal: (Timeout before authentication|Read from socket failed|Write failed|Access denied for user)"),
     Rule::new(Action::UnknownFatal, FATAL_WORDS, FATAL).unless_chatter(),

@@ -62,6 +62,9 @@ fn plain_form(character: char) -> Option<char> {
 
 /// Turns each run of spaces into one.
 fn squeeze(mut text: &str) -> String {
+    if !text.contains("  ") {
+        return text.to_owned();
+    }
     let mut squeezed = String::with_capacity(text.len());
     while let Some(at) = text
         .as_bytes()

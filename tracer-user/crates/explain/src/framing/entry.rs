@@ -159,7 +159,9 @@ impl Entries {
         if line.starts_with('}') {
             return Some(vec![self.close()]);
         }
-        if let Some(found) = MEMBER.captures(line) {
+        if line.starts_with(['"', '_', 'M'])
+            && let Some(found) = MEMBER.captures(line)
+        {
             let (_, [name, value]) = found.extract();
             return Some(Vec::from_iter(self.take_named_value(name, value)));
         }
@@ -224,6 +226,9 @@ fn cells(line: &str, separator: u8) -> Vec<String> {
 
 /// Takes JSON on one line, which may follow an event stream's `data:` or Ansible's `=>`.
 fn take_object(line: &str) -> Option<Vec<Entry>> {
+    if !line.contains("{\"") {
+        return None;
+    }
     let (before, object) = line.split_at(line.find("{\"")?);
     if before.len() >= 8 && !before.ends_with("=> ") {
         return None;

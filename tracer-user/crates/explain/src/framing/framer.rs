@@ -1,5 +1,6 @@
 //! Frames the lines of one input. Its caller says which lines to parse and which to pass over.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use super::entry::{Entries, Entry};
@@ -11,6 +12,7 @@ use super::{Message, Source, clean};
 pub const MAX_WRAPPED_LINES: usize = 4;
 /// The first lines are always parsed, to learn what kind of log this is.
 const OPENING_LINES: u64 = 8;
+const MAX_LINES_RUN_TOGETHER: usize = 16;
 const TERMINAL_WIDTHS: [usize; 2] = [80, 132];
 
 /// A parsed line, with what shows whether it was wrapped.
@@ -98,7 +100,8 @@ impl Framer {
 
     /// Parses the current line. [`Self::next_line`] gives the result, which may be several lines.
     pub fn parse(&mut self, raw: &[u8], has_anchor: bool) {
-        let text = String::from_utf8_lossy(raw);
+        // Checking is much quicker than converting.
+        let text = str::from_utf8(raw).map_or_else(|_| String::from_utf8_lossy(raw), Cow::Borrowed);
         self.sections.read_ansible(&text);
         if let Some(entries) = self.entries.take(&text, self.is_in_opening()) {
             self.filled_lines -= 1;
@@ -106,15 +109,37 @@ impl Framer {
                 self.parse_entry(entry);
             }
         } else {
-            let mut line = self.parse_plain(raw, self.number);
-            line.has_anchor = has_anchor;
-            if !line.message.framed {
-                self.parse_passed_lines();
+            let mut rest = raw;
+            if has_anchor && let Cow::Borrowed(text) = text {
+                rest = self.parse_lines_run_together(text).as_bytes();
             }
-            line.starts_section = self.sections.read_clush(&line.message) == Heading::Complete;
-            self.parsed.push_back(line);
+            self.parse_current(rest, has_anchor);
         }
         self.last_parsed = self.number;
+    }
+
+    /// Parses all but the last of the lines that ranks wrote into one another, and returns the last.
+    fn parse_lines_run_together<'a>(&mut self, mut text: &'a str) -> &'a str {
+        for _ in 0..MAX_LINES_RUN_TOGETHER {
+            let Some(start) = self.prefixes.start_of_second_line(text) else {
+                break;
+            };
+            let (first, rest) = text.split_at(start);
+            self.parse_current(first.as_bytes(), true);
+            self.filled_lines += 1;
+            text = rest;
+        }
+        text
+    }
+
+    fn parse_current(&mut self, raw: &[u8], has_anchor: bool) {
+        let mut line = self.parse_plain(raw, self.number);
+        line.has_anchor = has_anchor;
+        if !line.message.framed {
+            self.parse_passed_lines();
+        }
+        line.starts_section = self.sections.read_clush(&line.message) == Heading::Complete;
+        self.parsed.push_back(line);
     }
 
     pub fn next_line(&mut self) -> Option<Line> {

@@ -8,6 +8,10 @@ use qptrace_trace::{self as trace, Source};
 
 /// A longer line is skipped and counted. Ansible puts a whole log on one line.
 pub const MAX_LINE_BYTES: usize = 1 << 20;
+/// Past this, a line is taken to have no end, and the rest of the input is not read.
+const ENDLESS_LINE_BYTES: u64 = 64 << 20;
+/// The same for a run of zeros. Rotating a log that stays open leaves a hole as large as the log was.
+const ENDLESS_ZEROS: u64 = 4 << 30;
 const READ_BYTES: usize = 128 << 10;
 const HEAD_BYTES: usize = 8192;
 const DAMAGED: &str = "it cannot be read, or its compressed data is damaged";
@@ -49,7 +53,7 @@ impl<'a> Input<'a> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Ok(read) if read > 0 => filled += read,
                 end => {
-                    if filled > 0 || splitter.has_overflowed {
+                    if filled > 0 || splitter.dropped_bytes > 0 {
                         take(splitter.line(&buffer[..filled], b'\n'));
                     }
                     return end.map(drop);
@@ -62,18 +66,28 @@ impl<'a> Input<'a> {
                 start = end + 1;
             }
             // A crash leaves a hole of zeros in a log file, and the next boot's first line follows it.
-            start += buffer[start..filled]
-                .iter()
-                .take_while(|byte| **byte == 0)
-                .count();
+            let zeros = leading_zeros(&buffer[start..filled]);
+            splitter.zeros += zeros as u64;
+            start += zeros;
             if filled - start > MAX_LINE_BYTES {
-                splitter.has_overflowed = true;
+                splitter.dropped_bytes += (filled - start) as u64;
                 start = filled;
+            }
+            if splitter.dropped_bytes > ENDLESS_LINE_BYTES || splitter.zeros > ENDLESS_ZEROS {
+                return Err(io::Error::other("a line has no end, so this is no log"));
             }
             buffer.copy_within(start..filled, 0);
             filled -= start;
         }
     }
+}
+
+fn leading_zeros(bytes: &[u8]) -> usize {
+    // With no early exit, the compiler can vectorize the search of a large hole.
+    if bytes.first() == Some(&0) && bytes.iter().fold(0, |all, byte| all | byte) == 0 {
+        return bytes.len();
+    }
+    bytes.iter().take_while(|byte| **byte == 0).count()
 }
 
 /// Remembers how the lines so far have ended.
@@ -82,8 +96,10 @@ struct Splitter {
     follows_carriage_return: bool,
     /// In a file with no line feed, a carriage return ends a line.
     has_line_feeds: bool,
-    /// The start of the current line was thrown away, as the line is too long.
-    has_overflowed: bool,
+    /// How much of the current line was thrown away, as the line is too long.
+    dropped_bytes: u64,
+    /// How many zeros came before the current line.
+    zeros: u64,
 }
 
 impl Splitter {
@@ -92,8 +108,9 @@ impl Splitter {
         let is_new = !self.follows_carriage_return || !self.has_line_feeds && !text.is_empty();
         self.follows_carriage_return = end == b'\r';
         self.has_line_feeds |= end == b'\n';
-        let is_too_long = self.has_overflowed || text.len() > MAX_LINE_BYTES;
-        self.has_overflowed = false;
+        let is_too_long = self.dropped_bytes > 0 || text.len() > MAX_LINE_BYTES;
+        self.dropped_bytes = 0;
+        self.zeros = 0;
         if is_too_long {
             Raw::TooLong
         } else {

@@ -14,6 +14,7 @@ mod stamp;
 pub use clean::{clean, is_plain};
 pub use framer::{Framer, Line, MAX_WRAPPED_LINES};
 pub use input::{Input, MAX_LINE_BYTES, Raw};
+pub use prefix::surely_starts_message;
 use regex::Regex;
 pub use stamp::{DAY, Stamp, word};
 
@@ -47,6 +48,9 @@ pub struct Message {
     /// How many lines the message was put together from.
     pub lines: u64,
     pub host: Option<String>,
+    /// The number that the launcher put first on the line. It may be a task's, which holds many ranks.
+    pub label: Option<u32>,
+    /// The rank in the whole job.
     pub rank: Option<u32>,
     pub stamp: Stamp,
     pub boot_id: Option<u128>,

@@ -1,9 +1,9 @@
 //! Separates a message from what was put before it: quote marks, hosts, priorities and times.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use regex::Regex;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::stamp::{Stamp, integer, word};
 use super::{MAX_HOST_NAME, Message, Source, jobs, pattern};
@@ -15,7 +15,7 @@ const FACILITIES: [&str; 6] = ["kern", "user", "daemon", "syslog", "auth", "auth
 /// A prefix has at most this many pieces: quote marks, hosts, times and the like.
 const MAX_PIECES: usize = 12;
 const MAX_HOSTS: usize = 16_384;
-const MAX_RANKS: usize = 1 << 16;
+const MAX_LABELS: usize = 1 << 16;
 
 /// Labels that name a device. Where no time follows a label, only its form tells `ib0:` from `node7:`.
 static DEVICE_NAME: LazyLock<Regex> = LazyLock::new(|| {
@@ -42,9 +42,9 @@ const LONGEST_PREFIX: usize = 200;
 /// like a prefix.
 #[derive(Default)]
 pub struct Prefixes {
-    hosts: HashSet<String>,
-    /// Few of a job's lines name their host, but a launcher puts the rank on every line.
-    host_of_rank: HashMap<u32, String>,
+    hosts: FxHashSet<String>,
+    /// Few of a job's lines name their host, but a launcher puts its label on every line.
+    host_of_label: FxHashMap<u32, String>,
 }
 
 impl Prefixes {
@@ -52,18 +52,28 @@ impl Prefixes {
     pub fn split(&self, line: String, mut message: Message) -> Message {
         let mut rest = self.take_pieces(&line, &mut message);
         if message.source != Source::Kernel {
-            if let Some(after) = jobs::take_library(rest, &mut message) {
-                rest = after;
+            if let Some(prefix) = jobs::take_library(rest, &mut message) {
+                // Other output may run into the host's name.
+                let name = &rest[prefix.host.clone()];
+                if prefix.host.start > 0
+                    && let Some(start) = self.start_of_known_host(name)
+                {
+                    message.host = Some(name[start..].to_owned());
+                }
+                rest = &rest[prefix.message..];
             } else if message.source != Source::Program
                 && let Some(after) = skip_to_landmark(rest, &mut message)
             {
                 rest = self.take_pieces(after, &mut message);
             }
         }
+        if !message.source.is_system_log() && message.stamp.wall.is_none() {
+            jobs::read_inner_time(rest, &mut message);
+        }
         if message.host.is_none()
-            && let Some(rank) = message.rank
+            && let Some(label) = message.label
         {
-            message.host = self.host_of_rank.get(&rank).cloned();
+            message.host = self.host_of_label.get(&label).cloned();
         }
         message.text = rest.to_owned();
         message
@@ -74,11 +84,43 @@ impl Prefixes {
         if self.hosts.len() < MAX_HOSTS && !self.hosts.contains(host) {
             self.hosts.insert(host.clone());
         }
-        if self.host_of_rank.len() < MAX_RANKS
-            && let Some(rank) = message.rank
+        if self.host_of_label.len() < MAX_LABELS
+            && let Some(label) = message.label
+            && self.host_of_label.get(&label) != Some(host)
         {
-            self.host_of_rank.insert(rank, host.clone());
+            self.host_of_label.insert(label, host.clone());
         }
+    }
+
+    /// Where the longest known host's name begins that `text` ends with.
+    fn start_of_known_host(&self, text: &str) -> Option<usize> {
+        let mut starts = text.len().saturating_sub(MAX_HOST_NAME)..text.len();
+        // After a dash, a known name is only the end of a longer one.
+        starts.find(|start| self.hosts.contains(&text[*start..]) && !text[..*start].ends_with('-'))
+    }
+
+    /// Where a second line begins that another rank has written into this one.
+    pub fn start_of_second_line(&self, line: &str) -> Option<usize> {
+        let starts = [
+            self.start_of_second_nccl_line(line),
+            start_of_second_rank_prefix(line),
+        ];
+        starts.into_iter().flatten().min()
+    }
+
+    fn start_of_second_nccl_line(&self, line: &str) -> Option<usize> {
+        let first = jobs::nccl_prefix(line)?;
+        let first_host = &line[first.host.clone()];
+        let mut host = first.host;
+        if !line[..host.start].contains("Error:") {
+            let second = jobs::nccl_prefix(&line[first.message..])?;
+            host = first.message + second.host.start..first.message + second.host.end;
+        }
+        // A host that is new is most likely named like its neighbour.
+        let name = &line[host.clone()];
+        let stem = first_host.split(|c: char| c.is_ascii_digit()).next()?;
+        let start = self.start_of_known_host(name).or_else(|| name.find(stem));
+        Some(host.start + start.unwrap_or(0))
     }
 
     fn take_pieces<'a>(&self, mut text: &'a str, message: &mut Message) -> &'a str {
@@ -98,7 +140,6 @@ impl Prefixes {
             return Some(rest.trim_start_matches(['>', ' ']));
         }
         if message.source != Source::Kernel
-            && text.starts_with(|c: char| c.is_ascii_digit() || "[(s".contains(c))
             && let Some(rest) = jobs::take_launcher(text, message)
         {
             return Some(rest);
@@ -132,6 +173,33 @@ impl Prefixes {
         message.host = Some(label.to_owned());
         Some(rest)
     }
+}
+
+fn start_of_second_rank_prefix(line: &str) -> Option<usize> {
+    if !line.contains("[rank") {
+        return None;
+    }
+    let is_prefix = |start: &usize| {
+        let after = line[start + "[rank".len()..].trim_start_matches(|c: char| c.is_ascii_digit());
+        after.starts_with("]:")
+    };
+    line.match_indices("[rank")
+        .map(|(start, _)| start)
+        .filter(is_prefix)
+        .nth(1)
+}
+
+/// Whether a raw line begins with one of the commonest prefixes, and so continues no other line.
+pub fn surely_starts_message(raw: &[u8]) -> bool {
+    static PREFIX: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
+        let syslog = r"[A-Z][a-z]{2} [ 0-3]\d \d\d:\d\d:\d\d ";
+        let iso = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d";
+        let kernel = r"\[ *\d+\.\d+\]";
+        let label = r" *\d{1,6}: +[^ (]|\[rank\d+\]:";
+        regex::bytes::Regex::new(&format!("(?-u)^(?:{syslog}|{iso}|{kernel}|{label})"))
+            .expect("the pattern is valid")
+    });
+    PREFIX.is_match(raw)
 }
 
 fn starts_with_frame(text: &str) -> bool {

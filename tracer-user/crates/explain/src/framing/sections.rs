@@ -47,7 +47,9 @@ impl Sections {
                 r"^(?:([\w.-]{1,253}) \| (?:CHANGED|SUCCESS|FAILED)|(?:ok|changed|fatal): \[([\w.-]{1,253})\])",
             )
         });
-        if let Some(found) = HEADING.captures(line) {
+        if HEADING.is_match(line)
+            && let Some(found) = HEADING.captures(line)
+        {
             let (_, [host]) = found.extract();
             self.host = Some(host.to_owned());
         }

@@ -1,7 +1,6 @@
 //! The ways that tools write a time before a message.
 
 use jiff::civil::{Date, DateTime, date};
-use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::TimeZone;
 
 pub const DAY: f64 = 86_400.0;
@@ -10,7 +9,8 @@ const NEW_YEAR: Date = date(2000, 1, 1);
 /// No node has been up for 30 years, so a larger number is a Unix time.
 const UNIX_TIMES_FROM: f64 = 1e9;
 
-/// How each month's name begins in the languages of Europe. Other languages write a number.
+/// How each month's name begins in the languages of Europe. English comes first.
+/// Other languages write a number.
 #[rustfmt::skip]
 const MONTHS: [&str; 12] = [
     "jan ene gen sty led янв oca tammi", "feb fév fev lut úno фев şub helmi", "mar mär mrt bře мар maalis",
@@ -101,6 +101,15 @@ impl Stamp {
         }
     }
 
+    /// Sets the wall time from a day of the year and a text that starts with the time of day.
+    pub fn set_day_and_time(&mut self, month: i8, day: i8, text: &str) {
+        if let (Some(midnight), Some((time, rest))) = (day_start(month, day), time_of_day(text)) {
+            self.wall = Some(midnight + time);
+            let time_text = &text[..text.len() - rest.len()];
+            self.wall_text = Some(format!("{month:02}-{day:02} {time_text}"));
+        }
+    }
+
     /// Takes a number of seconds as the uptime or as a Unix time, by its size.
     pub fn set_seconds(&mut self, seconds: f64, text: &str) {
         if seconds < UNIX_TIMES_FROM {
@@ -147,16 +156,29 @@ fn day_start(month: i8, day: i8) -> Option<f64> {
     ))
 }
 
-/// Parses the start of `text` as a time on New Year's Day.
-fn clock_time<'a>(format: &str, text: &'a str) -> Option<(f64, &'a str)> {
-    let (time, length) = BrokenDownTime::parse_prefix(format, text).ok()?;
-    let time = NEW_YEAR.to_datetime(time.to_time().ok()?);
-    Some((since_new_year(time), text.get(length..)?))
+/// Takes `hh:mm` from the start of `text`, as seconds since midnight.
+fn hour_and_minute(text: &str) -> Option<(f64, &str)> {
+    let (hour, rest) = two_digits(text, 23)?;
+    let (minute, rest) = two_digits(rest.strip_prefix(':')?, 59)?;
+    Some((hour * 3600.0 + minute * 60.0, rest))
+}
+
+/// Takes a number of at most two digits, which may be padded with a space, from the start of `text`.
+fn two_digits(text: &str, highest: u8) -> Option<(f64, &str)> {
+    let text = text.strip_prefix(' ').unwrap_or(text);
+    let digits = text.bytes().take(2).take_while(u8::is_ascii_digit).count();
+    let number: u8 = text[..digits].parse().ok()?;
+    (number <= highest).then_some((number.into(), &text[digits..]))
 }
 
 fn time_of_day(text: &str) -> Option<(f64, &str)> {
-    let (seconds, rest) = clock_time("%H:%M:%S", text)?;
+    let (minute_start, rest) = hour_and_minute(text)?;
+    let (second, rest) = two_digits(rest.strip_prefix(':')?, 60)?;
+    let seconds = minute_start + second;
     let digits = rest.bytes().skip(1).take_while(u8::is_ascii_digit).count();
+    if digits == 0 {
+        return Some((seconds, rest));
+    }
     let fraction = rest
         .get(..=digits)
         .and_then(|fraction| decimal(&format!("0{fraction}")));
@@ -167,6 +189,14 @@ fn time_of_day(text: &str) -> Option<(f64, &str)> {
 }
 
 fn month(name: &str) -> Option<i8> {
+    // Nearly every log is in English, so that is tried first.
+    let mut months = (1..).zip(MONTHS);
+    if let Some((number, _)) = months.find(|(_, stems)| name.eq_ignore_ascii_case(&stems[..3])) {
+        return Some(number);
+    }
+    if name.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
     let name = name.to_lowercase();
     let is_named = |stems: &str| stems.split(' ').any(|stem| name.starts_with(stem));
     let number = name
@@ -239,7 +269,7 @@ fn after_zone_and_year(text: &str) -> &str {
 fn minute(text: &str) -> Option<f64> {
     let (day, time) = text.rsplit_once(' ')?;
     let name = day.trim_end_matches(|c: char| c.is_ascii_digit());
-    let (time, rest) = clock_time("%H:%M", time)?;
+    let (time, rest) = hour_and_minute(time)?;
     let day = day_start(
         month(name.trim()).unwrap_or(1),
         day[name.len()..].parse().ok()?,

@@ -1,9 +1,10 @@
 //! Finds the first rule that a message fits. Only the rules whose anchors it holds are tried.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use super::anchors::{self, Anchors};
 use super::rule::{Action, Heading, Needs, Rule};
@@ -13,7 +14,7 @@ use crate::terms::{Facts, device};
 
 /// What identifies a message is near its start.
 const MAX_MESSAGE_BYTES: usize = 2048;
-const REMEMBERED_MESSAGES: usize = 2048;
+const REMEMBERED_MESSAGES: usize = 512;
 
 /// A rule that fits a message.
 pub struct Found {
@@ -51,6 +52,12 @@ struct AnchorUse {
     is_weak: bool,
 }
 
+#[derive(Clone, Default)]
+struct Remembered {
+    text: String,
+    found: Option<Rc<Found>>,
+}
+
 pub struct Matcher {
     rules: Vec<LazyRule>,
     /// The kernel's rules come before this index, and the programs' from it on.
@@ -58,8 +65,9 @@ pub struct Matcher {
     anchors: Anchors,
     anchor_uses: Vec<AnchorUse>,
     complaint: Option<Format>,
-    /// Joining wrapped lines asks about one text several times, so the results are kept.
-    remembered: FxHashMap<String, Option<Rc<Found>>>,
+    /// Logs repeat themselves, and joining wrapped lines asks about one text several times. So each
+    /// result is kept, in the place that the hash of its text gives.
+    remembered: Vec<Remembered>,
 }
 
 fn anchors_of(rule: &Rule) -> impl Iterator<Item = String> {
@@ -117,7 +125,7 @@ impl Matcher {
             anchors: Anchors::new(&words),
             anchor_uses,
             complaint: None,
-            remembered: FxHashMap::default(),
+            remembered: vec![Remembered::default(); REMEMBERED_MESSAGES],
         }
     }
 
@@ -142,7 +150,7 @@ impl Matcher {
     /// Like [`Self::find`], but a program that quotes the kernel is not taken for the kernel.
     pub fn find_from(&mut self, source: Source, text: &str) -> Option<Rc<Found>> {
         if source == Source::Program {
-            self.search(text, self.first_program_rule)
+            self.search(text, source)
         } else {
             self.find(text)
         }
@@ -150,32 +158,32 @@ impl Matcher {
 
     /// The first rule that fits.
     pub fn find(&mut self, text: &str) -> Option<Rc<Found>> {
-        if let Some(found) = self.remembered.get(text) {
-            return found.clone();
+        let place = FxBuildHasher.hash_one(text) as usize % REMEMBERED_MESSAGES;
+        if self.remembered[place].text == text {
+            return self.remembered[place].found.clone();
         }
         let found = self.find_once(text);
-        if self.remembered.len() == REMEMBERED_MESSAGES {
-            self.remembered.clear();
-        }
         if text.len() <= MAX_MESSAGE_BYTES {
-            self.remembered.insert(text.to_owned(), found.clone());
+            let remembered = &mut self.remembered[place];
+            text.clone_into(&mut remembered.text);
+            remembered.found.clone_from(&found);
         }
         found
     }
 
     /// Like [`Self::find`], with nothing remembered.
     pub fn find_once(&mut self, text: &str) -> Option<Rc<Found>> {
-        self.search(text, 0)
+        self.search(text, Source::Unknown)
     }
 
-    fn search(&mut self, text: &str, first_rule: usize) -> Option<Rc<Found>> {
+    fn search(&mut self, text: &str, source: Source) -> Option<Rc<Found>> {
         let mut hits = self.anchors.all_in(text.as_bytes()).peekable();
         // A progress bar, or a prefix of no known form, may run on for long before the message.
         let start = hits.peek()?.start.saturating_sub(MAX_MESSAGE_BYTES / 2);
         let mut candidates: Vec<usize> = hits
             .flat_map(|hit| &self.anchor_uses[hit.word].rules)
             .copied()
-            .filter(|index| *index >= first_rule)
+            .filter(|index| source != Source::Program || self.is_for_syslog_programs(*index))
             .collect();
         candidates.sort_unstable();
         candidates.dedup();
@@ -185,6 +193,10 @@ impl Matcher {
             .into_iter()
             .find_map(|index| self.try_rule(index, text))
             .map(Rc::new)
+    }
+
+    fn is_for_syslog_programs(&self, index: usize) -> bool {
+        index >= self.first_program_rule && !self.rules[index].rule.is_only_for_jobs
     }
 
     #[cfg(test)]
@@ -204,7 +216,7 @@ impl Matcher {
             .find(text)?;
         let before = text.get(..span.start)?;
         let mut facts = device::from_prefix(before);
-        facts.merge(&captured);
+        facts.append(captured);
         let has_what_it_needs = match rule.needs {
             Needs::Nothing | Needs::Complaint => true,
             Needs::NoChatter => !is_chatter(text.get(..span.end)?),

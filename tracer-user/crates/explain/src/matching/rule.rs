@@ -1,6 +1,6 @@
 //! A rule: one format of message, and what a message of that format does.
 
-use crate::terms::{Fact, Kind};
+use crate::terms::{Ending, Fact, Kind};
 
 /// The first line of a report that goes on with a call stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,8 @@ pub enum Action {
     StackReport(Heading),
     /// The message tells something about a device or the node, and is no failure.
     Context,
+    /// The message tells where a rank ran. It leaves the log in doubt, as it does not tell why the rank ended.
+    Hint,
     Boot,
     KdumpBoot,
     /// The message is a complaint about RDMA that no other rule knows.
@@ -91,7 +93,9 @@ pub struct Rule {
     pub format: &'static str,
     pub needs: Needs,
     /// Facts that are true of every message of this format.
-    pub implies: [Option<(Fact, &'static str)>; 2],
+    pub implies: [Option<(Fact, &'static str)>; 3],
+    /// The rule does not apply to a line that syslog marks as a program's. A daemon is no job.
+    pub is_only_for_jobs: bool,
     /// How long the kernel waits before it prints the message, where the message does not say.
     pub wait_s: f64,
     pub sign: Option<Sign>,
@@ -104,7 +108,8 @@ impl Rule {
             anchors,
             format,
             needs: Needs::Nothing,
-            implies: [None; 2],
+            implies: [None; 3],
+            is_only_for_jobs: false,
             wait_s: 0.0,
             sign: None,
         }
@@ -130,9 +135,23 @@ impl Rule {
         self
     }
 
-    /// Adds a fact that the format implies. A rule can have two.
+    /// Adds a fact that the format implies. A rule can have three.
     pub const fn with(mut self, fact: Fact, value: &'static str) -> Self {
-        self.implies = [Some((fact, value)), self.implies[0]];
+        self.implies = [Some((fact, value)), self.implies[0], self.implies[1]];
+        self
+    }
+
+    /// Says which library or consumer prints the message.
+    pub const fn by(self, ulp: &'static str) -> Self {
+        self.with(Fact::Ulp, ulp)
+    }
+
+    pub const fn ending(self, ending: Ending) -> Self {
+        self.with(Fact::Ending, ending.into_str())
+    }
+
+    pub const fn only_for_jobs(mut self) -> Self {
+        self.is_only_for_jobs = true;
         self
     }
 

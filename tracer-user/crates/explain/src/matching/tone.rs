@@ -17,8 +17,8 @@ const ROUTINE_LEVELS: [&str; 8] = [
 
 /// Whether the last level of log that a text names is a routine level.
 pub fn is_chatter(text: &str) -> bool {
-    let last_warning = text.rfind("WARN ");
+    // Searching forwards is much quicker, and nearly always finds nothing.
     ROUTINE_LEVELS
         .iter()
-        .any(|level| text.rfind(level) > last_warning)
+        .any(|level| text.contains(level) && text.rfind(level) > text.rfind("WARN "))
 }

@@ -70,7 +70,7 @@ impl Unwrapper {
 
 fn may_continue(before: &Message, line: &Message) -> bool {
     !line.framed
-        && line.rank.is_none()
+        && line.label.is_none()
         && !line.text.is_empty()
         && line.line == before.line + 1
         && (line.host.is_none() || line.host == before.host)
@@ -96,16 +96,19 @@ fn join(first: &Line, followers: &[Line], matcher: &mut Matcher) -> (String, usi
         let (next_word, _) = word(next);
         all_lines_are_full &= previous.width + 1 + next_word.len() > NARROWEST_PAGE;
         let joint = Joint::new(&text, next, previous.is_cut, matcher);
-        let helps = joint.helps(accepted_rule.as_deref(), follows_bare_prefix);
+        let helps = joint.helps(
+            accepted_rule.as_deref(),
+            &accepted_text,
+            follows_bare_prefix,
+        );
+        let is_loggers = message.framed && message.source != Source::Job;
         let may_take_in_a_message =
-            accepted_rule.is_none() && joint.found.is_some() && (helps || message.framed);
+            accepted_rule.is_none() && joint.found.is_some() && (helps || is_loggers);
         if stands_alone && !may_take_in_a_message {
             break;
         }
         // Below a line with a time, a line with none is its rest. Elsewhere only a rule can tell.
-        let looks_wrapped = message.framed
-            && message.source != Source::Job
-            && (all_lines_are_full || text.is_empty());
+        let looks_wrapped = is_loggers && (all_lines_are_full || text.is_empty());
         text = joint.text;
         if helps || looks_wrapped {
             accepted_text.clone_from(&text);
@@ -155,16 +158,19 @@ impl Joint {
         }
     }
 
-    /// Whether a rule reads more from the joined text than `before`, the rule that fitted without it.
-    fn helps(&self, before: Option<&Found>, follows_bare_prefix: bool) -> bool {
+    /// Whether a rule reads more from the joined text than `before`, the rule that fitted `text_before`.
+    fn helps(&self, before: Option<&Found>, text_before: &str, follows_bare_prefix: bool) -> bool {
         let Some(found) = &self.found else {
             return false;
         };
         let Some(before) = before else {
             return found.span.start < self.seam || follows_bare_prefix;
         };
-        // A format that ends in free text would take in any line, so the join has to add a fact.
+        // A format that ends in free text would take in any line, so the join has to add a fact,
+        // or make a more exact rule fit.
         let adds_facts = found.facts.iter().count() > before.facts.iter().count();
-        self.mends_a_word || found.span.end > self.seam && adds_facts
+        let fits_another_rule =
+            !std::ptr::eq(found.rule, before.rule) && found.span.start < text_before.len();
+        self.mends_a_word || found.span.end > self.seam && (adds_facts || fits_another_rule)
     }
 }

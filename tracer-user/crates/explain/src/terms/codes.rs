@@ -3,11 +3,26 @@
 use qptrace_trace::codes::{IbEvent, WcStatus, known_errno};
 
 pub const WC_FLUSHED: i64 = WcStatus::FLUSHED.0 as i64;
-pub const ETIMEDOUT: i64 = -110;
-pub const ENOMEM: i64 = -12;
+pub const EPERM: i64 = -1;
+pub const ENOENT: i64 = -2;
 pub const EIO: i64 = -5;
+pub const EAGAIN: i64 = -11;
+pub const ENOMEM: i64 = -12;
+pub const EACCES: i64 = -13;
+pub const EFAULT: i64 = -14;
 pub const EBUSY: i64 = -16;
+pub const ENODEV: i64 = -19;
 pub const EINVAL: i64 = -22;
+pub const ENOSPC: i64 = -28;
+pub const ENODATA: i64 = -61;
+pub const EPROTONOSUPPORT: i64 = -93;
+pub const EOPNOTSUPP: i64 = -95;
+pub const EADDRNOTAVAIL: i64 = -99;
+pub const ENETUNREACH: i64 = -101;
+pub const ETIMEDOUT: i64 = -110;
+pub const ECONNREFUSED: i64 = -111;
+pub const EHOSTUNREACH: i64 = -113;
+pub const EREMOTEIO: i64 = -121;
 
 fn look_up(table: &[(i64, &'static str)], code: i64) -> Option<&'static str> {
     table
@@ -25,6 +40,22 @@ pub fn errno(code: i64) -> Option<String> {
     ];
     known_errno(i32::try_from(code.unsigned_abs()).ok()?)
         .or_else(|| look_up(KERNEL_ONLY, code).map(str::to_owned))
+}
+
+/// The errno that glibc's `strerror` has these words for.
+pub fn errno_of_text(text: &str) -> Option<i64> {
+    #[rustfmt::skip]
+    const WORDS: &[(i64, &str)] = &[
+        (EPERM, "Operation not permitted"), (ENOENT, "No such file or directory"), (EIO, "Input/output error"),
+        (EAGAIN, "Resource temporarily unavailable"), (ENOMEM, "Cannot allocate memory"), (EACCES, "Permission denied"),
+        (EFAULT, "Bad address"), (EBUSY, "Device or resource busy"), (ENODEV, "No such device"), (EINVAL, "Invalid argument"),
+        (ENOSPC, "No space left on device"), (ENODATA, "No data available"), (EPROTONOSUPPORT, "Protocol not supported"),
+        (EOPNOTSUPP, "Operation not supported"), (EADDRNOTAVAIL, "Cannot assign requested address"),
+        (ENETUNREACH, "Network is unreachable"), (ETIMEDOUT, "Connection timed out"), (ECONNREFUSED, "Connection refused"),
+        (EHOSTUNREACH, "No route to host"), (EREMOTEIO, "Remote I/O error"),
+    ];
+    let found = WORDS.iter().find(|(_, words)| *words == text);
+    found.map(|(errno, _)| *errno)
 }
 
 /// Whether a firmware command that ends in this errno was never carried out.
@@ -67,14 +98,15 @@ pub const WC_STATUS_NAMES: &[(i64, &str)] = &[
     (11, "REMOTE_OPERATION"), (12, "TRANSPORT_RETRY_CNT"), (13, "RNR_NAK_RETRY_CNT"),
 ];
 
-/// The status that means the same as an error of libfabric's EFA provider.
-pub fn efa_wc_status(text: &str) -> Option<i64> {
+/// The status that means the same as an error of libfabric's providers for EFA and for Slingshot.
+pub fn provider_wc_status(text: &str) -> Option<i64> {
     #[rustfmt::skip]
     const BEGINNINGS: &[(i64, &str)] = &[
         (5, "Flushed"), (12, "Unresponsive"), (12, "Unreachable"), (13, "Receiver not ready"), (13, "Destination resource"),
         (11, "Bad queue pair"), (11, "Invalid receiver queue"), (10, "Remote memory"), (16, "Connection was reset"),
         (4, "Local memory"), (4, "Invalid local key"), (4, "Invalid LKEY"), (1, "Message too long"),
         (11, "No valid address handle"), (9, "Remote scatter"), (2, "Internal q"), (2, "Internal QP"),
+        (12, "UNDELIVERABLE"), (5, "CANCELED"), (11, "PTLTE_NOT_FOUND"), (11, "VNI_NOT_FOUND"), (10, "ENTRY_NOT_FOUND"),
     ];
     BEGINNINGS
         .iter()

@@ -6,9 +6,9 @@
 #[rustfmt::skip]
 pub enum Fact {
     // Who printed the message, and about which device.
-    Host, Ulp, Driver, Pci, PortPci, Ibdev, Port, Netdev, Controller, ScsiHost, FwVersion,
+    Host, Rank, Ulp, Driver, Pci, PortPci, Ibdev, Port, Netdev, Controller, ScsiHost, FwVersion,
     // Addresses, of this node and of the other end.
-    Address, LocalGid, Peer, RemoteGid, RemoteLid, RemoteQpn, Net, Group, LinkLayer,
+    Address, LocalGid, Peer, RemoteGid, RemoteLid, RemoteQpn, RemoteIbdev, Net, Group, LinkLayer,
     // What went wrong, in any family.
     Problem, Reason, Errno, Error, ErrorText, Status, Step, Call, Action, Outcome, Recovery, Event,
     // How long the trouble had lasted.
@@ -51,16 +51,20 @@ pub enum Fact {
     ScsiDevice, Connection, IscsiError, PingTimeoutS, RecoveryTimeoutS, IscsiTransport, NfsTransport,
     NfsOver, BeegfsTransport, BlockError, BlockDevice, Sector, Filesystem,
     // Jobs.
-    JobNetwork, Collective,
+    JobNetwork, NoRdmaBecause, WantedDevices, Ending, Exception, Signal, Xid, GpuPci,
+    SrunTask, WaitingNode, SourceNode, SourceRank,
+    // Collectives.
+    Collective, SeqNum, FailedSeqNum, NumelIn, NumelOut, ProcessGroup, GroupRank, GroupSize,
+    LastEnqueued, LastCompleted,
     // Crashes, stalls and their stacks.
     Fault, FaultAddress, Source, Heading, Lockup, Cpu, StalledCpu, Pid, Task, Work, WorkModule,
     Function, Module, Unreliable, FaultingFunction, WarnFunction, BlockedIn, StalledFunction, Caller,
-    RdmaFunction, Context,
+    RdmaFunction, Context, Field,
 
     // Only ever derived.
     Adapters, AllOnes, CommandName, CommandTimeoutS, Cqes, ErrnoName, FwStatusName, HeadMinusTail,
-    IbEventName, KdumpBootLine, LookAt, Meaning, Mode, Occurrences, Oopses, Outstanding,
-    ProdMinusCons, QueueFull, RdmaIsVictim, ReopenFailed, SensorText, StatusHex, SyndMeaning,
+    IbEventName, KdumpBootLine, LocalAddress, LookAt, Meaning, Mode, Occurrences, Oopses, Outstanding,
+    ProdMinusCons, QueueFull, RdmaIsVictim, RemoteAddress, ReopenFailed, SensorText, StatusHex, SyndMeaning,
     TailAdvanced, TransportVisibleInLog, TxStallBeganUptimeS,
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::Fact;
+use super::{Fact, codes};
 
 /// A fact keeps this many of its values: the first ones.
 const MAX_VALUES: usize = 16;
@@ -54,7 +54,7 @@ impl Facts {
     }
 
     fn has_room_for(&self, fact: Fact, value: &Value) -> bool {
-        !self.is_full(fact) && self.all(fact).all(|known| known != value)
+        self.all(fact).all(|known| known != value) && !self.is_full(fact)
     }
 
     pub fn is_full(&self, fact: Fact) -> bool {
@@ -66,6 +66,17 @@ impl Facts {
             if self.has_room_for(fact, value) {
                 self.0.push((fact, value.clone()));
             }
+        }
+    }
+
+    /// Like [`Self::merge`], with no copies.
+    pub fn append(&mut self, other: Self) {
+        if self.0.is_empty() {
+            *self = other;
+            return;
+        }
+        for (fact, value) in other.0 {
+            self.add(fact, value);
         }
     }
 
@@ -142,6 +153,14 @@ impl Facts {
         match self.get(fact)? {
             Value::Number(number) => Some(*number),
             Value::Text(text) => i64::from_str_radix(text.trim_start_matches("0x"), 16).ok(),
+        }
+    }
+
+    /// The errno with the kernel's sign, from its number or its words. Programs print it as positive.
+    pub fn errno(&self) -> Option<i64> {
+        match self.number(Fact::Errno) {
+            Some(errno) => Some(-errno.saturating_abs()),
+            None => codes::errno_of_text(self.text(Fact::ErrorText)?),
         }
     }
 

@@ -16,14 +16,16 @@ pub enum Kind {
     Mlx4CatastrophicError, Mlx4Semaphore, Mlx4Temperature, BnxtReFwStall, BnxtReCmdFailed,
     IrdmaHwError, IrdmaCmdFailed, ManaCmdTimeout, ManaCmdFailed, HnsCmdTimeout, HnsCmdFailed,
     EfaCmdTimeout, EfaCmdFailed, Hfi1SdmaError, ProbeFailed, DeviceUnreachable, DeviceFatal,
+    ModuleLoadFailed,
     // Links, the platform and connections.
-    PortDown, Mlx5ModuleError, PcieAer, PcieEeh, IommuFault, UnknownNmi, RdmaConnectFailed, IbCmError,
+    PortDown, Mlx5ModuleError, GidChange, PcieAer, PcieEeh, IommuFault, UnknownNmi, RdmaConnectFailed,
+    IbCmError,
     // Storage.
     LustreO2ibTimeout, LustreO2ibError, LustreRpcFailure, NvmeTimeout, NvmeKeepaliveFailure,
     NvmeErrorRecovery, SrpErrorRecovery, IscsiConnError, NfsNotResponding, BeegfsCommError,
     RtrsPathError, SmcLinkDown, BlockIoError,
     // Jobs.
-    JobCommError, JobFailure,
+    JobCommError, JobFailure, SocketFallback,
     // The kernel.
     RdmaOops, NonRdmaOops, RdmaWarning, KernelPanic, HungTask, HungTaskIbDrain, SoftLockup, RcuStall,
 }
@@ -80,13 +82,13 @@ impl Kind {
             | Mlx4Semaphore | BnxtReFwStall | IrdmaHwError | ManaCmdTimeout | HnsCmdTimeout
             | EfaCmdTimeout | Hfi1SdmaError | ProbeFailed | DeviceUnreachable
             | DeviceFatal => Layer::Adapter,
-            PortDown | Mlx5ModuleError => Layer::Link,
+            PortDown | Mlx5ModuleError | GidChange => Layer::Link,
             NetdevWatchdog | IpoibTxTimeout | IpoibSendsNotCompleted | Mlx5TxTimeout | Mlx5RxTimeout
             | Mlx5LostInterrupt | NicTxHang => Layer::Transmit,
             WcError | Mlx5ErrorCqe | PostSendFailed | PostRecvFailed | CqOverrun | QpAsyncError
             | QpModifyFailed | VerbsCallFailed | Mlx5CmdFailed | BnxtReCmdFailed | IrdmaCmdFailed
             | ManaCmdFailed | HnsCmdFailed | EfaCmdFailed => Layer::Queue,
-            RdmaConnectFailed | IbCmError => Layer::Connection,
+            RdmaConnectFailed | IbCmError | ModuleLoadFailed | SocketFallback => Layer::Connection,
             LustreO2ibTimeout | LustreO2ibError | LustreRpcFailure | NvmeTimeout
             | NvmeKeepaliveFailure | NvmeErrorRecovery | SrpErrorRecovery | IscsiConnError
             | NfsNotResponding | BeegfsCommError | RtrsPathError | SmcLinkDown | JobCommError

@@ -3,10 +3,12 @@
 pub mod codes;
 pub mod cqe;
 pub mod device;
+mod ending;
 mod fact;
 mod facts;
 mod kind;
 
+pub use ending::Ending;
 pub use fact::Fact;
 pub use facts::{Facts, Mask, Value, pci_slot};
 pub use kind::{Kind, Layer};
