@@ -61,11 +61,7 @@ impl<T: Serialize + DeserializeOwned> Visit<'_, T> {
     /// Redacts `value` in place. `field` is the name of the nearest struct field that holds it.
     fn value(&mut self, field: &str, value: &mut Value) {
         match value {
-            Value::String(text) => {
-                if !self.is_variant(text) {
-                    *text = self.text(field, text);
-                }
-            }
+            Value::String(text) if !self.is_variant(text) => *text = self.text(field, text),
             Value::Array(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
                     self.child(&index.to_string(), ANY_STEP, field, item);

@@ -42,7 +42,7 @@ struct Output {
 enum ReservedFile {
     Stdout(File),
     /// The file is created only when there is something to write.
-    NotCreated(CheckedOutput),
+    NotCreated(Box<CheckedOutput>),
 }
 
 impl ReservedFile {
@@ -92,7 +92,7 @@ impl Output {
         } else {
             let path = destination.path.clone();
             let check = move || check_file(&path, destination.overwrite);
-            ReservedFile::NotCreated(with_deadline(&destination.path, check)?)
+            ReservedFile::NotCreated(Box::new(with_deadline(&destination.path, check)?))
         };
         Ok(Self {
             destination,

@@ -107,13 +107,16 @@ struct Helper {
     is_given_up: bool,
 }
 
+/// Starts a helper for a device. Tests put their own function here.
+type StartProcess = Box<dyn FnMut(&str, Request) -> Process>;
+
 pub struct Helpers {
     running: Vec<Helper>,
     limits: Limits,
     unreadable: BTreeSet<FileId>,
     /// The answers that the next pass will take.
     answers: Vec<Answer>,
-    start_process: Box<dyn FnMut(&str, Request) -> Process>,
+    start_process: StartProcess,
     physical_function_of: fn(&str) -> Option<String>,
 }
 
