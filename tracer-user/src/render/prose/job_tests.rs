@@ -54,6 +54,12 @@ fn node(rank: u32, fate: Fate) -> Arc<Connections> {
         );
     }
     push(json!({"type": "process", "t": 0, "pid": 900, "state": fate.task}));
+    // The port sends nothing, as when its requests wait for their retry timers.
+    for t in [0, 100_000_000] {
+        push(
+            json!({"type": "port", "t": t, "device": "mlx5_1", "port": 1, "state": state, "port_xmit_wait": 0, "port_xmit_data": 5}),
+        );
+    }
     (0..9).for_each(|pass| push(json!({"type": "tick", "t": pass * 250_000_000, "took_us": 1})));
     Arc::new(Connections::of(&detector.summary()))
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use qptrace_trace::{BootTime, Link, Peer, Qpn, QueueInfo, TaskState, WcStatus};
 use serde::Serialize;
 
-use crate::{Finding, Outcome, ProcessSummary, QpFailure, Summary, Verdict};
+use crate::{Finding, Outcome, Party, ProcessSummary, QpFailure, Summary, Verdict};
 
 /// A finding that ended longer than this before the run did says nothing of the job's end.
 const RECENT: Duration = Duration::from_secs(600);
@@ -123,6 +123,15 @@ fn trouble_of(finding: &Finding) -> Option<PortTrouble> {
         Verdict::PortDown => return Some(PortTrouble::Down),
         Verdict::DeviceStalled => return Some(PortTrouble::SendsNothing),
         _ => {}
+    }
+    // A healthy port sends nothing either while its connections wait for their retry timers, which
+    // may outlast a scan. Only a silence too long for any timer points to the adapter.
+    let points_to = finding
+        .evidence
+        .counters()
+        .and_then(|counters| counters.point_to);
+    if finding.info().is_some_and(QueueInfo::may_retry) && points_to != Some(Party::Adapter) {
+        return None;
     }
     let [first, second] = finding.evidence.port_readings()?;
     let has_sent_no_data = first.counts_data() && first.port_xmit_data == second.port_xmit_data;
