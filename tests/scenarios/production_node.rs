@@ -3,6 +3,7 @@
 mod fabric;
 mod rails;
 mod roce;
+mod switchdev;
 
 use crate::harness::prelude::*;
 

@@ -59,6 +59,10 @@ const NEEDS: &[(&str, &[Feature])] = &[
         "production_node::roce::",
         &[UserVerbs, UpperInterfaces, TrueLayouts],
     ),
+    (
+        "production_node::switchdev::",
+        &[UpperInterfaces, TrueLayouts],
+    ),
     ("rhel::", &[Rhel8]),
     ("small_rights::under_lockdown", &[Lockdown]),
     ("soft_roce::", &[SoftRoce, Nvme]),

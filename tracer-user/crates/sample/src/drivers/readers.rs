@@ -18,7 +18,7 @@ use crate::rdma::netdev_state::NetdevStates;
 use crate::rdma::port::Ports;
 use crate::rdma::port_history::PortHistories;
 use crate::rdma::rdma_cm::RdmaCm;
-use crate::rdma::{Driver, DriverKind, NetdevDriver, UlpDriver, netdev_owners};
+use crate::rdma::{Driver, DriverKind, NetdevDriver, UlpDriver, netdev_owners, representor_ops};
 
 /// Each loaded module's reader, or why it has none.
 type ByModule<T> = BTreeMap<&'static str, Result<Box<T>, String>>;
@@ -30,6 +30,7 @@ pub struct Readers {
     /// The modules that the readers were last opened for, whether or not that worked.
     loaded: LoadedModules,
     pub netdev_owners: BTreeMap<KernelAddress, &'static str>,
+    pub representor_ops: Vec<KernelAddress>,
     pub core: Option<IbCore>,
     pub ports: Result<Ports, String>,
     pub port_histories: Option<PortHistories>,
@@ -75,6 +76,7 @@ impl Readers {
         let mut readers = Self {
             layouts: Layouts::new(target, &loaded, sources, vmlinux)?,
             netdev_owners: netdev_owners(DRIVERS, &symbols),
+            representor_ops: representor_ops(DRIVERS, &symbols),
             symbols,
             page: target.platform().page,
             loaded,

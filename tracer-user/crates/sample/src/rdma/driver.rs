@@ -54,6 +54,8 @@ pub struct SendQueueSpec {
     pub offloaded_send: &'static str,
     /// The paths of head and tail, which discovery may correct while a queue is being sampled.
     pub indexes: &'static [&'static str],
+    /// The `net_device_ops` of the interfaces that stand for an eswitch's virtual ports.
+    pub representor_ops: &'static str,
 }
 
 /// The module behind each table that may be a `net_device_ops`. Vendor trees add such tables, so
@@ -72,6 +74,14 @@ pub fn netdev_owners(
         }
     }
     owners
+}
+
+/// The `net_device_ops` of representors, for each loaded driver that has them.
+pub fn representor_ops(drivers: &[DriverSpec], symbols: &Symbols) -> Vec<KernelAddress> {
+    let ops_of = |driver: &DriverSpec| {
+        symbols.address(Some(driver.module), driver.send_queues()?.representor_ops)
+    };
+    drivers.iter().filter_map(ops_of).collect()
 }
 
 impl DriverSpec {

@@ -111,3 +111,11 @@ impl Ports {
 pub fn are_planes(ports: &[Port]) -> bool {
     ports.iter().any(|port| port.link_layer == LinkLayer::Plane)
 }
+
+/// Whether the device with these ports is an eswitch in switchdev mode. Such a device has a port for
+/// each virtual function that there could be, and only one port, its uplink, has a cable.
+pub fn are_of_eswitch(ports: &[Port]) -> bool {
+    let is_plain_ethernet =
+        |port: &Port| port.link_layer == LinkLayer::Ethernet && !port.speaks_roce;
+    ports.len() > 1 && ports.iter().all(is_plain_ethernet)
+}

@@ -38,7 +38,7 @@ pub fn qp(device: &Device, number: Qpn, qp_type: QpType) -> QueueInfo {
 pub fn netdev_queue(interface: &Interface, txq: u32) -> QueueInfo {
     QueueInfo {
         device: interface.device.clone(),
-        port: Some(interface.port()),
+        port: interface.port(),
         owner: Some(interface.module.to_owned()),
         netdev: Some(interface.netdev.name.clone()),
         txq: Some(txq),

@@ -10,7 +10,7 @@ use super::Pass;
 use crate::drivers::{DRIVERS, blind_spot};
 use crate::rdma::ib_core::Device;
 use crate::rdma::netdev::{Netdev, Netdevs};
-use crate::rdma::port::Port;
+use crate::rdma::port::{self, Port};
 use crate::rdma::{NetdevDriver, SendQueueSpec, UlpInterface};
 
 /// A host with more interfaces than this, as for containers, is searched less often.
@@ -27,11 +27,26 @@ pub struct Interface {
     function: Option<String>,
     /// What an upper-layer protocol such as IPoIB tells of its interface. `None` for Ethernet.
     pub ulp: Option<UlpInterface>,
+    attachment: Attachment,
+}
+
+/// How an interface belongs to the ports of its device.
+#[derive(Clone, Copy)]
+enum Attachment {
+    Port(u32),
+    /// The interface has the one cable of an eswitch, at this port.
+    Uplink(u32),
+    /// The interface stands for a virtual function in an eswitch. What it sends crosses no cable,
+    /// so it says nothing of any port.
+    Representor,
 }
 
 impl Interface {
-    pub fn port(&self) -> u32 {
-        self.ulp.map_or(self.netdev.port_index + 1, |ulp| ulp.port)
+    pub fn port(&self) -> Option<u32> {
+        match self.attachment {
+            Attachment::Port(number) | Attachment::Uplink(number) => Some(number),
+            Attachment::Representor => None,
+        }
     }
 
     /// Returns the module and the reader of the interface's netdev send queues. `None` means that it
@@ -104,7 +119,7 @@ impl Interfaces {
             let Ok(netdev) = netdevs.read(pass.memory, *address) else {
                 continue;
             };
-            match identify(pass, netdevs, netdev, before) {
+            match identify(pass, netdevs, netdev, before, &self.every_netdev) {
                 Some(Ok(interface)) => self.all.push(interface),
                 Some(Err(reason)) => blind_spots.push(blind_spot(None, reason)),
                 None => {}
@@ -163,7 +178,7 @@ impl Interfaces {
 
     pub fn on_port(&self, device: &str, port: u32) -> impl Iterator<Item = &Interface> {
         let all = self.all.iter();
-        all.filter(move |interface| interface.device == device && interface.port() == port)
+        all.filter(move |interface| interface.device == device && interface.port() == Some(port))
     }
 
     /// Returns the interface of an Ethernet port, whatever its driver.
@@ -174,17 +189,21 @@ impl Interfaces {
         port: &Port,
     ) -> Option<KernelAddress> {
         let memory = pass.memory;
-        // Most drivers name the interface to the RDMA core. A port's entry points at no other interface.
-        let words = memory.pointers(port.entry.address, port.entry.len / 8);
-        let mut words = words.into_iter().flatten();
-        if let Some(named) = words.find(|word| self.every_netdev.binary_search(word).is_ok()) {
+        let is_other_port_of_eswitch = |interface: &Interface| {
+            interface.device == device.name
+                && matches!(interface.attachment, Attachment::Uplink(uplink) if uplink != port.number)
+        };
+        if self.all.iter().any(is_other_port_of_eswitch) {
+            return None;
+        }
+        if let Some(named) = named_netdev(pass, port, &self.every_netdev) {
             return Some(named);
         }
         // mlx4 does not name it, nor does mlx5 in older kernels.
         if let Some(interface) = self.on_port(&device.name, port.number).next() {
             return Some(interface.netdev.address);
         }
-        // EFA's ports and an eswitch's unused ports have no interface, and are too many to search for.
+        // A port that does not speak RoCE, such as EFA's, needs no interface.
         if !port.speaks_roce {
             return None;
         }
@@ -210,6 +229,44 @@ impl Interfaces {
     }
 }
 
+/// Most drivers name a port's interface to the RDMA core. A port's entry points at no other interface.
+fn named_netdev(pass: &Pass, port: &Port, every_netdev: &[KernelAddress]) -> Option<KernelAddress> {
+    let words = pass.memory.pointers(port.entry.address, port.entry.len / 8);
+    words
+        .into_iter()
+        .flatten()
+        .find(|word| every_netdev.binary_search(word).is_ok())
+}
+
+fn ethernet_attachment(
+    pass: &Pass,
+    netdevs: &Netdevs,
+    netdev: &Netdev,
+    device: Option<&Device>,
+    every_netdev: &[KernelAddress],
+) -> Attachment {
+    let representor_ops = &pass.readers.representor_ops;
+    if representor_ops.contains(&netdev.ops) {
+        return Attachment::Representor;
+    }
+    let ports = device
+        .and_then(|device| pass.ports(device).ok())
+        .unwrap_or_default();
+    let has_cable = |port: &&Port| {
+        let ops =
+            named_netdev(pass, port, every_netdev).map(|named| netdevs.ops(pass.memory, named));
+        matches!(ops, Some(Ok(ops)) if !representor_ops.contains(&ops))
+    };
+    // The uplink is the last port, unless a bond has added a second eswitch's ports after it. Older
+    // kernels name no port's interface.
+    if port::are_of_eswitch(&ports)
+        && let Some(uplink) = ports.iter().rfind(has_cable).or(ports.last())
+    {
+        return Attachment::Uplink(uplink.number);
+    }
+    Attachment::Port(netdev.port_index + 1)
+}
+
 /// Finds an interface's driver and device. Returns `None` if the interface or its device has been
 /// freed, and an error if its driver cannot be read.
 fn identify(
@@ -217,6 +274,7 @@ fn identify(
     netdevs: &Netdevs,
     netdev: Netdev,
     before: &[Interface],
+    every_netdev: &[KernelAddress],
 ) -> Option<Result<Interface, String>> {
     let module = *pass.readers.netdev_owners.get(&netdev.ops)?;
     // The module is still loading, and the next pass will have a reader for it.
@@ -231,6 +289,7 @@ fn identify(
                 device: pass.device_at(ulp.device)?.name.clone(),
                 function: None,
                 ulp: Some(ulp),
+                attachment: Attachment::Port(ulp.port),
                 netdev,
                 module,
             }
@@ -242,6 +301,7 @@ fn identify(
                 device: device.map_or(&function, |device| &device.name).clone(),
                 function: Some(function),
                 ulp: None,
+                attachment: ethernet_attachment(pass, netdevs, &netdev, device, every_netdev),
                 netdev,
                 module,
             }

@@ -115,7 +115,8 @@ impl<'a> LinkReader<'a> {
             .interfaces
             .of_ethernet_port(self.pass, self.device, port)
         else {
-            // The port's interface was taken away. A port that needs none, such as EFA's, is active.
+            // The port's interface was taken away, or the port is a virtual one of an eswitch. A port
+            // that needs none, such as EFA's, is active.
             link.disabled = !port.is_active();
             link.was_active.get_or_insert(false);
             let netdevs = Vec::new();

@@ -31,7 +31,7 @@ fn port_called(pass: &Pass, interfaces: &Interfaces, name: &str) -> Option<(Stri
         .iter()
         .find(|interface| interface.netdev.name == name)
     {
-        return Some((interface.device.clone(), interface.port()));
+        return Some((interface.device.clone(), interface.port()?));
     }
     let (device, number) = name.rsplit_once(['/', ':'])?;
     let number = number.parse().ok()?;

@@ -74,6 +74,7 @@ pub const SPEC: DriverSpec = DriverSpec {
             verbs_module: super::MODULE,
             offloaded_send: "mlx5i_xmit",
             indexes: discovery::netdev::INDEXES,
+            representor_ops: "mlx5e_netdev_ops_rep",
         },
     ),
     adapter: AdapterSpec::NONE,

@@ -1,5 +1,7 @@
 //! Finds a device's table of ports, and the cached state in each `ib_port_data`.
 
+use qptrace_target::KernelAddress;
+
 use super::object::{Object, only, words};
 use super::{Found, Miss, Search, Step, beside, pinned};
 use crate::rdma::ib_core::MODULE;
@@ -28,11 +30,22 @@ fn find_state(search: &Search, table: &Object, stride: u32) -> Option<u32> {
     Some(only("a port's cache", gids).ok()? + STATE_AFTER_GIDS)
 }
 
-/// Ports count from 1, so the table begins with an entry of zeros, whose length is the stride.
+/// A device in switchdev mode has no GIDs, and then other members fit too. So each device gets a try.
 fn ports(search: &Search) -> Found {
+    let mut found = Err(Miss::NoObjects("RDMA device"));
+    for device in search.device_addresses()? {
+        found = ports_of(search, device);
+        if found.is_ok() {
+            break;
+        }
+    }
+    found
+}
+
+/// Ports count from 1, so the table begins with an entry of zeros, whose length is the stride.
+fn ports_of(search: &Search, device: KernelAddress) -> Found {
     let between = search.offset("ib_device.name")?..search.offset("ib_device.res")?;
-    let device = search.device_addresses()?.into_iter().next();
-    let device = search.object(device.ok_or(Miss::NoObjects("RDMA device"))?, between.end);
+    let device = search.object(device, between.end);
     let candidates = words(between).filter_map(|at| {
         let table = search.object(device.pointer(at)?, 2 * LARGEST_ENTRY);
         let stride = words(0..LARGEST_ENTRY).find(|at| !table.word(*at).is_null())?;
