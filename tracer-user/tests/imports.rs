@@ -21,7 +21,7 @@ const ORDERS: [(&str, &[&str]); 3] = [
         &["rdma", "drivers", "consumers", "probes", "sampler"],
     ),
     ("crates/explain/src", &EXPLAIN_LAYERS),
-    ("src", &["redact", "render", "session", "cli"]),
+    ("src", &["setup", "redact", "render", "session", "cli"]),
 ];
 const FILES_AND_CLOCKS: &str = r#""/(sys|proc|dev)\b|\b(fs::|(Instant|SystemTime|Timestamp)::now)"#;
 
